@@ -1,0 +1,149 @@
+"""The leakage audit from Lightning's hooks."""
+
+import copy
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import Dataset
+
+from lightning_wgt._randomness import seeded
+from lightning_wgt.audit import membership
+from lightning_wgt.audit.step_audit import Controls, audit_step
+from lightning_wgt.callbacks import _audit_data
+from lightning_wgt.callbacks._logging import log_picture, log_scalars
+from lightning_wgt.callbacks._step_recorder import StepRecorder, split_batch
+from lightning_wgt.callbacks.dpsgd import DPSGD
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.pictures import contact_sheet
+from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.privacy.events import require_positive
+
+
+class Leakage(L.Callback):
+    """Attack the run, and log what the attacks recover under `leakage/`.
+
+    Gradient inversion works on the messages of one step. Membership inference works on the final model. Both run
+    when training ends, on each rank against its own images, and leave training as it would have been. A failed
+    attack is no guarantee, and the results and pictures are private.
+
+    The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy.
+
+    Args:
+        step: The optimiser step to attack, or the last one if the run is shorter.
+        seconds: The time budget for all inversion attacks together.
+        max_images: The most images that an attack reconstructs. Larger batches are attacked with this many.
+        membership_images: The most members, and the most outsiders, to test. 0 leaves the attack out.
+        held_out: Real images that training never sees, if the data module does not supply them.
+    """
+
+    def __init__(
+        self,
+        step: int = 30,
+        seconds: float = 30.0,
+        *,
+        max_images: int = 64,
+        membership_images: int = 5000,
+        held_out: Dataset[Any] | None = None,
+    ) -> None:
+        require_count("step", step, minimum=0)
+        require_positive("seconds", seconds)
+        require_count("max_images", max_images)
+        require_count("membership_images", membership_images, minimum=0)
+        self.results: dict[str, Any] = {"membership": None, "inversion": None}
+        self.pictures: dict[str, Image.Image] = {}
+        self._step, self._seconds, self._max_images = step, seconds, max_images
+        self._membership_images, self._held_out = membership_images, held_out
+        self._recorder: StepRecorder | None = None
+        self._checked = False
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._checked = False
+        if trainer.global_step:
+            notify("Leakage leaves out gradient inversion in a resumed run, as it has not heard the earlier messages.")
+        elif len(trainer.optimizers) != 1:
+            notify("Leakage leaves out gradient inversion, which needs a module with one optimiser.")
+        else:
+            steps = trainer.estimated_stepping_batches
+            self._recorder = StepRecorder(trainer, int(min(self._step, steps - 1)) if steps > 0 else self._step)
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._checked:
+            self._checked = True
+            _require_logits(_twin(pl_module), split_batch(batch)[0])
+        if self._recorder is not None:
+            self._recorder.before_batch(batch)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.after_batch()
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        recorder, self._recorder = self._recorder, None
+        members = _audit_data.real_images(trainer, "train")
+        outsiders = _audit_data.real_images(trainer, "test") if self._held_out is None else self._held_out
+        network = _twin(pl_module)
+        if self._membership_images:
+            self.results["membership"] = self._infer_membership(network, members, outsiders)
+        if recorder is not None:
+            recorder.close()
+            self._invert(trainer, network, recorder, members, outsiders)
+        log_scalars(trainer, "leakage", self.results)
+
+    def _infer_membership(self, network: nn.Module, members: Any, outsiders: Any) -> dict[str, Any] | None:
+        if members is None or outsiders is None:
+            notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
+            return None
+        like = next(network.parameters())
+        samples = (_audit_data.sample(dataset, self._membership_images) for dataset in (members, outsiders))
+        inside, outside = membership.with_equal_label_shares(*samples)
+        return membership.summarize(
+            *(membership.confidence(lambda x: network(x.to(like)), *pair) for pair in (inside, outside))
+        )
+
+    def _invert(
+        self, trainer: L.Trainer, network: nn.Module, recorder: StepRecorder, members: Any, outsiders: Any
+    ) -> None:
+        if recorder.recorded is None:
+            notify(f"Leakage leaves out gradient inversion: training ended before step {self._step}. Lower step=.")
+            return
+        controls = Controls(None if outsiders is None else _audit_data.sample(outsiders, 1000), None)
+        if _audit_data.synthetic_images(trainer) and isinstance(members, ImageSet) and isinstance(outsiders, ImageSet):
+            # The nearest of more images is nearer, so both sides get as many.
+            generator, count = np.random.default_rng(0), min(len(members), len(outsiders))
+            private, held_out = (
+                images.subset(generator.permutation(len(images))[:count]) for images in (members, outsiders)
+            )
+            controls.private_and_held_out = (private, held_out)
+        if not any(isinstance(callback, DPSGD) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            for twin, layer in zip(network.modules(), trainer.lightning_module.modules(), strict=True):
+                twin.training = layer.training and isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        self.results["inversion"], rows = audit_step(
+            recorder.recorded, network, controls, self._seconds, self._max_images
+        )
+        self.pictures = {attack: contact_sheet(pairs) for attack, pairs in rows.items()}
+        for attack, picture in self.pictures.items():
+            log_picture(trainer, f"originals_above_{attack}", picture, private=True)
+
+
+def _twin(pl_module: L.LightningModule) -> L.LightningModule:
+    return copy.deepcopy(pl_module).eval()
+
+
+def _require_logits(network: nn.Module, images: torch.Tensor) -> None:
+    try:
+        with seeded(0), torch.no_grad():
+            logits = network(torch.zeros_like(images[:1]))
+    except Exception as error:
+        raise UsageError(
+            f"Leakage needs the module's forward(images) to give logits, but it failed with {error!r}."
+        ) from error
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        raise UsageError(
+            "Leakage needs the module's forward(images) to give one logit for each of two or more classes."
+        )

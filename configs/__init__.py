@@ -1,0 +1,1 @@
+"""Ready experiments, one YAML file each. The commands find them by name: `--config pe_wgt`."""

@@ -1,0 +1,5 @@
+"""Plain networks and the `Classifier`. They know nothing of privacy."""
+
+from lightning_wgt.models.classifier import Classifier
+
+__all__ = ["Classifier"]

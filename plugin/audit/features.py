@@ -1,0 +1,140 @@
+"""The pretrained networks in whose features FID compares images."""
+
+import io
+import os
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from lightning_wgt._files import replacing
+from lightning_wgt._progress import progress
+from lightning_wgt._randomness import seeded
+from lightning_wgt.errors import UsageError, notify
+
+FALLBACK = "resnet18.a1_in1k"
+MIRROR_VARIABLE = "LIGHTNING_WGT_INCEPTION_URL"
+
+
+class WeightsUnavailableError(UsageError):
+    pass
+
+
+@dataclass
+class Features:
+    name: str
+    network: nn.Module
+    """Takes colour images in [0, 1], of any size."""
+
+    @torch.no_grad()
+    def __call__(self, images: torch.Tensor, device: torch.device) -> torch.Tensor:
+        self.network.to(device).eval()
+        batches = progress(images.split(50), f"FID features ({self.name})")
+        return torch.cat(
+            [self.network(batch.to(device).expand(-1, 3, -1, -1)).flatten(1).double().cpu() for batch in batches]
+        )
+
+
+def load_features(features: str | nn.Module = "auto", weights: str | os.PathLike[str] | None = None) -> Features:
+    """`"inception"`, a timm name, a module, or `"auto"`: Inception if its weights can be had, else a timm ResNet."""
+    if isinstance(features, nn.Module):
+        return Features(type(features).__name__.lower(), features)
+    if weights is not None and not Path(weights).is_file():
+        raise UsageError(f"The FID weights {weights} do not exist. Check the path.")
+    with seeded(0):  # Building a network draws random numbers, which must not shift the user's.
+        if features not in ("auto", "inception"):
+            return _timm(features, weights)
+        try:
+            return _inception(weights)
+        except WeightsUnavailableError as error:
+            if features == "inception":
+                raise
+            fallback = _timm(FALLBACK, None)
+            notify(f"{error} FID uses {fallback.name} instead, so it cannot be compared with published values.")
+            return fallback
+
+
+class _Inception(nn.Module):
+    def __init__(self, weights: Path) -> None:
+        from torchmetrics.image.fid import NoTrainInceptionV3
+
+        super().__init__()
+        # torch-fidelity would unpickle the file, so it gets a copy that holds nothing but tensors.
+        checked = io.BytesIO()
+        torch.save(_read_weights(weights), checked)
+        checked.seek(0)
+        self.network = NoTrainInceptionV3("inception-v3-compat", ["2048"], checked)  # type: ignore[arg-type]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.network((images * 255).round().to(torch.uint8))
+
+
+def _inception(weights: str | os.PathLike[str] | None) -> Features:
+    from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
+
+    path = Path(weights or Path(torch.hub.get_dir(), "checkpoints", URL_INCEPTION_V3.rpartition("/")[2]))
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _download(os.environ.get(MIRROR_VARIABLE, URL_INCEPTION_V3), path)
+        except (OSError, ValueError, HTTPException) as error:
+            raise WeightsUnavailableError(f"Inception's weights could not be downloaded ({error}).") from error
+    try:
+        return Features("inception", _Inception(path))
+    except Exception as error:
+        raise UsageError(f"{path} does not hold the weights of FID's Inception: {str(error)[:200]}") from error
+
+
+def _download(url: str, path: Path) -> None:
+    """torch.hub's download has no timeout, and a firewall that drops packets would hang it."""
+    with urllib.request.urlopen(url, timeout=10) as response, replacing(path) as scratch, scratch.open("wb") as file:
+        for block in progress(iter(lambda: response.read(2**20), b""), "Downloading Inception (MB)"):
+            file.write(block)
+        if file.tell() < int(response.headers.get("Content-Length", 0)):
+            raise OSError("the download was cut short")
+
+
+def _read_weights(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    return load_file(path) if str(path).endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+
+
+class _Timm(nn.Module):
+    """Small images are enlarged only fourfold: more adds cost and no detail."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        config: dict = self.network.pretrained_cfg  # type: ignore[assignment]
+        side = config["input_size"][-1]
+        if not config.get("fixed_input_size"):
+            side = min(side, max(64, 4 * max(images.shape[2:])))
+        images = nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        mean, spread = (images.new_tensor(config[key]).view(-1, 1, 1) for key in ("mean", "std"))
+        return self.network(((images - mean) / spread).contiguous(memory_format=torch.channels_last))
+
+
+def _timm(name: str, weights: str | os.PathLike[str] | None) -> Features:
+    import timm
+
+    name = name.removeprefix("timm/")
+    if not timm.is_model(name):
+        raise UsageError(f"There are no features called {name!r}. Use 'auto', 'inception' or the name of a timm model.")
+    try:
+        network = timm.create_model(name, pretrained=weights is None)
+    except Exception as error:  # The hub's client raises many unrelated types.
+        raise WeightsUnavailableError(
+            f"The weights of {name} could not be downloaded ({type(error).__name__}). Give a local file as weights=."
+        ) from error
+    if weights is not None:
+        try:
+            network.load_state_dict(_read_weights(weights))
+        except Exception as error:
+            raise UsageError(f"{weights} does not hold the weights of {name}: {str(error)[:200]}") from error
+    network.reset_classifier(0)  # type: ignore[operator]
+    return Features(name.partition(".")[0], _Timm(network))

@@ -1,0 +1,194 @@
+"""Gradient inversion: finding images whose gradient matches a transcript."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from lightning_wgt.audit.transcript import Named, Transcript
+
+_ITERATIONS = 400
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an attacker knows without the transcript: the architecture, that the loss is cross-entropy, the format."""
+
+    network: nn.Module
+    """A disposable copy. The attack overwrites its parameters."""
+    image_shape: Sequence[int]
+    value_range: tuple[float, float]
+    images: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    images: torch.Tensor
+    labels: torch.Tensor
+    match: float
+    """The cosine between the gradient of these images and the transcript's."""
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class _Search:
+    """Dummy images and labels, and the best that they have been so far."""
+
+    def __init__(self, task: Task, transcript: Transcript) -> None:
+        self.task = task
+        own = dict(task.network.named_parameters())
+        with torch.no_grad():
+            for name, values in transcript.parameters.items():
+                own[name].copy_(values)
+        self._names = [name for name in own if name in transcript.gradient]
+        self._parameters = [own[name].requires_grad_() for name in self._names]
+        self.like = self._parameters[0].detach()
+        self.target = self.flatten(transcript.gradient)
+        self._deadline = time.monotonic() + task.seconds
+        self._best: tuple[float, torch.Tensor, torch.Tensor] | None = None
+
+    def flatten(self, named: Named) -> torch.Tensor:
+        return torch.cat([named[name].flatten() for name in self._names]).to(self.like)
+
+    def gradient(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        loss = nn.functional.cross_entropy(self.task.network(images), labels)
+        parts = torch.autograd.grad(loss, self._parameters, create_graph=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    def descend(
+        self, loss: torch.Tensor, variables: list[torch.Tensor], images: torch.Tensor, labels: torch.Tensor
+    ) -> torch.Tensor:
+        for variable, slope in zip(
+            variables, torch.autograd.grad(loss, variables, materialize_grads=True), strict=True
+        ):
+            variable.grad = slope.nan_to_num().contiguous()
+        if self._best is None or float(loss.detach()) < self._best[0]:
+            self._best = (float(loss.detach()), images.detach().clone(), labels.detach().clone())
+        if time.monotonic() > self._deadline or not loss.isfinite():
+            raise _OutOfTimeError
+        return loss
+
+    def share_of_time_left(self) -> float:
+        return (self._deadline - time.monotonic()) / self.task.seconds
+
+    def result(self) -> Reconstruction:
+        assert self._best is not None
+        _, images, labels = self._best
+        images = images.nan_to_num().clamp(*self.task.value_range)
+        match = torch.cosine_similarity(self.gradient(images, labels).detach(), self.target, dim=0, eps=1e-30)
+        return Reconstruction(
+            images.float().cpu(),
+            (labels.argmax(dim=1) if labels.ndim == 2 else labels).cpu(),
+            float(match.nan_to_num()),
+        )
+
+
+def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor], iterations: int) -> None:
+    optimizer = torch.optim.LBFGS(
+        variables,
+        max_iter=iterations,
+        history_size=50,
+        tolerance_grad=0,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+    optimizer.step(closure)
+
+
+def dlg(task: Task, transcript: Transcript) -> Reconstruction:
+    """Deep Leakage from Gradients (Zhu, Liu and Han): L-BFGS on the squared distance, from noise and soft labels."""
+    search = _Search(task, transcript)
+    images = torch.randn(task.images, *task.image_shape).to(search.like).requires_grad_()
+    with torch.no_grad():
+        logits = torch.randn_like(task.network(images)).requires_grad_()
+
+    def closure() -> torch.Tensor:
+        labels = logits.softmax(dim=1)
+        loss = (search.gradient(images, labels) - search.target).square().sum()
+        return search.descend(loss, [images, logits], images, labels)
+
+    with contextlib.suppress(_OutOfTimeError):
+        _by_lbfgs([images, logits], closure, 2 * _ITERATIONS)
+    return search.result()
+
+
+def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
+    """Match the gradient's direction alone (after Geiping et al.), so that a secret λ hides nothing.
+
+    With secret mixing weights, any direction in the transcript's span counts as a match.
+    """
+    search = _Search(task, transcript)
+    low, high = task.value_range
+    vectors = torch.stack([search.flatten(term) for term in transcript.span] or [search.target])
+    directions, strengths, _ = torch.linalg.svd(
+        nn.functional.normalize(vectors.double(), dim=1, eps=1e-300).T, full_matrices=False
+    )
+    basis = directions[:, strengths > 1e-6].to(search.like)
+
+    def mismatch(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        direction = nn.functional.normalize(search.gradient(images, labels), dim=0, eps=1e-30)
+        if basis.shape[1] == 1:  # The sign is known too.
+            return (direction - nn.functional.normalize(search.target, dim=0, eps=1e-30)).square().sum()
+        return (direction - basis @ (direction @ basis)).square().sum()
+
+    images = (
+        (low + (high - low) * (0.4 + 0.2 * torch.rand(task.images, *task.image_shape))).to(search.like).requires_grad_()
+    )
+    labels = _recover_labels(search, transcript, images, mismatch)
+
+    def objective(prior: float) -> torch.Tensor:
+        roughness = (images.diff(dim=2).abs().mean() + images.diff(dim=3).abs().mean()).nan_to_num() / (high - low)
+        error = mismatch(images, labels)
+        # As a factor, the prior leads while the match is poor and vanishes when it is exact.
+        return search.descend((error + 1e-12).log() + prior * roughness, [images], images, labels)
+
+    with contextlib.suppress(_OutOfTimeError):
+        adam = torch.optim.Adam([images], betas=(0.9, 0.99))
+        for iteration in range(_ITERATIONS):
+            done = max(iteration / _ITERATIONS, (1 - search.share_of_time_left()) / 0.7)
+            if done >= 1:
+                break
+            adam.param_groups[0]["lr"] = 0.1 * (high - low) * (1 + math.cos(math.pi * done)) / 2
+            objective(1.0)
+            adam.step()
+            images.data.clamp_(low, high)
+        _by_lbfgs([images], lambda: objective(1.0), _ITERATIONS)
+    return search.result()
+
+
+def _recover_labels(
+    search: _Search,
+    transcript: Transcript,
+    images: torch.Tensor,
+    mismatch: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """The last layer's bias has the gradient (mean prediction − share of each label), up to the unknown scale."""
+    with torch.no_grad():
+        predicted = search.task.network(images).softmax(dim=1).mean(dim=0).double().cpu()
+    last = [
+        values for values in transcript.gradient.values() if values.ndim <= 2 and values.shape[:1] == predicted.shape
+    ]
+    if not last or (transcript.span and len(images) == 1):
+        alone = [torch.full((len(images),), label, device=images.device) for label in range(len(predicted))]
+        return min(alone, key=lambda labels: float(mismatch(images, labels).detach()))
+    slope = last[-1].double().reshape(len(predicted), -1).sum(dim=1)
+    if len(images) == 1:
+        return slope.argmin()[None].to(images.device)
+    # The scale is the one at which the class with the steepest slope is absent.
+    shares = (predicted.mean() - slope * predicted.mean() / slope.max().clamp_min(1e-300)).clamp_min(0) + 1e-12
+    wanted = shares / shares.sum() * len(images)
+    labels = []
+    for _ in range(len(images)):
+        labels.append(int(wanted.argmax()))
+        wanted[labels[-1]] -= 1
+    return torch.tensor(labels, device=images.device)
+
+
+ATTACKS = {"dlg": dlg, "scale_free": scale_free}

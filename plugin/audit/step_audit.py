@@ -1,0 +1,115 @@
+"""Attacking one recorded step, and scoring the attacks beside their controls."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_wgt._progress import progress
+from lightning_wgt._randomness import seeded
+from lightning_wgt.audit import scoring
+from lightning_wgt.audit.inversion import ATTACKS, Reconstruction, Task
+from lightning_wgt.audit.membership import Labelled
+from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.data.images import ImageSet
+
+_PICTURED = 8
+
+
+@dataclass
+class RecordedStep:
+    """The transcripts go to the attacks. The rest is the truth, for scoring alone."""
+
+    step: int
+    images: torch.Tensor
+    labels: torch.Tensor
+    parameters: Named
+    transcripts: list[Transcript] = field(default_factory=list)
+    decay: float | None = None
+
+
+@dataclass
+class Controls:
+    held_out: Labelled | None
+    """Real images that training never saw, in the form that the network takes."""
+    private_and_held_out: tuple[ImageSet, ImageSet] | None
+    """If the batch is synthetic: equally many real images that did and did not go into the release."""
+
+
+def audit_step(
+    recorded: RecordedStep, network: nn.Module, controls: Controls, seconds: float, max_images: int
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The scores for each adversary, and for each attack of the first a picture's rows: originals and reconstructions."""
+    truth = recorded.images.float()
+    low, high = min(0.0, float(truth.min())), max(1.0, float(truth.max()))
+    results: dict[str, Any] = {}
+    pictures: dict[str, torch.Tensor] = {}
+    jobs = [(transcript, name) for transcript in recorded.transcripts for name in ATTACKS]
+    for transcript, name in progress(jobs, "Gradient inversion"):
+        task = Task(network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), seconds / len(jobs))
+        with seeded(0), torch.enable_grad():
+            found = ATTACKS[name](task, transcript)
+        scores, rows = _score(found, recorded, controls, low, high)
+        results.setdefault(transcript.adversary, _about(transcript, recorded, task))[name] = scores
+        pictures.setdefault(name, rows)
+    first, *others = results.values()
+    return first | {"other_adversaries": others}, pictures
+
+
+def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[str, Any]:
+    def norm(tensors: list[torch.Tensor]) -> float:
+        return math.hypot(*(float(tensor.double().norm()) for tensor in tensors))
+
+    true = recorded.parameters
+    error = norm([values - true[name] for name, values in transcript.parameters.items()]) / norm(list(true.values()))
+    return {
+        "adversary": transcript.adversary,
+        "step": recorded.step,
+        "lambda": recorded.decay,
+        "batch_size": transcript.batch_size,
+        "reconstructed": task.images,
+        "parameter_error": error,
+    }
+
+
+def _score(
+    found: Reconstruction, recorded: RecordedStep, controls: Controls, low: float, high: float
+) -> tuple[dict[str, Any], torch.Tensor]:
+    def unit(images: torch.Tensor) -> torch.Tensor:
+        return (images.float() - low) / (high - low)
+
+    rows, columns = scoring.pair_up(found.images, recorded.images.float())
+    guesses, originals = unit(found.images[rows]), unit(recorded.images[columns])
+    scores = scoring.similarity(guesses, originals) | {"held_out_psnr": None, "batch_psnr": None}
+    if controls.private_and_held_out is not None:
+        private, held_out = (scoring.nearest(guesses, images.batches()) for images in controls.private_and_held_out)
+        scores = scoring.similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
+        scores["held_out_psnr"], originals = float(scoring.psnr(guesses, held_out).mean()), private
+    elif controls.held_out is not None:
+        scores["held_out_psnr"] = _against_stand_ins(
+            unit(found.images), unit(controls.held_out[0]), controls.held_out[1], recorded.labels
+        )
+    # Without a transcript, the guess with the least squared error is the mean image.
+    mean_image = (
+        torch.full_like(originals, 0.5) if controls.held_out is None else unit(controls.held_out[0]).mean(dim=0)
+    )
+    scores["guess_psnr"] = float(scoring.psnr(mean_image.expand_as(originals), originals).mean())
+    scores |= {"label_accuracy": scoring.label_accuracy(found.labels, recorded.labels), "gradient_cosine": found.match}
+    worst = scoring.psnr(guesses, originals).argsort(descending=True)[:_PICTURED]
+    return scores, torch.stack([originals[worst], guesses[worst]])
+
+
+def _against_stand_ins(
+    guesses: torch.Tensor, images: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor
+) -> float:
+    """The mean score against held-out batches with the attacked batch's labels."""
+    generator = torch.Generator().manual_seed(0)
+    chances = (wanted[:, None] == labels).float() + 1e-9
+    scores = []
+    for _ in range(20):
+        stand_ins = images[torch.multinomial(chances, 1, generator=generator)[:, 0]]
+        rows, columns = scoring.pair_up(guesses, stand_ins)
+        scores.append(scoring.psnr(guesses[rows], stand_ins[columns]).mean())
+    return float(torch.stack(scores).mean())

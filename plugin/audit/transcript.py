@@ -1,0 +1,111 @@
+"""What an adversary sees of one training step. An attack is given this and nothing else of the run."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from lightning_wgt.tracking.bucket import Message
+
+Named = dict[str, torch.Tensor]
+
+ADVERSARIES = {
+    "listener": "someone who reads all of the site's links, or all of its neighbours together",
+    "neighbour": "one curious neighbour, who reads only its own links with the site",
+    "update": "whoever sees the update",
+}
+
+
+@dataclass
+class Transcript:
+    adversary: str
+    parameters: Named
+    """The adversary's estimate of the parameters at which the gradient was taken."""
+    gradient: Named
+    """Its estimate of the gradient, which is off by the factor λ."""
+    span: list[Named]
+    """If it does not know the mixing weights: vectors of which the gradient is a combination."""
+    batch_size: int
+
+
+class Wiretap:
+    """Listens to one site's links. Old shares of y are only needed as a running total for each link."""
+
+    def __init__(self) -> None:
+        self._outflow: defaultdict[int, Named] = defaultdict(dict)
+        self._recent: list[Message] = []
+
+    def __call__(self, message: Message) -> None:
+        copied = {name: values.detach().to("cpu", torch.float64, copy=True) for name, values in message.values.items()}
+        self._recent.append(message._replace(values=copied))
+
+    def forget_before(self, step: int) -> None:
+        for message in self._recent:
+            if message.step < step and message.kind == "y":
+                self._outflow[message.peer] = _sum([self._outflow[message.peer], _signed(message)])
+        self._recent = [message for message in self._recent if message.step >= step]
+
+    def receivers(self, step: int) -> list[int]:
+        return sorted({message.peer for message in self._heard("y", step, None) if message.outgoing})
+
+    def transcript(
+        self,
+        step: int,
+        batch_size: int,
+        momentum: float,
+        start: Named,
+        *,
+        secret_weights: bool,
+        neighbour: int | None = None,
+    ) -> Transcript:
+        """The site's net outflow of y plus the y that it holds is λ times its gradient, exactly.
+
+        With momentum the shares are of the momentum, and two steps in a row give the gradient. `start` holds the
+        initial parameters, which rank 0 sent to all.
+        """
+        terms = self._outflow_and_share(step, neighbour)
+        if momentum and step:
+            terms += [_scaled(term, -momentum) for term in self._outflow_and_share(step - 1, neighbour)]
+        terms = [term for term in terms if any(values.any() for values in term.values())]
+        # A neighbour may have heard no x at the step before. Then the one sent at this step is its best guess.
+        before = self._heard("x", step - 1, neighbour) or (self._heard("x", step, neighbour) if step else [])
+        versions = {(message.outgoing, 0 if message.outgoing else message.peer) for message in before}
+        mixed = [
+            {
+                name: values
+                for m in before
+                if (m.outgoing, 0 if m.outgoing else m.peer) == version
+                for name, values in m.values.items()
+            }
+            for version in versions
+        ]
+        parameters = {**start, **_scaled(_sum(mixed), 1 / max(len(mixed), 1))}
+        span = terms if secret_weights or neighbour is not None else []
+        return Transcript("listener" if neighbour is None else "neighbour", parameters, _sum(terms), span, batch_size)
+
+    def _heard(self, kind: str, step: int, neighbour: int | None) -> list[Message]:
+        return [m for m in self._recent if (m.kind, m.step) == (kind, step) and neighbour in (None, m.peer)]
+
+    def _outflow_and_share(self, step: int, neighbour: int | None) -> list[Named]:
+        earlier = [m for m in self._recent if m.kind == "y" and m.step < step and neighbour in (None, m.peer)]
+        totals = [total for peer, total in self._outflow.items() if neighbour in (None, peer)]
+        sent = [message for message in self._heard("y", step, neighbour) if message.outgoing]
+        heard, receivers = len({message.peer for message in sent}), len(self.receivers(step))
+        held = _scaled(_sum(message.values for message in sent), (receivers + 1) / max(heard, 1))
+        return [_sum([*totals, *map(_signed, earlier)]), held]
+
+
+def _signed(message: Message) -> Named:
+    return message.values if message.outgoing else _scaled(message.values, -1)
+
+
+def _scaled(named: Named, factor: float) -> Named:
+    return {name: factor * values for name, values in named.items()}
+
+
+def _sum(terms: Iterable[Named]) -> Named:
+    total: Named = {}
+    for term in terms:
+        total |= {name: total[name] + values if name in total else values for name, values in term.items()}
+    return total

@@ -1,0 +1,195 @@
+"""`lightning-wgt compare`."""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+from lightning_wgt._files import make_folder, write_file
+from lightning_wgt.audit.features import WeightsUnavailableError, load_features
+from lightning_wgt.audit.fid import Reference
+from lightning_wgt.cli import console, report, results
+from lightning_wgt.cli.arms import ARMS, recipes_for
+from lightning_wgt.cli.launch import run_tasks
+from lightning_wgt.cli.synthesize import method_options, read_options
+from lightning_wgt.cli.training import Task
+from lightning_wgt.data.images import ImageSet, has_groups
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.evolution.cache import digest_of
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.release import MANIFEST, Release, require_room_for_release
+from lightning_wgt.evolution.synthesis import Job
+from lightning_wgt.privacy.events import Budget, require_positive
+
+_TEST_FRACTION = 0.2
+_MAY_CHANGE_ON_RESUME = (
+    "arms",
+    "epsilon",
+    "repeats",
+    "resume",
+    "config",
+    "out",
+    "data",
+    "accelerator",
+    "fid_features",
+    "fid_weights",
+    "fid_images",
+)
+
+
+def run(options: Namespace) -> None:
+    tasks = _plan(options)
+    method = Method.of(method_options(options))
+    if not options.resume:
+        _require_unused(options.out)
+    splits = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
+    _check_data(splits, tasks)
+    reference, left_out = _fid_reference(options, splits.train, tasks)
+
+    with _holding(options, splits):
+        about_releases = {
+            task.name: _release(task, method, splits.train, reference, options.fid_images)
+            for task in tasks
+            if task.release_folder
+        }
+        run_tasks([task for task in tasks if not task.result_file.exists()], splits)
+        outcome = results.collect(tasks, about_releases, splits, left_out)
+        write_file(options.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
+        write_file(options.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
+    print(results.as_text(outcome))
+    publishable = ", ".join(str(task.release_folder) for task in tasks if task.release_folder)
+    print(
+        f"\nReport: {options.out / 'report.html'} (it shows private images)"
+        + (f"\nSafe to publish: {publishable}" if publishable else "")
+    )
+
+
+def _plan(options: Namespace) -> list[Task]:
+    budgets = [Budget(epsilon, options.delta) for epsilon in dict.fromkeys(options.epsilon)]
+    for name in ("devices", "repeats"):
+        require_count(f"--{name}", getattr(options, name))
+    require_count("--fid-images", options.fid_images, minimum=2)
+    require_positive("--attack-seconds", options.attack_seconds)
+    enough_gpus = torch.cuda.device_count() >= options.devices
+    if options.accelerator == "cuda" and not enough_gpus:
+        raise UsageError(
+            f"--devices {options.devices} needs as many GPUs, but there are {torch.cuda.device_count()}. Lower it."
+        )
+    accelerator = "cuda" if enough_gpus and options.accelerator != "cpu" else "cpu"
+    tasks = []
+    for name, recipe in recipes_for(options.arms, options.recipes).items():
+        arm = ARMS[name]
+        for budget in budgets if arm.is_private else [None]:
+            for repeat in range(options.repeats):
+                ranks = 1 if arm.strategy == "auto" else options.devices
+                task = Task(
+                    name, repeat, budget, recipe, options.model, ranks, accelerator, options.attack_seconds, options.out
+                )
+                folder = "release" if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, "release")
+                tasks.append(replace(task, release_folder=options.out / folder) if arm.synthetic else task)
+    return tasks
+
+
+def _require_unused(out: Path) -> None:
+    for folder in (out, out / "release"):
+        if (folder / MANIFEST).exists():
+            raise UsageError(
+                f"{out} already holds a release, and nothing was changed. Pass --resume to go on with it, or choose "
+                "another --out: a second release from the same images spends a second budget."
+            )
+    for name in ("results.json", "report.html", "private/comparison.json"):
+        if (out / name).exists():
+            raise UsageError(
+                f"{out} already holds a comparison, and nothing was changed. Pass --resume, or choose another --out."
+            )
+
+
+def _check_data(splits: Splits, tasks: list[Task]) -> None:
+    ranks = max(task.ranks for task in tasks)
+    if len(splits.test) < 2 or len(splits.train) < 8 * ranks:
+        raise UsageError(
+            f"{len(splits.train)} training and {len(splits.test)} test images are too few to compare anything on "
+            f"{ranks} devices. Add images, or lower --devices."
+        )
+    if len(np.unique(splits.train.labels)) < 2:
+        raise UsageError("Only one class has training images, and a classifier needs at least two. Add another class.")
+    if has_groups(splits.train) and any(ARMS[task.arm].dpsgd for task in tasks):
+        raise UsageError(
+            "The data names patients, but DP-SGD's guarantee covers one image. Leave its arms out of --arms."
+        )
+    for task in {task.arm: task for task in tasks}.values():
+        task.classifier(splits.train)
+
+
+def _fid_reference(options: Namespace, private: ImageSet, tasks: list[Task]) -> tuple[Reference | None, list[str]]:
+    if options.fid_features == "none" or not any(task.release_folder for task in tasks):
+        return None, []
+    try:
+        features = load_features(options.fid_features, options.fid_weights)
+    except WeightsUnavailableError as error:
+        if options.fid_features != "auto":
+            raise
+        message = f"FID is left out, because no pretrained model could be had. {error}".replace(
+            "weights=", "--fid-weights"
+        )
+        notify(message)
+        return None, [message]
+    return Reference(features, private.some(options.fid_images)[0], torch.device(tasks[0].accelerator)), []
+
+
+@contextmanager
+def _holding(options: Namespace, splits: Splits) -> Iterator[None]:
+    """Keep other runs out of the folder, and make sure that a resumed comparison is the same one."""
+    private = options.out / "private"
+    make_folder(private)
+    settings = {name: value for name, value in vars(options).items() if name not in _MAY_CHANGE_ON_RESUME}
+    settings["data"] = [digest_of(splits.train), digest_of(splits.test)]
+    try:
+        lock = FileLock(private / "comparison.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(
+            f"Another comparison is running in {options.out}. Wait for it, or choose another --out."
+        ) from error
+    with lock:
+        if not options.resume:
+            _require_unused(options.out)
+        file = private / "comparison.json"
+        for name, earlier in json.loads(file.read_bytes())["settings"].items() if file.exists() else ():
+            if settings.get(name, earlier) != earlier:
+                raise UsageError(
+                    f"The comparison in {options.out} had another --{name.replace('_', '-')}. Resume it with the same."
+                )
+        write_file(file, json.dumps({"format": 1, "settings": settings}).encode())
+        yield
+
+
+def _release(
+    task: Task, method: Method, private: ImageSet, reference: Reference | None, fid_images: int
+) -> dict[str, Any]:
+    assert task.budget is not None
+    folder, timing = task.release_folder, task.folder / "synthesis.json"
+    assert folder is not None
+    if not (folder / MANIFEST).exists():
+        console.say(f"Making synthetic images at ε = {task.budget.epsilon:g}")
+        start = time.monotonic()
+        job = Job(task.budget, method, device=torch.device(task.accelerator))
+        release = job.run(private, task.folder / "evolution", before_spending=lambda: require_room_for_release(folder))
+        if not timing.exists():
+            write_file(timing, json.dumps({"seconds": time.monotonic() - start}).encode())
+        release.save(folder)
+    release = Release.load(folder)
+    if Budget(release.epsilon, release.delta) != task.budget or not timing.exists():
+        raise UsageError(
+            f"{folder} is not this comparison's release at ε = {task.budget.epsilon:g}. Keep the first --epsilon as it was."
+        )
+    distance = None if reference is None else asdict(reference.distance(release.some(fid_images)[0]))
+    return {"fid": distance, "seconds": json.loads(timing.read_bytes())["seconds"], "statement": release.statement}

@@ -1,0 +1,44 @@
+"""What the commands print: notices as plain lines, and nothing that a user cannot act on."""
+
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+from lightning_wgt.errors import Notice
+
+_NOT_ACTIONABLE = (
+    ".*does not have many workers.*",
+    ".*is smaller than the logging interval.*",
+    ".*`isinstance.treespec, LeafSpec.` is deprecated.*",
+    ".*LightningCLI's args parameter is intended.*",
+    ".*Metric `.*` will save all extracted features.*",
+    ".*GPU available but not used.*",
+)
+
+
+def tidy() -> None:
+    shown: set[str] = set()
+    show_warning = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *details: Any, **more: Any) -> None:
+        if not issubclass(category, Notice):
+            show_warning(message, category, *details, **more)
+        elif str(message) not in shown and os.environ.get("LOCAL_RANK", "0") == "0":
+            shown.add(str(message))
+            say(f"note: {message}")
+
+    warnings.showwarning = show
+    for pattern in _NOT_ACTIONABLE:
+        warnings.filterwarnings("ignore", pattern)
+
+
+def quiet_lightning() -> None:
+    """For Trainers that we set up ourselves."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

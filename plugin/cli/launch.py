@@ -1,0 +1,62 @@
+"""Running the arms, each on the ranks that it needs."""
+
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import ProcessExitedException, spawn
+
+from lightning_wgt.cli import console
+from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.training import Task, train
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.errors import UsageError
+
+
+def run_tasks(tasks: list[Task], splits: Splits) -> None:
+    """Starting processes is slow, so all distributed arms share one set of them."""
+    distributed = [task for task in tasks if ARMS[task.arm].strategy != "auto"]
+    if distributed:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                spawn(_rank, (distributed, splits, Path(scratch)), distributed[0].ranks)
+            except ProcessExitedException as error:
+                if Path(scratch, "error").exists():
+                    raise UsageError(Path(scratch, "error").read_text(encoding="utf-8")) from error
+                raise
+    for task in tasks:
+        if task not in distributed:
+            _train(task, splits)
+
+
+def _train(task: Task, splits: Splits) -> None:
+    console.quiet_lightning()
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        console.say(f"Training and attacking {task.name}: {ARMS[task.arm].title}")
+    train(task, splits)
+
+
+def _rank(rank: int, tasks: list[Task], splits: Splits, scratch: Path) -> None:
+    ranks, on_gpus = tasks[0].ranks, tasks[0].accelerator == "cuda"
+    os.environ["LOCAL_RANK"] = str(rank)
+    # A file for the rendezvous and loopback for the links keep gradients of private images off the network.
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    console.tidy()
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    dist.init_process_group("nccl" if on_gpus else "gloo", (scratch / "store").as_uri(), rank=rank, world_size=ranks)
+    try:
+        for task in tasks:
+            _train(task, splits)
+    except UsageError as error:
+        (scratch / "error").write_text(str(error), encoding="utf-8")
+        sys.exit(2)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,164 @@
+"""`results.json`, and the table that the command prints and the report shows."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from scipy import stats
+
+from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.training import Task
+from lightning_wgt.data.images import inferred_settings
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.privacy.accounting import epsilon_of
+from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, event_from_json
+
+FORMAT = 1
+Run = dict[str, Any]
+
+
+def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits, left_out: list[str]) -> dict[str, Any]:
+    runs = []
+    for task in tasks:
+        own, release = json.loads(task.result_file.read_bytes()), about_releases.get(task.name)
+        runs.append({
+            "arm": task.arm,
+            "repeat": task.repeat,
+            "accuracy": own["accuracy"],
+            "epsilon": task.budget and task.budget.epsilon,
+            "delta": task.budget and task.budget.delta,
+            "seconds": own["seconds"] + (release["seconds"] if release else 0),
+            "fid": release and release["fid"],
+            "leakage": own["leakage"],
+            "recipe": own["recipe"],
+            "statement": release and release["statement"],
+        })  # fmt: skip
+    data = {
+        "train_images": len(splits.train),
+        "test_images": len(splits.test),
+        "classes": splits.train.classes,
+        "image_shape": splits.train.image_shape,
+        "inferred": inferred_settings(splits.train),
+    }
+    setup = {"model": tasks[0].model, "devices": max(task.ranks for task in tasks), "accelerator": tasks[0].accelerator}
+    return {
+        "format": FORMAT,
+        "runs": runs,
+        "data": data,
+        "setup": setup,
+        "total_epsilon": _total_epsilon(tasks),
+        "left_out": left_out,
+    }
+
+
+def _total_epsilon(tasks: list[Task]) -> float | None:
+    """The ε of publishing the outputs of all these private runs together."""
+    budgets = [task.budget for task in tasks if task.budget]
+    if not budgets:
+        return None
+    tally: Counter[Event] = Counter()
+    for task in tasks:
+        if task.release_folder:
+            tally.update(_events(task.release_folder / "ledger.jsonl"))
+    # A record is at one site, and the same one in each run, so the total is that of the site where it is largest.
+    states = [state for task in tasks if (state := json.loads(task.result_file.read_bytes())["dpsgd"])]
+    totals = []
+    for site in range(max((len(state["plans"]) for state in states), default=1)):
+        at_site = tally.copy()
+        for state in states:
+            plan = state["plans"][site % len(state["plans"])]
+            at_site[GaussianEvent(plan["noise_multiplier"], plan["sampling_rate"])] += state["steps"]
+        totals.append(epsilon_of(at_site, Budget(max(budget.epsilon for budget in budgets), budgets[0].delta)))
+    return math.ceil(max(totals) * 100) / 100
+
+
+def _events(ledger: Path) -> list[Event]:
+    return [event_from_json(json.loads(line)["event"]) for line in ledger.read_bytes().splitlines()[1:]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The repeats of one arm at one ε."""
+
+    runs: list[Run]
+    test_images: int
+
+    @property
+    def arm(self) -> str:
+        return self.runs[0]["arm"]
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.runs[0]["epsilon"]
+
+    @property
+    def label(self) -> str:
+        return self.arm if self.epsilon is None else f"{self.arm} at ε = {self.epsilon:g}"
+
+    def values(self, *path: str) -> list[Any]:
+        found = self.runs
+        for key in path:
+            found = [value[key] for value in found if value.get(key) is not None]
+        return found
+
+    def mean(self, *path: str) -> float | None:
+        return fmean(values) if (values := self.values(*path)) else None
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(self.values("accuracy"))
+
+    @property
+    def margin(self) -> float:
+        """Half of a 95% interval: from the size of the test set, and from the spread of the repeats if there are any."""
+        values = self.values("accuracy")
+        sampling = 1.96 * math.sqrt(self.accuracy * (1 - self.accuracy) / self.test_images)
+        training = (
+            stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+        )
+        return math.hypot(sampling, training)
+
+
+def rows(outcome: dict[str, Any]) -> list[Row]:
+    grouped: dict[tuple[str, float | None], list[Run]] = {}
+    for run in outcome["runs"]:
+        grouped.setdefault((run["arm"], run["epsilon"]), []).append(run)
+    return [Row(runs, outcome["data"]["test_images"]) for runs in grouped.values()]
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
+def table(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each row."""
+    features = next((f" ({run['fid']['features']})" for run in outcome["runs"] if run["fid"]), "")
+
+    def decibels(attack: str, score: str = "psnr") -> Callable[[Row], str]:
+        return lambda row: number(row.mean("leakage", "inversion", attack, score))
+
+    columns: dict[str, Callable[[Row], str]] = {
+        "Arm": lambda row: row.arm,
+        "Accuracy %": lambda row: f"{100 * row.accuracy:.2f} ± {100 * row.margin:.2f}",
+        "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
+        f"FID{features}": lambda row: number(row.mean("fid", "value")),
+        "Seconds": lambda row: number(row.mean("seconds"), 0),
+        "Membership AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
+        "DLG dB": decibels("dlg"),
+        "Scale-free dB": decibels("scale_free"),
+        "Control dB": decibels("scale_free", "held_out_psnr"),
+    }
+    return [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
+
+
+def as_text(outcome: dict[str, Any]) -> str:
+    lines = table(outcome)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
+    legend = "dB: PSNR of images rebuilt from one step at batch size 1. Control: the scale-free result against held-out images."
+    return "\n".join(["", *body, "", legend, *outcome["left_out"]])

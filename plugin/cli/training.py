@@ -1,0 +1,179 @@
+"""One run of one arm, as each of its ranks does it."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from safetensors.torch import save
+
+from lightning_wgt._files import write_file
+from lightning_wgt._progress import progress
+from lightning_wgt.callbacks import DPSGD, Leakage
+from lightning_wgt.cli.arms import ARMS, Recipe
+from lightning_wgt.data.datamodule import ImageDataModule
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.pictures import as_png
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.evolution.datamodule import PEDataModule
+from lightning_wgt.evolution.release import Release
+from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.events import Budget
+
+_ATTACKED_STEP = 30
+_IMAGES_FOR_EACH_EXPOSED_SITE = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    arm: str
+    repeat: int
+    budget: Budget | None
+    recipe: Recipe
+    model: str
+    ranks: int
+    accelerator: str
+    attack_seconds: float
+    out: Path
+    release_folder: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return "-".join([self.arm, *([f"eps{self.budget.epsilon!r}"] if self.budget else []), f"repeat{self.repeat}"])
+
+    @property
+    def folder(self) -> Path:
+        return self.out / "private" / self.name
+
+    @property
+    def result_file(self) -> Path:
+        return self.folder / "result.json"
+
+    def classifier(self, images: ImageSet) -> Classifier:
+        recipe = self.recipe
+        return Classifier(
+            self.model, num_classes=len(images.classes), image_shape=images.image_shape, optimizer=recipe.optimizer,
+            lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
+        )  # fmt: skip
+
+
+def train(task: Task, splits: Splits) -> None:
+    """Train and attack, then attack a short run at batch size 1, which is the worst case. Rank 0 writes the results."""
+    arm = ARMS[task.arm]
+    release = Release.load(task.release_folder) if task.release_folder else None
+    batch_size, pieces = task.recipe.batching(len(release or splits.train), task.ranks, private=arm.dpsgd)
+    clock, as_trained, exposed = (
+        _Clock(),
+        Leakage(_ATTACKED_STEP, task.attack_seconds),
+        Leakage(_ATTACKED_STEP, task.attack_seconds, membership_images=0),
+    )
+
+    epochs = task.recipe.epochs_for(len(release or splits.train), batch_size * pieces * task.ranks)
+    dpsgd = _dpsgd(task, "ledgers")
+    trainer = _trainer(
+        task,
+        [clock, as_trained, _Bar(task.name), *dpsgd],
+        max_epochs=epochs,
+        accumulate_grad_batches=pieces,
+    )
+    model = _fit(trainer, task, splits, release, batch_size)
+
+    # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
+    few = hold_out(splits.train, _IMAGES_FOR_EACH_EXPOSED_SITE * task.ranks / len(splits.train), "exposure")[1]
+    exposed_splits = Splits(few, splits.val, splits.test) if arm.dpsgd else splits
+    callbacks = [exposed, *_dpsgd(task, "attack-ledgers")]
+    # The later steps keep λ and the learning rate high at the attacked one, and make up for empty batches.
+    _fit(
+        _trainer(task, callbacks, max_steps=2 * _ATTACKED_STEP),
+        task,
+        exposed_splits,
+        release,
+        1,
+    )
+
+    if trainer.is_global_zero:
+        task.folder.mkdir(parents=True, exist_ok=True)
+        for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained)):
+            for attack, picture in leakage.pictures.items():
+                write_file(task.folder / f"{prefix}-{attack}.png", as_png(picture))
+        write_file(
+            task.folder / "weights.safetensors",
+            save({name: value.contiguous() for name, value in model.state_dict().items()}),
+        )
+        result = {
+            "accuracy": accuracy(model, splits.test),
+            "seconds": clock.seconds,
+            "leakage": as_trained.results
+            | {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]},
+            "recipe": asdict(task.recipe)
+            | {"batch_size": batch_size * pieces * task.ranks, "epochs": epochs, "steps": trainer.global_step},
+            "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
+        }
+        write_file(task.result_file, json.dumps(result, allow_nan=False).encode())
+
+
+@torch.no_grad()
+def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
+    model.eval()
+    predicted = torch.cat([model(part).argmax(dim=1) for batch in images.batches() for part in batch.split(256)])
+    return float((predicted.numpy() == images.labels).mean())
+
+
+def _dpsgd(task: Task, ledgers: str) -> list[DPSGD]:
+    if not ARMS[task.arm].dpsgd or task.budget is None:
+        return []
+    return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=task.folder / ledgers)]
+
+
+def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
+    return L.Trainer(
+        accelerator=task.accelerator, devices=task.ranks, strategy=ARMS[task.arm].strategy, callbacks=callbacks, logger=False,
+        default_root_dir=task.folder, enable_checkpointing=False, enable_model_summary=False, enable_progress_bar=False, limit_val_batches=0, **options,
+    )  # fmt: skip
+
+
+def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None, batch_size: int) -> Classifier:
+    """All arms get the images that the command has read and split once."""
+    data: ImageDataModule
+    if release is None:
+        data = ImageDataModule(
+            splits.train, batch_size, partition="shuffled" if ARMS[task.arm].strategy == "wgt" else None
+        )
+    else:
+        data = PEDataModule(splits.train, release.epsilon, release.delta, batch_size, val_fraction=0.0)
+        data._release = release
+    data._splits = splits
+    L.seed_everything(task.repeat, verbose=False)
+    model = task.classifier(splits.train)
+    trainer.fit(model, data)
+    return model
+
+
+class _Clock(L.Callback):
+    """Stands before the audit, so that the attacks' time is not counted."""
+
+    seconds = 0.0
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.seconds = -time.monotonic()
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.seconds += time.monotonic()
+
+
+class _Bar(L.Callback):
+    """One bar for the whole run, without the loss, which is private."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._ticks = iter(progress(range(int(trainer.num_training_batches) * (trainer.max_epochs or 1)), self._title))
+        next(self._ticks, None)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
+        next(self._ticks, None)

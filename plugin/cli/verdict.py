@@ -1,0 +1,73 @@
+"""The report's opening, in plain words, computed from the results."""
+
+from typing import Any
+
+from lightning_wgt.cli.results import Row, rows
+
+_CLEARLY_ABOVE_CONTROL = 5.0
+
+
+def rebuilt_images(row: Row, setting: str) -> bool:
+    """Whether some attack came clearly closer to the private images than to held-out ones, and than a blind guess."""
+    for attack in ("dlg", "scale_free"):
+        for scores in row.values("leakage", setting, attack):
+            control = max(scores["held_out_psnr"] or 0.0, scores["guess_psnr"])
+            if scores["psnr"] > control + _CLEARLY_ABOVE_CONTROL:
+                return True
+    return False
+
+
+def revealed_members(row: Row) -> bool:
+    return any(result["auc_interval"][0] > 0.5 for result in row.values("leakage", "membership"))
+
+
+def verdict(outcome: dict[str, Any]) -> list[str]:
+    everything = rows(outcome)
+    private = [row for row in everything if row.epsilon is not None]
+    exposed = [row for row in everything if row.epsilon is None]
+    sentences = [
+        _best_at(epsilon, private, exposed) for epsilon in sorted({row.epsilon for row in private if row.epsilon})
+    ]
+    if exposed:
+        sentences.append(f"There is no privacy guarantee for {_listed(exposed)}, whatever the attacks find.")
+
+    worst_case = [row for row in everything if rebuilt_images(row, "inversion")]
+    as_trained = [row for row in everything if rebuilt_images(row, "inversion_as_trained")]
+    attacked = [row for row in everything if row.values("leakage", "inversion")]
+    if worst_case:
+        sentences.append(f"At batch size 1, private images were rebuilt from the messages of {_listed(worst_case)}.")
+    if as_trained:
+        sentences.append(f"At the batch size really used, private images were rebuilt from {_listed(as_trained)}.")
+    if held := [row for row in attacked if row not in worst_case and row not in as_trained]:
+        sentences.append(
+            f"The inversion attacks did not clearly beat their controls against {_listed(held)}. A failed attack proves nothing."
+        )
+
+    tested = [row for row in everything if row.values("leakage", "membership")]
+    if revealing := [row for row in tested if revealed_members(row)]:
+        sentences.append(
+            f"The trained model told its training images from others better than chance for {_listed(revealing)}."
+        )
+    elif tested:
+        sentences.append("Membership inference did no better than chance against any trained model.")
+    if sum(len(row.runs) for row in private) > 1:
+        sentences.append(
+            f"Each private run has its own budget. Publishing the outputs of all of them costs ε = {outcome['total_epsilon']:g}."
+        )
+    return sentences
+
+
+def _best_at(epsilon: float, private: list[Row], exposed: list[Row]) -> str:
+    best, *others = sorted((row for row in private if row.epsilon == epsilon), key=lambda row: -row.accuracy)
+    sentence = f"With a guarantee of ε = {epsilon:g}, {best.arm} reached {best.accuracy:.1%}"
+    for other in others:
+        close = best.accuracy - other.accuracy < max(best.margin, other.margin)
+        sentence += f", and {other.arm} {other.accuracy:.1%}" + (" (too close to call)" if close else "")
+    if exposed:
+        sentence += f". Without one, the best was {max(row.accuracy for row in exposed):.1%}"
+    return sentence + "."
+
+
+def _listed(some: list[Row]) -> str:
+    *firsts, last = (row.label for row in some)
+    return f"{', '.join(firsts)} and {last}" if firsts else last

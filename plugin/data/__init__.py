@@ -1,0 +1,1 @@
+"""Reading images, splitting them, and serving them to a Trainer."""

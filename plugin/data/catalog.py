@@ -1,0 +1,81 @@
+"""What a source holds, before any pixel is converted."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lightning_wgt.data.pixels import decode_file
+
+UNLABELLED = "all"
+"""The one class of images that are read without labels."""
+
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+class Records:
+    """The images of one split, each with its class name."""
+
+    labels: Sequence[str]
+    groups: Sequence[str] = ()
+    """Each image's patient, if the source names them."""
+
+    def load(self, index: int) -> NDArray[Any]:
+        """The stored values, channels first."""
+        raise NotImplementedError
+
+    def describe(self, index: int) -> str:
+        """Where a user finds this image."""
+        raise NotImplementedError
+
+
+@dataclass
+class FileRecords(Records):
+    paths: list[Path] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+
+    def load(self, index: int) -> NDArray[Any]:
+        return decode_file(self.paths[index])
+
+    def describe(self, index: int) -> str:
+        return str(self.paths[index])
+
+
+@dataclass
+class Catalog:
+    """`splits` opens a split on demand. `classes` spans all splits, so that labels stay aligned between them."""
+
+    splits: dict[str, Callable[[], Records]]
+    classes: list[str]
+
+
+def opened(records: Records) -> Callable[[], Records]:
+    return lambda: records
+
+
+def class_name(text: str) -> str:
+    """One spelling of a name, whichever way the file system composes its accents."""
+    return unicodedata.normalize("NFC", text)
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Distinct names, sorted so that 2 comes before 10."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"(\d+)", name)
+        return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+    return sorted(set(names), key=key)

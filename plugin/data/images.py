@@ -1,0 +1,124 @@
+"""The labelled image set that every reader returns."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch.utils.data import Dataset
+
+Shape = tuple[int, int, int]
+Pixels = NDArray[np.uint8] | NDArray[np.float32]
+"""Channels first. Bytes run from 0 to 255, floats from 0 to 1."""
+
+_VALUES_IN_A_BATCH = 2**22
+
+
+def fingerprint(content: Pixels | str) -> int:
+    raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content.tobytes()
+    return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest(), "little")
+
+
+class LazyPixels:
+    """Images that are too many to keep in memory, decoded again at each use."""
+
+    def __init__(self, load: Callable[[int], Pixels], count: int, shape: Shape) -> None:
+        self._load = load
+        self.shape = (count, *shape)
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        return np.stack([as_floats(self._load(int(row))) for row in rows])
+
+
+def as_floats(pixels: Pixels) -> NDArray[np.float32]:
+    return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+
+
+class ImageSet(Dataset[tuple[torch.Tensor, int]]):
+    """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`."""
+
+    def __init__(
+        self,
+        pixels: Pixels | LazyPixels,
+        labels: ArrayLike,
+        classes: Sequence[str],
+        *,
+        inferred: Sequence[str] = (),
+        fingerprints: NDArray[np.uint64] | None = None,
+        groups: NDArray[np.uint64] | None = None,
+        rows: NDArray[np.int64] | None = None,
+    ) -> None:
+        self.labels = np.asarray(labels, dtype=np.int64)
+        self.classes = list(classes)
+        self.image_shape: Shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
+        self._inferred = tuple(inferred)
+        self._pixels = pixels
+        self._fingerprints = fingerprints
+        self._groups = groups
+        self._rows = np.arange(len(self.labels)) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.take([index])[0], int(self.labels[index])
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, int]]:
+        return list(zip(self.take(indices), self.labels[indices].tolist(), strict=True))
+
+    def take(self, indices: ArrayLike) -> torch.Tensor:
+        """The images at `indices`, as one tensor."""
+        rows = self._rows[np.asarray(indices, dtype=np.int64)]
+        return torch.from_numpy(as_floats(self._pixels[rows])) if len(rows) else torch.empty(0, *self.image_shape)
+
+    def some(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Up to `count` images from all over the set, the same each time, and their labels."""
+        chosen = np.random.default_rng(0).permutation(len(self))[:count]
+        return self.take(chosen), torch.from_numpy(self.labels[chosen])
+
+    def batches(self) -> Iterator[torch.Tensor]:
+        """All images in order, a few megabytes at a time."""
+        step = max(1, _VALUES_IN_A_BATCH // int(np.prod(self.image_shape)))
+        for start in range(0, len(self), step):
+            yield self.take(np.arange(start, min(start + step, len(self))))
+
+    def subset(self, indices: ArrayLike) -> "ImageSet":
+        """A view of the records at `indices`, or where a mask is true."""
+        chosen = np.asarray(indices)
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
+        return ImageSet(
+            self._pixels,
+            self.labels[chosen],
+            self.classes,
+            inferred=self._inferred,
+            fingerprints=None if self._fingerprints is None else self._fingerprints[chosen],
+            groups=None if self._groups is None else self._groups[chosen],
+            rows=self._rows[chosen],
+        )
+
+
+def fingerprints_of(images: ImageSet) -> NDArray[np.uint64]:
+    """A hash of each image's own pixels. As private as the images."""
+    if images._fingerprints is None:
+        hashes = [fingerprint(image) for batch in images.batches() for image in batch.numpy()]
+        images._fingerprints = np.array(hashes, dtype=np.uint64)
+    return images._fingerprints
+
+
+def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
+    """A hash of each image's patient, if patients were given."""
+    return images._groups
+
+
+def has_groups(dataset: Any) -> bool:
+    """Whether patients were given for an `ImageSet`, or for one inside torch's or our own wrappers."""
+    if isinstance(dataset, ImageSet):
+        return dataset._groups is not None
+    return any(map(has_groups, [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())))
+
+
+def inferred_settings(images: ImageSet) -> tuple[str, ...]:
+    """The settings that a guarantee treats as public, but that were read off the files."""
+    return images._inferred

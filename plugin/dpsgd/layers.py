@@ -1,0 +1,57 @@
+"""One gradient for each record, for one call of one layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from opacus.grad_sample import GradSampleModule
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+Rows = dict[torch.Tensor, torch.Tensor]
+"""For each parameter, its gradient for each record, stacked."""
+RowFunction = Callable[[nn.Module, torch.Tensor, torch.Tensor], Rows]
+
+_PER_RECORD_LAYERS = (_ConvNd, nn.Linear, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _NormBase, nn.PReLU)
+
+
+def row_function(layer: nn.Module) -> RowFunction | None:
+    """How to get rows from a layer's input and its output's gradient, or None if only autograd knows."""
+    if not isinstance(layer, _PER_RECORD_LAYERS) or any(True for child in layer.children() for _ in child.parameters()):
+        return None
+    if "forward" in vars(layer) or not isinstance(layer.weight, nn.Parameter):
+        return None
+    opacus_is_right = (
+        type(layer) in (nn.Linear, nn.GroupNorm)
+        or (type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and layer.padding_mode == "zeros" and layer.groups == 1)
+        or (type(layer) is nn.LayerNorm and layer.bias is not None)
+    )
+    return _by_opacus if opacus_is_right else _by_vmap
+
+
+def _by_opacus(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
+    # Opacus unfolds with strides that assume the default memory layout.
+    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], backprops)
+
+
+def _by_vmap(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
+    own = {name: parameter for name, parameter in layer.named_parameters(recurse=False) if parameter.requires_grad}
+
+    def pairing(parameters: dict[str, Any], record: torch.Tensor, backprop: torch.Tensor) -> torch.Tensor:
+        return (torch.func.functional_call(layer, parameters, record[None]) * backprop).sum()
+
+    values = {name: parameter.detach() for name, parameter in own.items()}
+    rows = torch.vmap(torch.func.grad(pairing), in_dims=(None, 0, 0))(values, inputs, backprops)
+    return {own[name]: value for name, value in rows.items()}
+
+
+def by_autograd(output: Any, parameters: list[torch.Tensor], backprops: torch.Tensor) -> Rows:
+    """One backward pass for each record, from the layer's output to its own parameters. Slow, but general."""
+    found = []
+    for record in range(len(backprops)):
+        alone = torch.zeros_like(backprops)
+        alone[record] = backprops[record]
+        found.append(torch.autograd.grad([output], parameters, [alone], retain_graph=True, allow_unused=True))
+    columns = zip(parameters, zip(*found, strict=True), strict=True)
+    return {parameter: torch.stack(column) for parameter, column in columns if column[0] is not None}

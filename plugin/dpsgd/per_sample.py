@@ -1,0 +1,148 @@
+"""Recording one forward and backward pass, and turning it into a sum of clipped per-record gradients."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from lightning_wgt.dpsgd.layers import RowFunction, Rows, by_autograd, row_function
+from lightning_wgt.errors import UsageError
+
+_VALUES_IN_A_CHUNK = 2**20
+
+
+def layers_with_statistics(module: nn.Module) -> dict[str, nn.Module]:
+    """Layers that would learn running statistics. BatchNorm without any is refused: it always mixes records."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+            raise UsageError(
+                f"DPSGD cannot train {name}: BatchNorm with track_running_stats=False mixes the records of a batch. "
+                "Use GroupNorm."
+            )
+    return {name: m for name, m in module.named_modules() if isinstance(m, _NormBase) and m.running_mean is not None}
+
+
+@dataclass
+class _Call:
+    layer: nn.Module
+    function: RowFunction | None
+    inputs: torch.Tensor | None
+    backprops: torch.Tensor | None = None
+    rows: Rows | None = None
+
+
+class Recording:
+    """Hooks on `module` for one batch of `size` records. They are gone after `close`.
+
+    Opacus's own module hooks cannot follow in-place operations, and keep every record's gradient at once. So its
+    per-layer formulas are fed from tensor hooks here, a few records at a time, which also stays in the CPU's cache.
+    """
+
+    def __init__(self, module: nn.Module, parameters: Iterable[torch.Tensor], size: int) -> None:
+        self.parameters = list(parameters)
+        self.size = size
+        self.widths: list[int] = []
+        self._calls: list[_Call] = []
+        self._recomputing = False
+        self._hooks = ExitStack()
+        self._held = list(layers_with_statistics(module).values())
+        for layer in self._held:
+            self._hooks.callback(setattr, layer, "training", layer.training)
+            self._hooks.enter_context(layer.register_forward_pre_hook(lambda held, _: setattr(held, "training", False)))
+        wanted = set(self.parameters)
+        for name, layer in module.named_modules():
+            own = [parameter for parameter in layer.parameters(recurse=False) if parameter in wanted]
+            parametrized = getattr(layer, "parametrizations", None)
+            own += [parameter for parameter in parametrized.parameters() if parameter in wanted] if parametrized else []
+            if own and "parametrizations" not in name.split("."):
+                hook = partial(self._after_forward, name or "the module", own)
+                self._hooks.enter_context(layer.register_forward_hook(hook, prepend=True))
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._calls.clear()
+
+    def rows(self, start: int, stop: int) -> Rows:
+        """The part that each of these records has in the gradient of the batch's loss."""
+        total: Rows = {}
+        for call in self._calls:
+            if call.rows is not None:
+                found = {parameter: rows[start:stop] for parameter, rows in call.rows.items()}
+            elif call.function is not None and call.inputs is not None and call.backprops is not None:
+                dtype = next(call.layer.parameters()).dtype
+                with self._unobserved(), torch.no_grad(), torch.autocast(call.inputs.device.type, enabled=False):
+                    found = call.function(
+                        call.layer, call.inputs[start:stop].to(dtype), call.backprops[start:stop].to(dtype)
+                    )
+            else:
+                continue
+            for parameter, rows in found.items():
+                total[parameter] = total[parameter] + rows if parameter in total else rows
+        return {parameter: total[parameter] for parameter in self.parameters if parameter in total}
+
+    def add_clipped(self, sums: Rows, scale: float, max_norm: float) -> None:
+        """Add each record's gradient, times `scale` and then cut to `max_norm`, to `sums`. A non-finite one is zero."""
+        values = sum(parameter.numel() for parameter in self.parameters)
+        on_cpu = self.parameters[0].device.type == "cpu"
+        chunk = max(4, _VALUES_IN_A_CHUNK * (1 if on_cpu else 128) // values)
+        for start in range(0, self.size, chunk):
+            flat = {
+                parameter: rows.reshape(len(rows), -1).float()
+                for parameter, rows in self.rows(start, start + chunk).items()
+            }
+            if not flat:
+                return
+            norms = torch.stack([rows.norm(dim=1) for rows in flat.values()]).norm(dim=0)
+            # The margin covers the rounding of a 32-bit norm.
+            factors = (max_norm * (1 - 1e-5) / norms).clamp(max=scale)
+            if not (finite := norms.isfinite()).all():
+                factors, flat = factors[finite], {parameter: rows[finite] for parameter, rows in flat.items()}
+            for parameter, rows in flat.items():
+                part = (factors @ rows).view(parameter.shape)
+                sums[parameter] = sums[parameter].add_(part) if parameter in sums else part
+
+    @contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        self._recomputing = True
+        try:
+            yield
+        finally:
+            self._recomputing = False
+
+    def _after_forward(self, name: str, own: list[torch.Tensor], layer: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._recomputing or not torch.is_grad_enabled():
+            return None
+        first = output[0] if isinstance(output, tuple) else output
+        if not isinstance(first, torch.Tensor) or not first.requires_grad:
+            return None
+        if first.ndim == 0 or len(first) != self.size:
+            raise UsageError(
+                f"DPSGD clips rows, so each record must be exactly one row, but {name} gave the shape {tuple(first.shape)} "
+                f"for {self.size} records. Two views of a record, or crops stacked along the batch, would make ε false. "
+                "Keep the batch as the first axis, with one row for each record."
+            )
+        if first._is_view():  # A later in-place operation would drop a view's hook.
+            first = first.clone()
+        if first.ndim == 2:
+            self.widths.append(first.shape[1])
+        function = row_function(layer) if len(inputs) == 1 and not isinstance(output, tuple) else None
+        call = _Call(layer, function, inputs[0].detach() if function else None)
+        self._calls.append(call)
+        edge = None if function else torch.autograd.graph.get_gradient_edge(first)
+        first.register_hook(partial(self._on_backward, call, own, edge))
+        return (first, *output[1:]) if isinstance(output, tuple) else first
+
+    def _on_backward(self, call: _Call, own: list[torch.Tensor], edge: Any, backprops: torch.Tensor) -> None:
+        if self._recomputing:
+            return
+        if call.backprops is not None:
+            raise UsageError("DPSGD needs one backward pass for each batch, so gradient penalties cannot be used.")
+        call.backprops = backprops.detach()
+        if edge is not None:
+            with self._unobserved():
+                call.rows = by_autograd(edge, own, call.backprops)

@@ -1,0 +1,52 @@
+"""Made-up records with the structure of the real ones, for probing a module and for filling an empty batch."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+
+def made_up_like(record: Any, generator: np.random.Generator, label: int | None = None) -> Any:
+    """A record with the types and shapes of `record`, and none of its values.
+
+    Real numbers and bytes are random. Other integers may be class indices, so they are 0 or 1: `label`, if given.
+    """
+    if isinstance(record, torch.Tensor):
+        kind = "f" if record.is_floating_point() else "u" if record.dtype == torch.uint8 else "i"
+        values = torch.as_tensor(_values(kind, tuple(record.shape), generator, label)).to(record.dtype)
+        return values.as_subclass(type(record))
+    if isinstance(record, np.ndarray | np.generic) and record.dtype.kind in "biuf":
+        kind = "f" if record.dtype.kind == "f" else "u" if record.dtype == np.uint8 else "i"
+        return _values(kind, record.shape, generator, label).astype(record.dtype)[()]
+    if isinstance(record, bool | int | float):
+        return type(record)(_values("f" if isinstance(record, float) else "i", (), generator, label))
+    if isinstance(record, Image.Image):
+        return Image.fromarray(generator.integers(0, 256, record.size[::-1], dtype=np.uint8)).convert(record.mode)
+    if isinstance(record, str):
+        return "made-up"
+    if isinstance(record, Mapping):
+        return {key: made_up_like(value, generator, label) for key, value in record.items()}
+    if isinstance(record, tuple | list):
+        items = [made_up_like(item, generator, label) for item in record]
+        return type(record)(*items) if hasattr(record, "_fields") else type(record)(items)
+    if hasattr(record, "__dataclass_fields__"):
+        record = copy.copy(record)
+        for name in record.__dataclass_fields__:
+            object.__setattr__(record, name, made_up_like(getattr(record, name), generator, label))
+    return record
+
+
+def _values(kind: str, shape: tuple[int, ...], generator: np.random.Generator, label: int | None) -> np.ndarray:
+    if kind == "f":
+        # Records must differ in brightness too, or their batch statistics would hardly differ.
+        return np.asarray(generator.random(shape) * generator.uniform(0.3, 1.0))
+    if kind == "u" and len(shape) > 1:
+        return generator.integers(0, 256, shape)
+    return (
+        np.full(shape, label)
+        if label is not None and np.prod(shape) == 1
+        else np.asarray(generator.integers(0, 2, shape))
+    )

@@ -1,0 +1,140 @@
+"""Poisson sampling in place of an ordinary `DataLoader`'s shuffling, which the accountant does not cover."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils import data
+
+from lightning_wgt.data.images import has_groups
+from lightning_wgt.data.sampler import SiteSampler
+from lightning_wgt.dpsgd.records import made_up_like
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.privacy.noise import NoiseSource
+
+_KEPT_OPTIONS = (
+    "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor",
+    "persistent_workers",
+)  # fmt: skip
+
+
+def records_and_batch_size(loader: Any) -> tuple[data.Dataset[Any], int]:
+    """What an ordinary loader draws from and how many at a time. Refuses a loader that Poisson sampling would change."""
+    if not isinstance(loader, data.DataLoader):
+        raise UsageError(f"DPSGD needs one DataLoader for training, not a {type(loader).__name__}.")
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise UsageError("DPSGD cannot draw Poisson samples from an IterableDataset. Use a Dataset with an index.")
+    if type(loader).__iter__ is not data.DataLoader.__iter__:
+        raise UsageError(
+            f"DPSGD would bypass what {type(loader).__name__} does to its batches. Use a plain DataLoader."
+        )
+    batches = loader.batch_sampler
+    if type(batches) is not data.BatchSampler:
+        raise UsageError(
+            f"DPSGD cannot replace a {type(batches).__name__} batch sampler by Poisson sampling. "
+            "Give the DataLoader a batch_size and no batch_sampler."
+        )
+    sampler, dataset = batches.sampler, loader.dataset
+    if type(sampler) is data.SubsetRandomSampler:
+        indices = [int(index) for index in sampler.indices]
+        if len(set(indices)) < len(indices):
+            raise UsageError("The SubsetRandomSampler repeats records, which would multiply their ε. List each once.")
+        dataset = data.Subset(dataset, indices)
+    elif type(sampler) not in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, SiteSampler):
+        raise UsageError(
+            f"DPSGD cannot replace a {type(sampler).__name__} by Poisson sampling, which gives every record the same "
+            "chance. Use shuffle=True, and balance classes with a weight on each record's loss."
+        )
+    if has_groups(dataset):
+        raise UsageError(
+            "The images are grouped by patient, but DPSGD's guarantee covers one image and not one patient. Keep one "
+            "image of each patient, or use PEDataModule, which covers whole patients."
+        )
+    if not len(dataset):  # type: ignore[arg-type]
+        raise UsageError("The training data set is empty.")
+    return dataset, batches.batch_size
+
+
+def shards(loader: Any) -> bool:
+    """Whether the ranks share this loader's data set, where otherwise each has a site's own."""
+    sampler = loader.batch_sampler.sampler
+    return isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
+
+
+def check_sites(sizes: list[int], *, shared: bool) -> None:
+    if shared and len(set(sizes)) > 1:
+        raise UsageError(
+            f"The ranks have different data ({sizes} records), but Lightning would shard it as if it were one data "
+            "set. Pass Trainer(use_distributed_sampler=False) to keep each site's data whole."
+        )
+    if not shared and len(sizes) > 1 and len(set(sizes)) == 1:
+        notify(
+            f"Every rank has {sizes[0]} records of its own. DPSGD's ε is for a record at one site: if the ranks in fact "
+            "hold the same records, it is too small. Then leave use_distributed_sampler on."
+        )
+
+
+def own_share(dataset: data.Dataset[Any], rank: int, ranks: int, seed: int) -> data.Dataset[Any]:
+    """Each record draws its rank by itself, so adding one moves no other, and none is repeated as padding."""
+    owners = np.random.default_rng(seed).integers(ranks, size=len(dataset))  # type: ignore[arg-type]
+    return data.Subset(dataset, np.flatnonzero(owners == rank).tolist())
+
+
+class Piece(NamedTuple):
+    sample: int
+    """Tells one Poisson sample from the next."""
+    size: int
+
+
+@dataclass
+class _PoissonBatches(data.Sampler[list[int]]):
+    records: int
+    rate: float
+    steps: int
+    pieces: int
+    noise: NoiseSource
+
+    def __len__(self) -> int:
+        return self.steps * self.pieces
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for _ in range(self.steps):
+            for piece in self.noise.poisson_sample(self.records, self.rate, self.pieces):
+                yield piece.tolist()
+
+
+@dataclass
+class _CountingCollate:
+    collate: Callable[[list[Any]], Any]
+    filler: Any
+
+    def __call__(self, records: list[Any]) -> tuple[Any, int]:
+        return self.collate(records or [copy.deepcopy(self.filler)]), len(records)
+
+
+class PoissonLoader(data.DataLoader[Any]):
+    """`steps` Poisson samples an epoch, each in `pieces` batches for Lightning to accumulate.
+
+    `current` describes the batch last handed out. An empty one holds a made-up record, which must be ignored.
+    """
+
+    def __init__(
+        self, loader: Any, dataset: data.Dataset[Any], rate: float, steps: int, pieces: int, noise: NoiseSource
+    ) -> None:
+        self.template = made_up_like(loader.dataset[0], np.random.default_rng(0))
+        self.collate = loader.collate_fn
+        self.current = Piece(0, 0)
+        self._pieces = pieces
+        super().__init__(
+            dataset,
+            batch_sampler=_PoissonBatches(len(dataset), rate, steps, pieces, noise),  # type: ignore[arg-type]
+            collate_fn=_CountingCollate(loader.collate_fn, self.template),
+            **{name: getattr(loader, name) for name in _KEPT_OPTIONS},
+        )
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        for position, (batch, size) in enumerate(super().__iter__()):
+            self.current = Piece(self.current.sample + (position % self._pieces == 0), size)
+            yield batch

@@ -1,0 +1,41 @@
+"""The private step: clipped gradients are summed over one Poisson sample, and leave only with noise."""
+
+import torch
+
+from lightning_wgt.dpsgd.layers import Rows
+from lightning_wgt.dpsgd.per_sample import Recording
+from lightning_wgt.dpsgd.plan import Plan
+from lightning_wgt.dpsgd.sampling import Piece
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.mechanisms import Mechanism
+from lightning_wgt.privacy.noise import NoiseSource
+
+
+class PrivateStep:
+    def __init__(self, plan: Plan, ledger: Ledger, noise: NoiseSource) -> None:
+        self._plan = plan
+        self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)
+        self._sums: Rows = {}
+        self._sample = -1
+
+    def add(self, recording: Recording, piece: Piece, scale: float) -> None:
+        """`scale` undoes whatever the loss was divided by. The unclipped gradients are wiped."""
+        if piece.sample != self._sample:  # Pieces of two samples could hold one record twice.
+            self._sums, self._sample = {}, piece.sample
+        if piece.size:
+            recording.add_clipped(self._sums, scale, self._plan.max_grad_norm)
+        for parameter in recording.parameters:
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+
+    def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
+        """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""
+        sums, self._sums = self._sums, {}
+        pieces = [sums[p].flatten().cpu() if p in sums else torch.zeros(p.numel()) for p in parameters]
+        noisy = self._mechanism.release("step", torch.cat(pieces).numpy())
+        return torch.from_numpy(noisy).to(parameters[0].device) / self._plan.expected_batch_size
+
+
+def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:
+    for parameter, values in zip(parameters, flat.split([parameter.numel() for parameter in parameters]), strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(values.view(parameter.shape))

@@ -1,0 +1,93 @@
+"""Trainer set-ups under which DP-SGD's guarantee would not hold. The Trainer is only read, never imported."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lightning_wgt._patching import replaced
+from lightning_wgt.errors import UsageError, notify
+
+
+def check_module(trainer: Any, module: Any) -> None:
+    if not module.automatic_optimization:
+        raise UsageError(
+            "DPSGD needs automatic optimisation: it cannot see what a manual step does with raw gradients."
+        )
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise UsageError("DPSGD needs training_step(batch, ...), because it must know which records each step uses.")
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        raise UsageError(
+            "DPSGD cannot use precision='16-mixed': whether a step is skipped would depend on raw gradients. "
+            "Use 'bf16-mixed' or 32 bits."
+        )
+    for callback in trainer.callbacks:
+        if type(callback).__name__ in ("GradientAccumulationScheduler", "StochasticWeightAveraging", "BatchSizeFinder"):
+            raise UsageError(
+                f"DPSGD cannot run with {type(callback).__name__}, which changes the batches that were planned for. "
+                "Remove it. EMAWeightAveraging is safe."
+            )
+
+
+def loss_of(module: Any, batch: Any, batch_idx: int) -> torch.Tensor:
+    """Call `training_step` as Lightning would."""
+    wants_index = len(inspect.signature(module.training_step).parameters) > 1
+    output = module.training_step(batch, batch_idx) if wants_index else module.training_step(batch)
+    return output["loss"] if isinstance(output, Mapping) else output
+
+
+def check_optimizers(trainer: Any) -> None:
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
+        raise UsageError("DPSGD cannot use LBFGS, whose line search reads the raw loss. Use SGD or Adam.")
+    if len(trainer.fit_loop._combined_loader.flattened) != 1:
+        raise UsageError("DPSGD needs one DataLoader for training. Join the data sets with ConcatDataset.")
+
+
+def check_steering(trainer: Any, *, reaches_peers: bool) -> None:
+    """Whatever reads a logged metric lets data act on the model, or on messages, without noise."""
+    readers = [
+        type(callback).__name__
+        for callback in trainer.callbacks
+        if getattr(callback, "monitor", None) not in (None, "step", "epoch")
+    ]
+    readers += ["ReduceLROnPlateau" for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    if reaches_peers:
+        names = " ".join(getattr(callback, "filename", None) or "" for callback in trainer.checkpoint_callbacks)
+        readers += ["a checkpoint's file name"] * bool(set(re.findall(r"{([^:}]+)", names)) - {"epoch", "step"})
+    if readers and reaches_peers:
+        raise UsageError(
+            f"{readers[0]} reads a metric of this site's data, and what it decides reaches other sites without noise. "
+            "Remove it, or accept that with DPSGD(share_metrics=True)."
+        )
+    if readers:
+        notify(
+            f"{readers[0]} reads a logged metric. What it decides is outside ε unless that metric comes from public data."
+        )
+
+
+@contextmanager
+def metrics_kept_local(trainer: Any, module: torch.nn.Module) -> Iterator[None]:
+    """Make `sync_dist=True` and torchmetrics compute on this rank alone."""
+    strategy = trainer.strategy
+    reduce = strategy.reduce
+
+    def decide(decision: bool, all: bool = True) -> bool:
+        votes = int(reduce(torch.tensor(int(decision), device=strategy.root_device), reduce_op="sum"))
+        return votes == strategy.world_size if all else votes > 0
+
+    metrics = {metric: metric.distributed_available_fn for metric in module.modules() if isinstance(metric, Metric)}
+    for metric in metrics:
+        metric.distributed_available_fn = bool  # `bool()` is False, and unlike a lambda it can be pickled.
+    try:
+        with (
+            replaced(strategy, "reduce", lambda value, *_, **__: value),
+            replaced(strategy, "reduce_boolean_decision", decide),
+        ):
+            yield
+    finally:
+        for metric, original in metrics.items():
+            metric.distributed_available_fn = original

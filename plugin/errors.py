@@ -1,0 +1,33 @@
+"""The exceptions and the warning that users may want to catch or filter."""
+
+import warnings
+
+
+class UsageError(ValueError):
+    """A mistake that the user can cure. The message names the cause and the cure."""
+
+
+class BudgetExceededError(UsageError):
+    """A release would take a ledger past its privacy budget, so it was not made."""
+
+
+class DivergenceError(UsageError):
+    """Training blew up. The message says what to change."""
+
+
+class PeerError(RuntimeError):
+    """Another rank died, froze or failed. The message names it."""
+
+
+class Notice(UserWarning):
+    """Something that was decided for the user, or that limits what a result means."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

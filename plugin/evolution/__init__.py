@@ -1,0 +1,1 @@
+"""Private Evolution: private images vote, with noise, on public candidates."""

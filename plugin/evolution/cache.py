@@ -1,0 +1,102 @@
+"""A run's private folder: its ledger, what identifies its source, and in the end its release."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from lightning_wgt._files import make_folder, write_file
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.release import MANIFEST, Release
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+
+FORMAT = 1
+
+
+def digest_of(images: ImageSet) -> str:
+    """Changes with any image, label or patient, but not with their order. Private."""
+    groups = groups_of(images)
+    columns = [fingerprints_of(images), images.labels.astype(np.uint64), *([] if groups is None else [groups])]
+    table = np.stack(columns, axis=1)[np.lexsort(columns)]
+    return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
+
+
+class Cache:
+    """With no folder, nothing is stored and every run is new."""
+
+    def __init__(
+        self, folder: Path | None, images: ImageSet, budget: Budget, settings: dict[str, Any], *, secure: bool
+    ) -> None:
+        self.seed = secrets.randbits(62)
+        """Of the public randomness. A resumed run must make the same candidates, for its stored votes to mean anything."""
+        self._folder, self._budget, self._secure = folder, budget, secure
+        self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._folder is None:
+            yield
+            return
+        make_folder(self._folder)
+        lock = FileLock(self._folder / "run.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            notify(f"Another run is using {self._folder}. Waiting for its release.")
+            lock.acquire()
+        try:
+            self._check_or_start(self._folder)
+            yield
+        finally:
+            lock.release()
+
+    def release(self) -> Release | None:
+        if self._folder is None or not (self._folder / "release" / MANIFEST).exists():
+            return None
+        return Release.load(self._folder / "release")
+
+    def ledger(self) -> Ledger:
+        if self._folder is None:
+            return Ledger(self._budget, secure=self._secure)
+        ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure)
+        write_file(
+            self._folder / "run.json", json.dumps({"format": FORMAT, "seed": self.seed, "run": self._identity}).encode()
+        )
+        return ledger
+
+    def store(self, release: Release) -> None:
+        if self._folder is not None and not (self._folder / "release" / MANIFEST).exists():
+            release.save(self._folder / "release")
+
+    def _check_or_start(self, folder: Path) -> None:
+        ledger = folder / "ledger.jsonl"
+        if ledger.exists() and ledger.read_bytes().count(b"\n") <= 1 and not (folder / "release").exists():
+            (folder / "run.json").unlink(missing_ok=True)  # Nothing was spent, so any settings may follow.
+            ledger.unlink()
+        if not any(path.exists() for path in (folder / "run.json", ledger, folder / "release")):
+            return
+        try:
+            stored = json.loads((folder / "run.json").read_bytes())
+            version, self.seed, earlier = stored["format"], stored["seed"], stored["run"]
+            ledger.stat()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"The cache {folder} is damaged ({error}), so what it spent is unknown. Restore it."
+            ) from error
+        if version > FORMAT:
+            raise UsageError(f"The cache {folder} has format {version}. Upgrade lightning-wgt to use it.")
+        for name, value in json.loads(json.dumps(self._identity)).items():
+            if earlier.get(name, value) != value:
+                change = "other images" if name == "source" else f"{name}={earlier[name]!r}, not {value!r}"
+                raise UsageError(
+                    f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
+                    "another cache_dir for a new release, whose ε adds to this one's for the images that they share."
+                )

@@ -1,0 +1,109 @@
+"""Private Evolution as published (Lin et al.), with the multi-scale variations of González, Fanti and Ramdas."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lightning_wgt._progress import progress
+from lightning_wgt.evolution import distributions
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.queries import Votes
+from lightning_wgt.evolution.workshop import Workshop
+
+_MOST_ROUNDS, _LARGEST_POPULATION = 30, 1000
+_ROUNDS_IF_SLOW, _POPULATION_IF_SLOW, _SCALES_IF_SLOW = 5, 16, (0.25, 0.5)
+
+
+@dataclass(frozen=True)
+class CountPlan:
+    rounds: int
+    populations: list[int]
+    scales: list[float]
+    """One variation of each parent at each of these."""
+
+
+def plan_counts(method: Method, polls: Polls, sizes: torch.Tensor, *, slow: bool) -> CountPlan:
+    """The theory's rules. With s the noise on a count over the class's size: 2 ln(nε) rounds, two variations at
+    each of L = log₂(1/√s) doubling scales, and a population of 1 / (s √(2L + 1))."""
+    typical = float(sizes.mean())
+    rounds = round(2 * math.log(max(typical * polls.budget.epsilon / math.sqrt(polls.sites), 2.0)))
+    rounds = method.rounds or min(rounds, _ROUNDS_IF_SLOW if slow else _MOST_ROUNDS)
+    spread = polls.spread(polls.round_event(rounds))
+    finest = math.sqrt(min(max(spread / typical, 1e-4), 0.25))
+    ladder = [min(finest * 2**level, 1.0) for level in range(1, math.ceil(-math.log2(finest)) + 1)]
+    scales = list(method.scales or (_SCALES_IF_SLOW if slow else 2 * ladder))
+    largest = _POPULATION_IF_SLOW if slow else _LARGEST_POPULATION
+    if method.projection == "bounded_lipschitz":  # The linear programme grows with the square of the candidates.
+        largest = min(largest, 600 // (len(scales) + 1))
+    wanted = (sizes / spread / math.sqrt(len(scales) + 1)).round().clamp(4, max(largest, 4)).long().tolist()
+    return CountPlan(rounds, [method.population or size for size in wanted], scales)
+
+
+class CountEvolution:
+    def __init__(self, method: Method, workshop: Workshop, polls: Polls, sizes: torch.Tensor) -> None:
+        self._method, self._workshop, self._polls, self._sizes = method, workshop, polls, sizes
+        self.plan = plan_counts(method, polls, sizes, slow=workshop.is_slow)
+        self.populations: list[torch.Tensor] = []
+        self._late: list[list[torch.Tensor]] = [[] for _ in sizes]
+
+    def rounds(self) -> Iterator[None]:
+        """Evolve, pausing at the start and after each round."""
+        workshop, plan = self._workshop, self.plan
+        event = self._polls.round_event(plan.rounds)
+        self.populations = [workshop.random(label, size) for label, size in enumerate(plan.populations)]
+        yield
+        for number in progress(range(plan.rounds), "Private Evolution"):
+            candidates = [
+                torch.cat([parents, *(workshop.vary(parents, scale, label) for scale in plan.scales)])
+                for label, parents in enumerate(self.populations)
+            ]
+            points = [self._embed(samples, label) for label, samples in enumerate(candidates)]
+            query = Votes("embedder", points, False, self._method.top_k)
+            spread = self._polls.spread(event, query.sensitivity(l1=self._method.noise == "laplace"))
+            for label, counts in enumerate(self._polls.ask(f"round {number + 1}", query, event)):
+                chosen = self._select(label, counts, spread, points[label])
+                if chosen is not None:
+                    self.populations[label] = candidates[label][chosen]
+                if number >= 2 * plan.rounds // 3:
+                    self._late[label].append(self.populations[label])
+            yield
+
+    def preview(self, label: int, count: int) -> torch.Tensor:
+        return self._workshop.render(self.populations[label][:count])
+
+    def draw(self, label: int, count: int) -> torch.Tensor:
+        """The last population. If more is wanted, variations of the late rounds' populations."""
+        if count <= len(self.populations[label]):
+            return self.preview(label, count)
+        pool = torch.cat(self._late[label])
+        parents = pool[distributions.resample(torch.ones(len(pool)), count)].tensor_split(len(self.plan.scales))
+        varied = [
+            self._workshop.vary(part, scale, label)
+            for part, scale in zip(parents, self.plan.scales, strict=True)
+            if len(part)
+        ]
+        return self._workshop.render(torch.cat(varied))
+
+    def _embed(self, samples: torch.Tensor, label: int) -> torch.Tensor:
+        """With look-ahead, a candidate stands at the mean of its next variations."""
+        workshop, scales = self._workshop, self.plan.scales
+        ahead = (workshop.vary(samples, scales[draw % len(scales)], label) for draw in range(self._method.lookahead))
+        versions = ahead if self._method.lookahead else [samples]
+        return torch.stack([workshop.embed(workshop.render(version)) for version in versions]).mean(dim=0)
+
+    def _select(self, label: int, counts: torch.Tensor, spread: float, points: torch.Tensor) -> torch.Tensor | None:
+        """The next population's indices, or None if no count survives."""
+        method, size = self._method, self.plan.populations[label]
+        if method.selection == "rank":
+            return counts.topk(size).indices
+        total = float(self._sizes[label]) * min(method.top_k, len(counts))
+        if method.projection == "threshold":
+            weights = distributions.by_threshold(counts, method.threshold * spread)
+        elif method.projection == "simplex":
+            weights = distributions.on_simplex(counts, total)
+        else:
+            weights = distributions.by_bounded_lipschitz(counts, total, points)
+        return distributions.resample(weights, size) if weights.any() else None

@@ -1,0 +1,92 @@
+"""The spaces in which a private image finds its nearest candidate."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_wgt._randomness import seeded
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.basis import Basis
+from lightning_wgt.evolution.generators.base import conform
+
+Embedder = Callable[[torch.Tensor], torch.Tensor]
+
+_DCT_COEFFICIENTS = 200
+_BATCH = 64
+
+
+def build_embedder(choice: str | Embedder, shape: Sequence[int], device: torch.device) -> Embedder:
+    """`"dct"`, `"pixels"`, a timm or Hugging Face vision model by name, or a function of a batch of images."""
+    if choice == "dct":
+        return Basis(shape, _DCT_COEFFICIENTS).low
+    if choice == "pixels":
+        return lambda images: images.flatten(1)
+    function = _pretrained(choice) if isinstance(choice, str) else choice
+    if not callable(function):
+        raise UsageError(f"embedder must be 'dct', 'pixels', a model's name or a function, not {choice!r}.")
+    if isinstance(function, nn.Module):
+        function.to(device).eval()
+    where = device if isinstance(function, nn.Module) else torch.device("cpu")
+
+    @torch.no_grad()
+    def embed(images: torch.Tensor) -> torch.Tensor:
+        rows = [torch.as_tensor(function(batch.to(where))).float().cpu() for batch in images.split(_BATCH)]
+        return torch.cat(rows).reshape(len(images), -1).nan_to_num(0.0, 0.0, 0.0)
+
+    _require_one_image_at_a_time(embed, shape)
+    return embed
+
+
+def _require_one_image_at_a_time(embed: Embedder, shape: Sequence[int]) -> None:
+    """If an image's embedding depended on its batch, one image could change many votes."""
+    with seeded(0):
+        images = torch.rand(6, *shape) * torch.linspace(0.2, 1, 6).view(-1, 1, 1, 1)
+        try:
+            together, apart = embed(images), torch.cat([embed(images[:2]), embed(images[2:])])
+        except Exception as error:
+            raise UsageError(f"The embedder failed on a batch of images of shape {tuple(shape)}: {error!r}.") from error
+    if (together - apart).norm() > 1e-3 * together.norm():
+        raise UsageError(
+            "The embedder gives an image different results in different batches, so ε would be false. "
+            "Remove batch statistics and randomness from it."
+        )
+
+
+class _Pretrained(nn.Module):
+    def __init__(self, network: Any, side: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+        super().__init__()
+        self.network, self._side, self._mean, self._spread = network, side, mean, spread
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        mean, spread = (images.new_tensor(values).view(-1, 1, 1) for values in (self._mean, self._spread))
+        output = self.network((conform(images, (3, self._side, self._side)) - mean) / spread)
+        if isinstance(output, torch.Tensor):
+            return output
+        pooled = getattr(output, "pooler_output", None)
+        return output.last_hidden_state.mean(dim=1) if pooled is None else pooled
+
+
+def _pretrained(name: str) -> nn.Module:
+    import timm
+
+    try:
+        if timm.is_model(name.removeprefix("timm/")):
+            network: Any = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0)
+            config = network.pretrained_cfg
+            return _Pretrained(network, config["input_size"][-1], config["mean"], config["std"])
+        from transformers import AutoImageProcessor, AutoModel
+
+        processor, network = (
+            AutoImageProcessor.from_pretrained(name),
+            AutoModel.from_pretrained(name, use_safetensors=True),
+        )
+        sizes = dict(getattr(processor, "crop_size", None) or processor.size)
+        side = sizes.get("height") or sizes["shortest_edge"]
+        return _Pretrained(getattr(network, "vision_model", network), side, processor.image_mean, processor.image_std)
+    except Exception as error:  # The hub's client raises many unrelated types.
+        raise UsageError(
+            f"Cannot load the embedder {name!r} ({str(error).splitlines()[0]}). Use 'dct', 'pixels', a timm name, or "
+            "with transformers installed the name or folder of a Hugging Face vision model."
+        ) from error

@@ -1,0 +1,118 @@
+"""Class names, drawn in fonts."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.generators.base import Generator
+from lightning_wgt.evolution.generators.warp import Warp, sampling_grid
+
+_BUNDLED = (
+    "DejaVuSans*.ttf",
+    "DejaVuSerif*.ttf",
+    "STIXGeneral*.ttf",
+    "cm[rb]10.ttf",
+    "cmss10.ttf",
+    "cmtt10.ttf",
+    "cmti10.ttf",
+)
+_CANVAS, _GLYPH = 96, 64
+_KNOTS = 5
+# A sample is: label, font, whether the ink is dark, and then traits that start as unit normal.
+_LABEL, _FONT, _DARK, _TRAITS = 0, 1, 2, 3
+_TRAIT_SIZES = (6, 2 * _KNOTS * _KNOTS, 1, 1, 3, 3)
+
+
+class Glyphs(Generator):
+    """For digits, letters and other signs. A sample is a font, a deformation, a stroke width and two colours.
+
+    Args:
+        fonts: Font files. By default those that matplotlib ships.
+        texts: What to draw for each class. By default its name.
+    """
+
+    def __init__(
+        self, fonts: Sequence[str | os.PathLike[str]] | None = None, texts: Sequence[str] | None = None
+    ) -> None:
+        self._fonts, self.texts = fonts, texts
+
+    def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
+        super().prepare(classes, image_shape, device)
+        texts = classes if self.texts is None else self.texts
+        if len(texts) != len(classes):
+            raise UsageError(f"Glyphs has {len(texts)} texts for {len(classes)} classes. Give one for each.")
+        self._shapes = [
+            _distance_maps(text, [Path(font) for font in self._fonts or _bundled_fonts()]) for text in texts
+        ]
+
+    def random(self, label: int, n: int) -> torch.Tensor:
+        choices = [torch.full((n,), label), torch.randint(len(self._shapes[label]), (n,)), torch.randint(2, (n,))]
+        return torch.cat([torch.stack(choices, dim=1).float(), torch.randn(n, sum(_TRAIT_SIZES))], dim=1)
+
+    def vary(self, samples: torch.Tensor, scale: float) -> torch.Tensor:
+        if samples.ndim == 4:  # Guided votes pass images.
+            return Warp().vary(samples, scale)
+        varied = samples.clone()
+        fresh = self.random(int(samples[0, _LABEL]), len(samples))
+        for choice, chance in ((_FONT, 0.5 * scale), (_DARK, 0.02 * scale)):
+            varied[:, choice] = torch.where(torch.rand(len(samples)) < chance, fresh[:, choice], samples[:, choice])
+        step = 0.7 * scale
+        varied[:, _TRAITS:] = (1 - step**2 / 2) ** 0.5 * samples[:, _TRAITS:] + step * fresh[:, _TRAITS:]
+        return varied
+
+    def render(self, samples: torch.Tensor) -> torch.Tensor:
+        if samples.ndim == 4:
+            return samples
+        channels, *sides = self.image_shape
+        affine, bend, width, softness, ink, paper = samples[:, _TRAITS:].split(_TRAIT_SIZES, dim=1)
+        grid = sampling_grid(affine.reshape(-1, 2, 3), bend.reshape(-1, 2, _KNOTS, _KNOTS), sides)
+        maps = torch.stack([self._shapes[label][font] for label, font in samples[:, [_LABEL, _FONT]].long().tolist()])
+        depth = torch.nn.functional.grid_sample(maps[:, None], grid, padding_mode="border", align_corners=False)
+        edge = _CANVAS / min(sides) / 4 * (0.25 * softness).exp()
+        cover = ((depth + (1.2 * width + 0.5).clamp(-1, 5)[..., None, None]) / edge[..., None, None]).sigmoid()
+        light, dark = (
+            (base + 0.2 * shade[:, :channels, None, None]).clamp(0, 1) for base, shade in ((1.1, ink), (-0.1, paper))
+        )
+        cover = torch.where(samples[:, _DARK, None, None, None] > 0, 1 - cover, cover)
+        return dark + (light - dark) * cover
+
+
+def _bundled_fonts() -> list[Path]:
+    import matplotlib
+
+    folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
+    return sorted(font for pattern in _BUNDLED for font in folder.glob(pattern) if "Display" not in font.name)
+
+
+def _distance_maps(text: str, fonts: list[Path]) -> torch.Tensor:
+    """For each font that has the text's characters, how far each pixel lies inside the strokes."""
+    from matplotlib.ft2font import FT2Font
+    from scipy.ndimage import distance_transform_edt
+
+    maps = []
+    for path in fonts:
+        try:
+            face, font = FT2Font(str(path)), ImageFont.truetype(path, 128)
+        except (OSError, RuntimeError) as error:
+            raise UsageError(f"Cannot read the font {path}: {error}.") from error
+        left, top, right, bottom = map(int, font.getbbox(text))
+        if bottom <= top or not all(face.get_char_index(ord(character)) for character in text):
+            continue
+        drawn = Image.new("L", (right - left, bottom - top))
+        ImageDraw.Draw(drawn).text((-left, -top), text, fill=255, font=font)
+        drawn = drawn.crop(drawn.getbbox())
+        drawn = drawn.resize(
+            (max(1, drawn.width * _GLYPH // max(drawn.size)), max(1, drawn.height * _GLYPH // max(drawn.size)))
+        )
+        canvas = Image.new("L", (_CANVAS, _CANVAS))
+        canvas.paste(drawn, ((_CANVAS - drawn.width) // 2, (_CANVAS - drawn.height) // 2))
+        inside = np.asarray(canvas) > 100
+        maps.append(np.where(inside, distance_transform_edt(inside) - 0.5, 0.5 - distance_transform_edt(~inside)))
+    if not maps:
+        raise UsageError(f"No font can draw {text!r}. Pass Glyphs(fonts=[...]) or Glyphs(texts=[...]).")
+    return torch.tensor(np.stack(maps), dtype=torch.float32)

@@ -1,0 +1,67 @@
+"""A whole run of Private Evolution. It sees noisy answers and nothing else of the private images."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_wgt._progress import progress
+from lightning_wgt._randomness import seeded
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.evolution.counts import CountEvolution
+from lightning_wgt.evolution.guided import GuidedEvolution
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.workshop import Workshop
+
+_MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
+_IMAGES_FOR_EACH_PRIVATE_ONE = 5
+_PREVIEW_IMAGES, _PREVIEW_BYTES = 200, 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    images: ImageSet
+    rounds: list[ImageSet]
+    plan: dict[str, Any]
+
+
+def evolve(method: Method, workshop: Workshop, polls: Polls) -> Outcome:
+    sizes = polls.census()
+    evolution = (GuidedEvolution if method.votes == "guided" else CountEvolution)(method, workshop, polls, sizes)
+    values, classes = math.prod(workshop.shape), range(len(sizes))
+    shown = max(2, min(_PREVIEW_IMAGES, _PREVIEW_BYTES // values) // len(sizes))
+    previews = []
+    for _ in evolution.rounds():
+        with seeded(0):
+            previews.append(
+                _image_set([(label, _as_bytes(evolution.preview(label, shown))) for label in classes], workshop)
+            )
+
+    total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
+    total = method.images or max(round(min(total, 16 * len(sizes)) if workshop.is_slow else total), len(sizes))
+    jobs = [
+        (label, len(part))
+        for label, count in enumerate(_apportion(sizes, total))
+        for part in torch.arange(count).tensor_split(math.ceil(count / workshop.chunk / 4))
+    ]
+    parts = [(label, _as_bytes(evolution.draw(label, count))) for label, count in progress(jobs, "Drawing the release")]
+    return Outcome(_image_set(parts, workshop), previews, asdict(evolution.plan))
+
+
+def _apportion(sizes: torch.Tensor, total: int) -> list[int]:
+    """Whole numbers in proportion to `sizes`, each at least 1, that add up to `total` if that is possible."""
+    bounds = (sizes.double().cumsum(dim=0) / sizes.double().sum() * max(total - len(sizes), 0)).round().long()
+    return (bounds.diff(prepend=bounds.new_zeros(1)) + 1).tolist()
+
+
+def _as_bytes(images: torch.Tensor) -> np.ndarray:
+    return (images * 255).round().byte().numpy()
+
+
+def _image_set(parts: list[tuple[int, np.ndarray]], workshop: Workshop) -> ImageSet:
+    labels = np.concatenate([np.full(len(pixels), label) for label, pixels in parts])
+    order = torch.randperm(len(labels)).numpy()
+    return ImageSet(np.concatenate([pixels for _, pixels in parts])[order], labels[order], workshop.classes)

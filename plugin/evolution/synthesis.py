@@ -1,0 +1,221 @@
+"""`synthesize`: from a private source to a release, in one process or on the ranks of a Trainer."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_wgt import _peers
+from lightning_wgt._patching import replaced
+from lightning_wgt._randomness import seeded
+from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.cache import Cache
+from lightning_wgt.evolution.embedders import Embedder
+from lightning_wgt.evolution.generators import Glyphs, Warp
+from lightning_wgt.evolution.loop import evolve
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.release import Release
+from lightning_wgt.evolution.statement import inferred_in_words
+from lightning_wgt.evolution.team import Team
+from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.evolution.workshop import Workshop
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.noise import NoiseSource
+
+
+def synthesize(
+    source: Source,
+    epsilon: float,
+    delta: float = 1e-5,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    classes: Sequence[str | int] | None = None,
+    intensity_range: Sequence[float] | None = None,
+    split: str = "train",
+    labelled: bool = True,
+    groups: Groups | None = None,
+    generator: Any = None,
+    embedder: str | Embedder | None = None,
+    votes: str = "guided",
+    rounds: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    device: str | torch.device = "cpu",
+    insecure_seed: int | None = None,
+    **method: Any,
+) -> Release:
+    """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
+
+    Args:
+        source: Anything that `read_images` reads. `size`, `channels`, `classes`, `intensity_range` and `split` are
+            its options.
+        labelled: False reads images without labels, as one class.
+        groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
+        generator: Where candidates come from. By default `Warp()`.
+        embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function.
+        votes: `"guided"`, or `"counts"` for the published algorithm.
+        rounds: By default chosen from the noisy counts and the budget.
+        cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
+            on without spending again. The folder is private. Without it, each call spends a new budget.
+        device: Where generators and embedders run their models.
+        insecure_seed: Makes the noise repeatable, for tests. The release is then marked as not private.
+        **method: `population` for each class and `images` in the release. With count votes also `noise`,
+            `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
+    """
+    job = Job(
+        Budget(epsilon, delta),
+        Method.of({"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **method}),
+        insecure_seed,
+        torch.device(device),
+    )
+    images = Reader(source, ReadOptions.checked(size, channels, classes, intensity_range, labelled)).read(split, groups)
+    if labelled:
+        require_classes(images)
+    return job.run(images, None if cache_dir is None else Path(cache_dir))
+
+
+@dataclass(frozen=True)
+class Job:
+    budget: Budget
+    method: Method
+    insecure_seed: int | None = None
+    device: torch.device | None = None
+
+    def run(self, images: ImageSet, folder: Path | None, before_spending: Callable[[], None] = lambda: None) -> Release:
+        cache = self._cache(images, folder, sites=1)
+        with cache.locked():
+            release = cache.release()
+            if release is None:
+                before_spending()
+                workshop, ledger = self._workshop(images.classes, images.image_shape), cache.ledger()
+                voters = self._voters(images, workshop, ledger, rank=0)
+                release = self._evolve(workshop, voters.answer, cache, ledger, [_public_facts(images)])
+                cache.store(release)
+            return release
+
+    def run_together(self, rank: int, read: Callable[[], tuple[ImageSet, Path]], *, as_sites: bool) -> Release:
+        """Collective. `read` gives this rank's images and cache folder, and is called only where there are voters."""
+        sites = _peers.world_size() if as_sites else 1
+        with ExitStack() as stack:
+            images = cache = release = None
+            with _peers.failing_together():
+                if as_sites or rank == 0:
+                    images, folder = read()
+                    cache = self._cache(images, folder, sites)
+                    stack.enter_context(cache.locked())
+                    release = cache.release() if rank == 0 else None
+            facts = _peers.gather_values(
+                None if images is None else _public_facts(images) | {"done": release is not None}
+            )
+            _require_same_form([site for site in facts if site is not None])
+            self._require_same_job()
+            if not facts[0]["done"]:
+                release = self._evolve_together(rank, images, cache, facts[:sites])
+            names = _peers.broadcast_value(list(files := release._files() if release else {}))
+            release = Release._from_files(
+                {name: _peers.broadcast_bytes(files.get(name, b"")) for name in names}, "from rank 0"
+            )
+            if cache is not None:
+                cache.store(release)
+            return release
+
+    def _evolve_together(
+        self, rank: int, images: ImageSet | None, cache: Cache | None, facts: list[dict[str, Any]]
+    ) -> Release | None:
+        with _peers.failing_together():
+            workshop = self._workshop(facts[0]["classes"], facts[0]["shape"])
+            ledger = None if cache is None else cache.ledger()
+        voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
+        team = Team(rank, workshop, voters)
+        release = None
+        with _peers.failing_together(), ExitStack() as stack:
+            if voters is None or cache is None or ledger is None or rank:
+                team.serve()
+            else:
+                stack.callback(team.dismiss)
+                for task in self._tasks_to_share() if len(facts) == 1 else ():
+                    stack.enter_context(replaced(workshop, task, getattr(team, task)))
+                release = self._evolve(workshop, team.answer if len(facts) > 1 else voters.answer, cache, ledger, facts)
+        return release
+
+    def _tasks_to_share(self) -> list[str]:
+        """Sending images costs more than the built-in warps and transforms do."""
+        tasks = [] if type(self.method.generator) in (Warp, Glyphs) else ["random", "vary"]
+        return tasks + ([] if self.method.embedder in ("dct", "pixels") else ["embed"])
+
+    def _require_same_job(self) -> None:
+        jobs = _peers.gather_values([vars(self.budget), self.method.public_description(), self.insecure_seed is None])
+        if any(job != jobs[0] for job in jobs):
+            raise UsageError(f"The ranks have different settings for Private Evolution: {jobs}. Give them the same.")
+
+    def _cache(self, images: ImageSet, folder: Path | None, sites: int) -> Cache:
+        cache = Cache(
+            folder, images, self.budget, self.method.cache_key() | {"sites": sites}, secure=self.insecure_seed is None
+        )
+        cache.seed = cache.seed if self.insecure_seed is None else self.insecure_seed
+        return cache
+
+    def _workshop(self, classes: Sequence[str], shape: tuple[int, int, int]) -> Workshop:
+        with seeded(0):
+            workshop = Workshop(
+                self.method.generator, self.method.embedder, classes, shape, self.device or torch.device("cpu")
+            )
+            workshop.rehearse(guided=self.method.votes == "guided")
+        return workshop
+
+    def _voters(self, images: ImageSet, workshop: Workshop, ledger: Ledger, rank: int) -> Voters:
+        if inferred := list(inferred_settings(images)):
+            notify(
+                f"Read off the private files, and treated as public: {inferred_in_words(inferred)}. "
+                f"To avoid that, set {', '.join(inferred)} yourself."
+            )
+        if self.insecure_seed is not None:
+            notify("With insecure_seed the noise can be predicted, so this release is not private.")
+        noise = NoiseSource(None if self.insecure_seed is None else self.insecure_seed + 7919 * rank)
+        return Voters(images, workshop.view_named, ledger, noise)
+
+    def _evolve(
+        self, workshop: Workshop, answer: Any, cache: Cache, ledger: Ledger, sites: list[dict[str, Any]]
+    ) -> Release:
+        with seeded(cache.seed), torch.no_grad():
+            outcome = evolve(
+                self.method, workshop, Polls(answer, self.budget, self.method.noise, len(workshop.classes), len(sites))
+            )
+        facts = {
+            **vars(self.budget),
+            "private": ledger.secure,
+            "unit": "patient" if all(site["grouped"] for site in sites) else "image",
+            "sites": len(sites),
+            "inferred": sorted({name for site in sites for name in site["inferred"]}),
+            "method": self.method.public_description(),
+            "plan": outcome.plan,
+        }
+        return Release(outcome.images, outcome.rounds, facts, ledger.public_text())
+
+
+def _public_facts(images: ImageSet) -> dict[str, Any]:
+    grouped = groups_of(images) is not None
+    return {
+        "classes": images.classes,
+        "shape": images.image_shape,
+        "inferred": inferred_settings(images),
+        "grouped": grouped,
+    }
+
+
+def _require_same_form(sites: list[dict[str, Any]]) -> None:
+    for rank, site in enumerate(sites):
+        if (site["classes"], site["shape"]) != (sites[0]["classes"], sites[0]["shape"]):
+            raise UsageError(
+                f"Rank {rank} has the classes {site['classes']} and the shape {site['shape']}, but rank 0 has "
+                f"{sites[0]['classes']} and {sites[0]['shape']}. Give all sites the same classes=, size= and channels=."
+            )

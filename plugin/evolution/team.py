@@ -1,0 +1,76 @@
+"""Private Evolution over several ranks. Rank 0 runs the loop, and the others serve its requests.
+
+With one shared source they share the public work, and only rank 0 has voters. As sites, each has voters and a
+ledger of its own and answers every query with its own full noise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_wgt import _peers
+from lightning_wgt._randomness import seeded
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.queries import Query, query_from_message, query_to_message
+from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.evolution.workshop import Workshop
+from lightning_wgt.privacy.events import Event, event_from_json, event_to_json
+
+
+class Team:
+    def __init__(self, rank: int, workshop: Workshop, voters: Voters | None) -> None:
+        self._rank, self._voters = rank, voters
+        self._work: dict[str, Callable[..., torch.Tensor]] = {
+            name: getattr(workshop, name) for name in ("random", "vary", "embed")
+        }
+
+    def serve(self) -> None:
+        while (request := _peers.broadcast_value(None)) is not None:
+            self._gather(request)
+
+    def dismiss(self) -> None:
+        _peers.broadcast_value(None)
+
+    def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
+        return torch.stack(self._request("answer", name, query_to_message(query), event_to_json(event))).sum(dim=0)
+
+    def random(self, label: int, n: int) -> torch.Tensor:
+        return torch.cat(self._request("random", _public_seed(), torch.arange(n), label))
+
+    def vary(self, samples: torch.Tensor, scale: float, label: int) -> torch.Tensor:
+        return torch.cat(self._request("vary", _public_seed(), samples, scale, label))
+
+    def embed(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self._request("embed", 0, images))
+
+    def _request(self, *request: Any) -> list[torch.Tensor]:
+        replies = self._gather(_peers.broadcast_value(request))
+        for rank, reply in enumerate(replies):
+            if isinstance(reply, str):
+                raise UsageError(f"On rank {rank}: {reply}")
+        return [reply for reply in replies if reply is not None]
+
+    def _gather(self, request: tuple[Any, ...]) -> list[Any]:
+        reply: torch.Tensor | str | None
+        try:
+            reply = self._handle(*request)
+        except UsageError as error:
+            reply = str(error)
+        return _peers.gather_values(reply)
+
+    def _handle(self, task: str, *arguments: Any) -> torch.Tensor | None:
+        if task == "answer":
+            assert self._voters is not None
+            name, query, event = arguments
+            return self._voters.answer(name, query_from_message(*query), event_from_json(event))
+        seed, rows, *rest = arguments
+        mine = rows.tensor_split(_peers.world_size())[self._rank]
+        if not len(mine):
+            return None
+        with seeded(seed + self._rank):
+            return self._work[task](*rest, len(mine)) if task == "random" else self._work[task](mine, *rest)
+
+
+def _public_seed() -> int:
+    return int(torch.randint(2**40, ()))

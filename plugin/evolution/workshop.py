@@ -1,0 +1,82 @@
+"""The public side of a run: a generator and an embedder, checked before any budget is spent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution import tones
+from lightning_wgt.evolution.basis import Basis
+from lightning_wgt.evolution.embedders import Embedder, build_embedder
+from lightning_wgt.evolution.generators.base import conform
+
+_VALUES_AT_A_TIME = 2**20
+
+
+class Workshop:
+    """`generator` needs only `random` and `vary`. It need not be a `Generator`."""
+
+    def __init__(
+        self,
+        generator: Any,
+        embedder: str | Embedder,
+        classes: Sequence[str],
+        shape: tuple[int, int, int],
+        device: torch.device,
+    ) -> None:
+        if not all(callable(getattr(generator, method, None)) for method in ("random", "vary")) or isinstance(
+            generator, type
+        ):
+            raise UsageError(
+                f"generator must be an object with random(label, n) and vary(samples, scale), not {generator!r}."
+            )
+        self.generator, self.classes, self.shape = generator, classes, shape
+        self.is_slow = bool(getattr(generator, "is_slow", False))
+        self.chunk = max(16, _VALUES_AT_A_TIME // (shape[0] * shape[1] * shape[2]))
+        if hasattr(generator, "prepare"):
+            generator.prepare(list(classes), shape, device)
+        self._embedder = build_embedder(embedder, shape, device)
+
+    def rehearse(self, *, guided: bool) -> None:
+        """Make every kind of call that the run will make."""
+        if guided and not getattr(self.generator, "varies_images", True):
+            raise UsageError("Guided votes need a generator that can vary any image. Use votes='counts' with this one.")
+        try:
+            last = len(self.classes) - 1
+            samples = self.random(last, 2)
+            samples = self.render(samples) if guided else samples
+            for scale in (0.01, 1.0):
+                if len(self.embed(self.render(self.vary(samples, scale, last)))) != 2:
+                    raise UsageError("The generator must give one variation for each sample.")
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"The generator failed in a trial before any budget was spent: {error!r}.") from error
+
+    def random(self, label: int, n: int) -> torch.Tensor:
+        return torch.as_tensor(self.generator.random(label, n)).cpu()
+
+    def vary(self, samples: torch.Tensor, scale: float, label: int) -> torch.Tensor:
+        if hasattr(self.generator, "label"):
+            self.generator.label = label
+        parts = [torch.as_tensor(self.generator.vary(part.clone(), scale)).cpu() for part in samples.split(self.chunk)]
+        return torch.cat(parts).to(samples.dtype)
+
+    def render(self, samples: torch.Tensor) -> torch.Tensor:
+        render = getattr(self.generator, "render", lambda images: images)
+        images = torch.cat([torch.as_tensor(render(part)).float().cpu() for part in samples.split(self.chunk)])
+        if images.ndim != 4 or not images.isfinite().all():
+            raise UsageError(
+                f"The generator must give finite images as (n, channels, height, width), not {tuple(images.shape)}."
+            )
+        return conform(images, self.shape)
+
+    def embed(self, images: torch.Tensor) -> torch.Tensor:
+        return self._embedder(images)
+
+    def view_named(self, name: str) -> Embedder:
+        """How a query sees the private images. Never shared out between ranks."""
+        if name.startswith("basis "):
+            return Basis(self.shape, int(name.split()[1]))
+        return {"embedder": self._embedder, "tones": tones.histograms}[name]

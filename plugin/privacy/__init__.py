@@ -1,0 +1,1 @@
+"""Noise, mechanisms, accounting and the ledger: everything that an ε rests on."""

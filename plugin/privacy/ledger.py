@@ -1,0 +1,160 @@
+"""The append-only record of what a run has spent."""
+
+import base64
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from lightning_wgt._files import make_folder, write_file
+from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.privacy.accounting import epsilon_of
+from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json
+
+FORMAT = 1
+
+
+class Ledger:
+    """Events, in order, against one budget. With a `path` it is a JSON Lines file: a header, then one entry a line.
+
+    An entry is on disk before `record` returns. The file is read again under a lock before each entry, so
+    processes that open the same ledger share its budget.
+    """
+
+    def __init__(self, budget: Budget, path: Path | None = None, *, secure: bool = True) -> None:
+        self.budget = budget
+        self.path = path
+        self.secure = secure
+        self.identity = secrets.token_hex(8)
+        self.entries: list[tuple[str, Event]] = []
+        self._tally: Counter[Event] = Counter()
+        self._known_to_fit: Counter[Event] = Counter()
+        self._results: dict[str, NDArray[np.float32]] = {}
+        self._bytes_read = 0
+        if path is not None:
+            make_folder(path.parent)
+            with self._up_to_date():
+                pass
+
+    @property
+    def spent(self) -> float:
+        return epsilon_of(self._tally, self.budget)
+
+    def result(self, name: str) -> NDArray[np.float32] | None:
+        """The noisy result that was stored with the entry `name`, if any."""
+        stored = self._results.get(name)
+        return None if stored is None else stored.copy()
+
+    def fits(self, event: Event, count: int = 1) -> bool:
+        """Whether `count` more of `event` stay in the budget. Asking for many makes each later entry cheap."""
+        wanted = self._tally + Counter({event: count})
+        if wanted <= self._known_to_fit:
+            return True
+        if epsilon_of(wanted, self.budget) <= self.budget.epsilon:
+            self._known_to_fit = wanted
+            return True
+        return False
+
+    def record(self, name: str, event: Event, result: NDArray[np.float32] | None = None) -> None:
+        """Spend `event`, or refuse. A noisy `result` is stored in the same write, so a resume can reuse it."""
+        with self._up_to_date():
+            if not self.fits(event):
+                raise BudgetExceededError(
+                    f"{name!r} would take the run past its budget of epsilon={self.budget.epsilon:g}, of which "
+                    f"{self.spent:.4g} is spent. Nothing was released. A new run needs a budget of its own."
+                )
+            if self.path is not None:
+                self._append(self.path, _entry_line(name, event, result))
+            self._remember(name, event, result)
+
+    def public_text(self) -> str:
+        """The ledger in its file format, without the stored results."""
+        return self._header_line() + "".join(_entry_line(name, event, None) for name, event in self.entries)
+
+    def _header_line(self) -> str:
+        header = {"format": FORMAT, "id": self.identity, **vars(self.budget), "secure": self.secure}
+        return json.dumps(header) + "\n"
+
+    def _remember(self, name: str, event: Event, result: NDArray[np.float32] | None) -> None:
+        self.entries.append((name, event))
+        self._tally[event] += 1
+        if result is not None:
+            self._results[name] = result.copy()
+
+    def _append(self, path: Path, line: str) -> None:
+        with path.open("r+b") as file:
+            # Bytes after the last newline come from a write that never returned, so their result was never used.
+            file.truncate(self._bytes_read)
+            file.seek(self._bytes_read)
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
+            self._bytes_read = file.tell()
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        if self.path is None:
+            yield
+            return
+        with FileLock(f"{self.path}.lock"):
+            if not self._bytes_read and not self.path.exists():
+                write_file(self.path, self._header_line().encode())
+            self._read_new_lines(self.path)
+            yield
+
+    def _read_new_lines(self, path: Path) -> None:
+        if not path.exists() or path.stat().st_size < max(self._bytes_read, 1):
+            raise UsageError(f"The ledger {path} was deleted or cut short, so what was spent is unknown. Restore it.")
+        with path.open("rb") as file:
+            file.seek(self._bytes_read)
+            for line in file:
+                if self._bytes_read and not line.endswith(b"\n"):
+                    break
+                try:
+                    fields = json.loads(line)
+                    if self._bytes_read:
+                        self._remember(fields["name"], event_from_json(fields["event"]), _stored_result(fields))
+                    else:
+                        self._adopt_header(fields)
+                except UsageError:
+                    raise
+                except (ValueError, KeyError, TypeError) as error:
+                    raise UsageError(
+                        f"The ledger {path} is damaged after {len(self.entries)} entries, so what was spent is "
+                        "unknown. Restore it from a backup."
+                    ) from error
+                self._bytes_read += len(line)
+
+    def _adopt_header(self, header: dict[str, Any]) -> None:
+        if header["format"] > FORMAT:
+            raise UsageError(f"The ledger {self.path} has format {header['format']}. Upgrade lightning-wgt to read it.")
+        if Budget(header["epsilon"], header["delta"]) != self.budget:
+            raise UsageError(
+                f"The ledger {self.path} has the budget epsilon={header['epsilon']:g}, delta={header['delta']:g}, and "
+                "a run's budget cannot change. Use those values, or start a new run."
+            )
+        if header["secure"] != self.secure:
+            raise UsageError(f"The ledger {self.path} cannot mix runs with and without insecure_seed. Start a new run.")
+        self.identity = header["id"]
+
+
+def _entry_line(name: str, event: Event, result: NDArray[np.float32] | None) -> str:
+    fields: dict[str, Any] = {"name": name, "event": event_to_json(event)}
+    if result is not None:
+        fields["result"] = {"shape": result.shape, "float32": base64.b64encode(result.astype("<f4").tobytes()).decode()}
+    return json.dumps(fields) + "\n"
+
+
+def _stored_result(fields: dict[str, Any]) -> NDArray[np.float32] | None:
+    if "result" not in fields:
+        return None
+    values = np.frombuffer(base64.b64decode(fields["result"]["float32"]), dtype="<f4")
+    return values.reshape(fields["result"]["shape"])

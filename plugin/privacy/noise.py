@@ -1,0 +1,51 @@
+"""The one source of privacy noise and of Poisson sampling."""
+
+import os
+import secrets
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from randomgen import ChaCha
+
+
+class NoiseSource:
+    """ChaCha20 keyed by the operating system.
+
+    No global seed reaches it. Its state cannot be saved or shared: a copy, an unpickled instance and a forked
+    process each get a fresh key. `insecure_seed` makes it repeatable, and whatever it protects not private.
+    """
+
+    def __init__(self, insecure_seed: int | None = None) -> None:
+        self._insecure_seed = insecure_seed
+        self._owner: int | None = None
+
+    @property
+    def secure(self) -> bool:
+        return self._insecure_seed is None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoiseSource, (self._insecure_seed,)
+
+    def _stream(self) -> np.random.Generator:
+        if self._owner != os.getpid():
+            bits = ChaCha(key=secrets.randbits(256), rounds=20) if self.secure else ChaCha(self._insecure_seed)
+            self._generator = np.random.Generator(bits)
+            self._owner = os.getpid()
+        return self._generator
+
+    def normal(self, sigma: float, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        return self._stream().normal(0.0, sigma, shape)
+
+    def laplace(self, scale: float, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        return self._stream().laplace(0.0, scale, shape)
+
+    def poisson_sample(self, records: int, rate: float, pieces: int = 1) -> list[NDArray[np.int64]]:
+        """Indices of a sample that holds each record independently with probability `rate`, in disjoint pieces.
+
+        Each record draws its own piece, so any subset of the pieces is a Poisson sample too.
+        """
+        lots = self._stream().random(records)
+        chosen = np.flatnonzero(lots < rate)
+        piece_of = np.minimum((lots[chosen] / rate * pieces).astype(np.int64), pieces - 1)
+        return [chosen[piece_of == piece] for piece in range(pieces)]

@@ -1,0 +1,53 @@
+"""Checks at the start that turn a mismatch between ranks into an error on all of them, where it would hang."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_wgt import _peers
+from lightning_wgt.errors import UsageError
+
+_TRAINER_SETTINGS = (
+    "max_epochs", "min_epochs", "max_steps", "min_steps", "accumulate_grad_batches", "precision", "fast_dev_run",
+    "limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps",
+    "reload_dataloaders_every_n_epochs", "enable_validation",
+)  # fmt: skip
+_CHECKPOINT_SETTINGS = ("monitor", "mode", "save_top_k", "save_last", "every_n_epochs", "_every_n_train_steps")
+
+
+def require_same(subject: str, facts: Mapping[str, Any]) -> None:
+    first, *others = _peers.gather_values({name: str(value) for name, value in facts.items()})
+    for rank, theirs in enumerate(others, start=1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise UsageError(
+                    f"The ranks have different {subject}: {name} is {first.get(name, 'absent')} on rank 0 and "
+                    f"{theirs.get(name, 'absent')} on rank {rank}. Start every rank with the same {subject}."
+                )
+
+
+def trainer_facts(trainer: Any) -> dict[str, Any]:
+    facts = {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    facts["the call"] = trainer.state.fn.value
+    facts["use_distributed_sampler"] = trainer._accelerator_connector.use_distributed_sampler
+    facts["ModelCheckpoint"] = [
+        [getattr(callback, name, None) for name in _CHECKPOINT_SETTINGS] for callback in trainer.checkpoint_callbacks
+    ]
+    facts["EarlyStopping"] = [callback.monitor for callback in trainer.early_stopping_callbacks]
+    return facts
+
+
+def model_facts(module: nn.Module, optimizers: list[Optimizer]) -> dict[str, Any]:
+    """Learning rates are left out: each agent may have its own."""
+    facts = {
+        name: f"{tuple(tensor.shape)} {tensor.dtype} (strides {tensor.stride()}, requires_grad={tensor.requires_grad})"
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+    numbers = {id(parameter): number for number, parameter in enumerate(module.parameters())}
+    facts["the order of the parameters"] = ", ".join(name for name, _ in module.named_parameters())
+    for index, optimizer in enumerate(optimizers):
+        groups = [[numbers.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        facts[f"optimiser {index}"] = f"{type(optimizer).__name__} over the parameters {groups}"
+    return facts

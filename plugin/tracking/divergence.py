@@ -1,0 +1,35 @@
+"""Noticing that training has blown up, without making a GPU wait for the host."""
+
+import torch
+
+from lightning_wgt.errors import DivergenceError
+
+CHECK_EVERY = 10
+_GROWTH = 1e6
+
+
+class DivergenceWatch:
+    def __init__(self, largest_at_start: float) -> None:
+        self._limit = _GROWTH * max(largest_at_start, 1.0)
+        self._pending: tuple[torch.Tensor, torch.cuda.Event, int] | None = None
+
+    def observe(self, largest: torch.Tensor, step: int) -> None:
+        """Judge the largest parameter. On a GPU that happens at a later call, when the value has reached the host."""
+        if not largest.is_cuda:
+            self.judge(float(largest), step)
+            return
+        if self._pending is not None:
+            value, copied, then = self._pending
+            if not copied.query():
+                return
+            self.judge(float(value), then)
+        self._pending = (largest.to("cpu", non_blocking=True), torch.cuda.Event(), step)
+        self._pending[1].record()
+
+    def judge(self, largest: float, step: int) -> None:
+        if not largest <= self._limit:
+            raise DivergenceError(
+                f"WGT diverged: by step {step} a parameter had reached {largest:.3g}. Lower the learning rate, set "
+                "gradient_clip_val, or use a topology that mixes faster, such as 'exponential' or 'complete'. "
+                "If it also happens on one device, look for NaN in the data or the loss."
+            )

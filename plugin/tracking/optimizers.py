@@ -1,0 +1,76 @@
+"""What tracking needs to know about, and to change in, a user's optimiser."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import optim
+
+from lightning_wgt.errors import UsageError
+
+_WITH_COUPLED_DECAY = (
+    optim.SGD, optim.Adam, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop,
+)  # fmt: skip
+_ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
+_NORMALISING = (*_ADAMS, optim.RMSprop, optim.Adagrad)
+
+
+def check_optimizer(optimizer: optim.Optimizer, *, loss_is_scaled: bool = False) -> None:
+    name = type(optimizer).__name__
+    if isinstance(optimizer, optim.LBFGS):
+        raise UsageError("WGT cannot use LBFGS, whose line search takes other steps on each rank. Use SGD or Adam.")
+    if isinstance(optimizer, optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
+        raise UsageError(f"WGT cannot use {name}: each rank needs a dense optimiser of its own. Use SGD or Adam.")
+    if loss_is_scaled and getattr(optimizer, "_step_supports_amp_scaling", False):
+        raise UsageError(
+            f"WGT cannot use a fused {name} with precision='16-mixed', because an overflow on one rank would reach "
+            "all the others. Pass fused=False, or use precision='bf16-mixed'."
+        )
+
+
+def normalises(optimizer: optim.Optimizer) -> bool:
+    """Whether the optimiser divides its step by the size of recent gradients."""
+    return isinstance(optimizer, _NORMALISING)
+
+
+def momentum(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
+    """The β of a momentum of plain gradients. RMSprop's is of normalised ones, which cannot be tracked."""
+    if isinstance(optimizer, optim.SGD):
+        return group["momentum"] if group["dampening"] < 1 else 0.0
+    return float(group["betas"][0]) if isinstance(optimizer, _ADAMS) else 0.0
+
+
+def momentum_buffer(optimizer: optim.Optimizer, group: dict[str, Any], parameter: Any) -> tuple[Any, float] | None:
+    """The optimiser's own buffer, and the factor that makes it the sum of βⁿ times the gradient n steps ago."""
+    beta, state = momentum(optimizer, group), optimizer.state.get(parameter, {})
+    buffer = state.get("momentum_buffer", state.get("exp_avg"))
+    if not beta or buffer is None:
+        return None
+    return buffer, (-1 if group.get("maximize") else 1) / (1 - group.get("dampening", beta))
+
+
+def coupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
+    """The multiple of the parameters that the optimiser would add to their gradient."""
+    decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
+    if decoupled or not isinstance(optimizer, _WITH_COUPLED_DECAY):
+        return 0.0
+    return group["weight_decay"] * (-1 if group.get("maximize") else 1)
+
+
+@contextmanager
+def adjusted(optimizer: optim.Optimizer, step_size: float, correction: float) -> Iterator[None]:
+    """For one step: scale the learning rate, and switch off the coupled decay, which is already in y.
+
+    `correction` restores the gradient step alone, so a decoupled decay is shielded from it.
+    """
+    saved = [{key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        if step_size * correction != 1:
+            group["lr"] = group["lr"] * step_size * correction
+        if group.get("weight_decay"):
+            group["weight_decay"] = 0.0 if coupled_decay(optimizer, group) else group["weight_decay"] / correction
+    try:
+        yield
+    finally:
+        for group, values in zip(optimizer.param_groups, saved, strict=True):
+            group.update(values)

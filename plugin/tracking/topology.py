@@ -1,0 +1,148 @@
+"""Who sends to whom at each step, and with what weights."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import networkx as nx
+import numpy as np
+
+from lightning_wgt.errors import UsageError
+
+Edges = frozenset[tuple[int, int]]
+NAMES = ("one_peer_exponential", "exponential", "ring", "complete")
+
+
+@dataclass(frozen=True)
+class Links:
+    """One agent's row of A and column of B at one step, without the diagonal, which is what is left of 1."""
+
+    pull: dict[int, float]
+    """The weight of each in-neighbour's x."""
+    push: dict[int, float]
+    """The share of y for each out-neighbour."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    """One period of directed graphs. An edge (j, i) means that j sends to i."""
+
+    agents: int
+    graphs: tuple[Edges, ...]
+
+    @classmethod
+    def build(cls, description: Any, agents: int) -> "Topology":
+        """From a name, a networkx graph, an edge list, or a list of graphs or edge lists that repeats."""
+        if isinstance(description, str):
+            graphs = _named(description, agents)
+        elif isinstance(description, nx.Graph) or _is_edge_list(description):
+            graphs = [_edges(description, agents)]
+        elif isinstance(description, Sequence):
+            graphs = [_edges(graph, agents) for graph in description]
+        else:
+            raise UsageError(
+                f"topology must be a name, a networkx graph, an edge list or a list of them: {description!r}."
+            )
+        union = nx.DiGraph([edge for graph in graphs for edge in graph])
+        union.add_nodes_from(range(agents))
+        if not nx.is_strongly_connected(union):
+            sink = min(next(nx.attracting_components(union)))
+            cut_off = min(set(union) - nx.descendants(union, sink) - {sink})
+            raise UsageError(
+                f"The topology is not strongly connected over one period: nothing from rank {sink} ever reaches "
+                f"rank {cut_off}. Add edges so that every rank reaches every other."
+            )
+        return cls(agents, tuple(graphs))
+
+    def senders(self, agent: int, step: int) -> list[int]:
+        return self._neighbours[step % len(self.graphs)][agent][0]
+
+    def receivers(self, agent: int, step: int) -> list[int]:
+        return self._neighbours[step % len(self.graphs)][agent][1]
+
+    def links(self, agent: int, step: int, seed: int | None = None) -> Links:
+        """Equal weights, or with a seed random ones that stay within a factor of three of each other."""
+        generator = None if seed is None else np.random.default_rng([seed, agent, step])
+
+        def weights(peers: list[int]) -> dict[int, float]:
+            raw = np.ones(len(peers) + 1) if generator is None else generator.uniform(0.5, 1.5, len(peers) + 1)
+            return dict(zip(peers, (raw[1:] / raw.sum()).tolist(), strict=True))
+
+        return Links(weights(self.senders(agent, step)), weights(self.receivers(agent, step)))
+
+    def matrices(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """A and B with equal weights."""
+        a, b = np.zeros((2, self.agents, self.agents))
+        for agent in range(self.agents):
+            links = self.links(agent, step)
+            a[agent, list(links.pull)] = list(links.pull.values())
+            b[list(links.push), agent] = list(links.push.values())
+        return a + np.diag(1 - a.sum(axis=1)), b + np.diag(1 - b.sum(axis=0))
+
+    @cached_property
+    def reach(self) -> int:
+        """The most steps that news takes to get from any agent to all others."""
+        hears = [self.matrices(step)[0] > 0 for step in range(len(self.graphs))]
+        longest = 0
+        for start in range(len(hears)):
+            informed, steps = np.eye(self.agents, dtype=bool), 0
+            while not informed.all():
+                informed = hears[(start + steps) % len(hears)] @ informed
+                steps += 1
+            longest = max(longest, steps)
+        return longest
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr([sorted(graph) for graph in self.graphs]).encode()).hexdigest()[:12]
+
+    @cached_property
+    def _neighbours(self) -> list[list[tuple[list[int], list[int]]]]:
+        table: list[list[tuple[list[int], list[int]]]] = [[([], []) for _ in range(self.agents)] for _ in self.graphs]
+        for neighbours, graph in zip(table, self.graphs, strict=True):
+            for sender, receiver in sorted(graph):
+                neighbours[receiver][0].append(sender)
+                neighbours[sender][1].append(receiver)
+        return table
+
+
+def check_name(name: str) -> str:
+    spelled = name.lower().replace("-", "_").replace(" ", "_")
+    if spelled not in NAMES:
+        raise UsageError(f"There is no topology called {name!r}. Use one of {', '.join(NAMES)}, or give a graph.")
+    return spelled
+
+
+def _named(name: str, agents: int) -> list[Edges]:
+    powers = [2**power for power in range((agents - 1).bit_length())]
+    hops_by_step = {
+        "one_peer_exponential": [[hop] for hop in powers] or [[]],
+        "exponential": [powers],
+        "ring": [[1]],
+        "complete": [list(range(1, agents))],
+    }[check_name(name)]
+    return [_edges([(i, (i + hop) % agents) for hop in hops for i in range(agents)], agents) for hops in hops_by_step]
+
+
+def _is_edge_list(description: Any) -> bool:
+    return isinstance(description, Sequence | set | frozenset | np.ndarray) and all(
+        isinstance(edge, Sequence | np.ndarray) and len(edge) == 2 and all(isinstance(end, Integral) for end in edge)
+        for edge in description
+    )
+
+
+def _edges(graph: Any, agents: int) -> Edges:
+    if isinstance(graph, nx.Graph):
+        nodes, edges = set(graph), list(graph.to_directed().edges())
+    elif _is_edge_list(graph):
+        nodes, edges = {end for edge in graph for end in edge}, graph
+    else:
+        raise UsageError(
+            f"Each graph of a topology must be a networkx graph or a list of (sender, receiver): {graph!r}."
+        )
+    if strangers := nodes - set(range(agents)):
+        raise UsageError(f"The topology names {strangers.pop()!r}, but the ranks are 0 to {agents - 1}.")
+    return frozenset((int(sender), int(receiver)) for sender, receiver in edges if sender != receiver)
