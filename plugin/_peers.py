@@ -69,12 +69,12 @@ def gather_values(value: Any) -> list[Any]:
 
 
 @contextmanager
-def failing_together() -> Iterator[None]:
-    """Raise on every rank if the body raises a `UsageError` on any."""
+def failing_together(*, private: bool = False) -> Iterator[None]:
+    """Raise on every rank if the body raises a `UsageError` on any. A `private` message stays on its own rank."""
     try:
         yield
     except UsageError as error:
-        gather_values(str(error))
+        gather_values("it could not use its own data. See its log." if private else str(error))
         raise
     for rank, message in enumerate(gather_values(None)):
         if message is not None:

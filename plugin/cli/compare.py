@@ -66,11 +66,12 @@ def run(options: Namespace) -> None:
         write_file(options.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
         write_file(options.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
     print(results.as_text(outcome))
-    publishable = ", ".join(str(task.release_folder) for task in tasks if task.release_folder)
-    print(
-        f"\nReport: {options.out / 'report.html'} (it shows private images)"
-        + (f"\nSafe to publish: {publishable}" if publishable else "")
-    )
+    print(f"\nReport: {options.out / 'report.html'} (it shows private images)")
+    for task in tasks:
+        if task.release_folder and task.budget:
+            print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
+    if outcome["total_epsilon"] is not None:
+        print(f"All releases and private models in {options.out} together have ε = {outcome['total_epsilon']:g}.")
 
 
 def _plan(options: Namespace) -> list[Task]:

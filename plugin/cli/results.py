@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from lightning_wgt.cli.training import Task
 from lightning_wgt.data.images import inferred_settings
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.accounting import epsilon_of
-from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, event_from_json
+from lightning_wgt.privacy.events import Budget, Event, event_from_json
 
 FORMAT = 1
 Run = dict[str, Any]
@@ -57,24 +57,20 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits, l
 
 
 def _total_epsilon(tasks: list[Task]) -> float | None:
-    """The ε of publishing the outputs of all these private runs together."""
-    budgets = [task.budget for task in tasks if task.budget]
+    """The ε of publishing every release and private model in the output folder, also those of earlier calls."""
+    budgets, out = [task.budget for task in tasks if task.budget], tasks[0].out
     if not budgets:
         return None
-    tally: Counter[Event] = Counter()
-    for task in tasks:
-        if task.release_folder:
-            tally.update(_events(task.release_folder / "ledger.jsonl"))
+    shared = Counter(event for ledger in out.glob("release*/ledger.jsonl") for event in _events(ledger))
+    by_site: defaultdict[str, Counter[Event]] = defaultdict(Counter)
+    for result in out.glob("private/*/result.json"):
+        if state := json.loads(result.read_bytes())["dpsgd"]:
+            ledgers = sorted(result.parent.glob(f"ledgers/{state['run']}.rank*.jsonl"))
+            for ledger in ledgers:
+                (shared if len(ledgers) == 1 else by_site[ledger.suffixes[0]]).update(_events(ledger))
     # A record is at one site, and the same one in each run, so the total is that of the site where it is largest.
-    states = [state for task in tasks if (state := json.loads(task.result_file.read_bytes())["dpsgd"])]
-    totals = []
-    for site in range(max((len(state["plans"]) for state in states), default=1)):
-        at_site = tally.copy()
-        for state in states:
-            plan = state["plans"][site % len(state["plans"])]
-            at_site[GaussianEvent(plan["noise_multiplier"], plan["sampling_rate"])] += state["steps"]
-        totals.append(epsilon_of(at_site, Budget(max(budget.epsilon for budget in budgets), budgets[0].delta)))
-    return math.ceil(max(totals) * 100) / 100
+    budget = Budget(max(budget.epsilon for budget in budgets), budgets[0].delta)
+    return math.ceil(100 * max(epsilon_of(shared + own, budget) for own in [*by_site.values(), Counter()])) / 100
 
 
 def _events(ledger: Path) -> list[Event]:

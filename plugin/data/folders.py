@@ -13,12 +13,9 @@ _LISTED = 20
 
 
 def visible(folder: Path) -> list[Path]:
-    """The folder's entries, without those that operating systems and editors leave behind."""
-    return sorted(
-        entry
-        for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_NAMES
-    )
+    """The folder's entries in natural order, without those that operating systems and editors leave behind."""
+    names = (entry.name for entry in folder.iterdir())
+    return [folder / name for name in in_natural_order(names) if name[0] != "." and name.lower() not in _SYSTEM_NAMES]
 
 
 def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:

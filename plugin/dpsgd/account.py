@@ -5,9 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_wgt import _peers
-from lightning_wgt.dpsgd.plan import Plan
-from lightning_wgt.errors import UsageError
+from lightning_wgt.dpsgd.plan import Plan, Sampling
+from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
@@ -19,33 +21,49 @@ class Account:
     """The ledger, not the checkpoint, counts the steps: those after the last save were spent too."""
 
     def __init__(self, budget: Budget, max_grad_norm: float, folder: Path | None, *, secure: bool) -> None:
-        self.ledger: Ledger | None = None
-        self.share_seed = 0
         self._budget, self._max_grad_norm, self._secure = budget, max_grad_norm, secure
         self._chosen_folder = self._folder = folder
+        self._ledger: Ledger | None = None
         self._run = ""
         self._plans: list[Plan] = []
-        self._steps_at_save = 0
+        self._steps_at_save, self._spent_before = 0, 0.0
+        # Shared memory: all that a process that spawned or forked the ranks learns of their spending.
+        self._reported = torch.zeros((), dtype=torch.float64).share_memory_()
 
     @property
     def has_begun(self) -> bool:
         return bool(self._plans)
 
+    @property
+    def spent(self) -> float:
+        return float(self._reported) if self._ledger is None else self._ledger.spent
+
+    @property
+    def steps_taken(self) -> int:
+        return 0 if self._ledger is None else -(-len(self._ledger.entries) // self._plans[0].sampling.samplers)
+
+    def report(self) -> None:
+        self._reported.fill_(self.spent)
+
     def begin(self, default_folder: Path) -> None:
         """Name the run. Collective. A checkpoint that is loaded afterwards takes over."""
-        self._run, self.share_seed = _peers.broadcast_value(
-            (self._run, self.share_seed) if self._run else (secrets.token_hex(6), secrets.randbits(32))
-        )
+        self._run = _peers.broadcast_value(self._run or secrets.token_hex(6))
         self._folder = self._folder or default_folder
+        self._spent_before = self.spent
 
-    def open(self, rank: int, expected_batch_size: float, rate: float, steps: int) -> tuple[Plan, Ledger]:
+    def open(self, rank: int, sampling: Sampling, steps: int) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         assert self._folder is not None
         path = self._folder.absolute() / f"{self._run}.rank{rank}.jsonl"
+        if not self._plans and self._spent_before:
+            raise BudgetExceededError(
+                "This DPSGD has already spent from its budget in other processes. Resume that run with ckpt_path=. "
+                "Another run needs a new DPSGD, and their ε add up."
+            )
         if not self._plans:
-            noise = calibrate_sampled_gaussian(rate, steps, self._budget).noise_multiplier
-            plan = Plan(expected_batch_size, rate, noise, self._max_grad_norm, steps)
-            self._plans = [Plan(**fields) for fields in _peers.gather_values(asdict(plan))]
+            event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget)
+            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps)
+            self._plans = [Plan.from_json(fields) for fields in _peers.gather_values(asdict(plan))]
         elif len(self._plans) != _peers.world_size():
             raise UsageError(
                 f"This DP-SGD run has a ledger for each of {len(self._plans)} ranks. Resume it on as many."
@@ -56,30 +74,29 @@ class Account:
                 "Pass the folder that holds it as DPSGD(ledger_dir=...)."
             )
         plan = self._plans[rank]
-        if (plan.sampling_rate, plan.max_grad_norm) != (rate, self._max_grad_norm):
+        if (plan.sampling, plan.max_grad_norm) != (sampling, self._max_grad_norm):
             raise UsageError(
-                f"This DP-SGD run was planned for a sampling rate of {plan.sampling_rate:.4g} and max_grad_norm="
-                f"{plan.max_grad_norm:g}, not {rate:.4g} and {self._max_grad_norm:g}. Keep the data, the batch size "
-                "and the clipping as they were, or start a new run with a new DPSGD."
+                f"This DP-SGD run was planned for {plan.sampling} and max_grad_norm={plan.max_grad_norm:g}. Keep the "
+                "data, the batch size and the clipping as they were, or start a new run with a new DPSGD."
             )
-        self.ledger = Ledger(self._budget, path, secure=self._secure)
-        if len(self.ledger.entries) < self._steps_at_save:
+        self._ledger = Ledger(self._budget, path, secure=self._secure)
+        if self.steps_taken < self._steps_at_save:
             raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
         # One look ahead spares every step its own accounting.
-        self.ledger.fits(plan.event, max(plan.steps - len(self.ledger.entries), 0))
-        return plan, self.ledger
+        self._ledger.fits(plan.event, max(plan.steps - self.steps_taken, 0) * sampling.samplers)
+        self._reported.fill_(self._budget.epsilon)  # Should the ranks be killed, this errs on the safe side.
+        return plan, self._ledger
 
     def state(self) -> dict[str, Any]:
-        if self.ledger is None or self._folder is None:
+        if not self._plans or self._folder is None:
             return {}
         return {
             "format": FORMAT,
             "run": self._run,
             "ledger_dir": str(self._folder.absolute()),
-            "share_seed": self.share_seed,
             "plans": [asdict(plan) for plan in self._plans],
-            "steps": len(self.ledger.entries),
-            "spent": self.ledger.spent,
+            "steps": max(self.steps_taken, self._steps_at_save),
+            "spent": self.spent,
             "delta": self._budget.delta,
             "secure": self._secure,
         }
@@ -87,7 +104,9 @@ class Account:
     def load(self, state: dict[str, Any]) -> None:
         if state["format"] > FORMAT:
             raise UsageError(f"The checkpoint's DP-SGD state has format {state['format']}. Upgrade lightning-wgt.")
-        self._run, self.share_seed = state["run"], state["share_seed"]
+        if state["run"] != self._run:
+            self._ledger = None
+        self._run, self._steps_at_save = state["run"], state["steps"]
         self._folder = self._chosen_folder or Path(state["ledger_dir"])
-        self._plans = [Plan(**fields) for fields in state["plans"]]
-        self._steps_at_save = state["steps"]
+        self._plans = [Plan.from_json(fields) for fields in state["plans"]]
+        self._reported.fill_(max(state["spent"], self.spent))

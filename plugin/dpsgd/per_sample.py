@@ -8,23 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from lightning_wgt.dpsgd.layers import RowFunction, Rows, by_autograd, row_function
 from lightning_wgt.errors import UsageError
 
 _VALUES_IN_A_CHUNK = 2**20
-
-
-def layers_with_statistics(module: nn.Module) -> dict[str, nn.Module]:
-    """Layers that would learn running statistics. BatchNorm without any is refused: it always mixes records."""
-    for name, layer in module.named_modules():
-        if isinstance(layer, _BatchNorm) and layer.running_mean is None:
-            raise UsageError(
-                f"DPSGD cannot train {name}: BatchNorm with track_running_stats=False mixes the records of a batch. "
-                "Use GroupNorm."
-            )
-    return {name: m for name, m in module.named_modules() if isinstance(m, _NormBase) and m.running_mean is not None}
 
 
 @dataclass
@@ -50,10 +38,6 @@ class Recording:
         self._calls: list[_Call] = []
         self._recomputing = False
         self._hooks = ExitStack()
-        self._held = list(layers_with_statistics(module).values())
-        for layer in self._held:
-            self._hooks.callback(setattr, layer, "training", layer.training)
-            self._hooks.enter_context(layer.register_forward_pre_hook(lambda held, _: setattr(held, "training", False)))
         wanted = set(self.parameters)
         for name, layer in module.named_modules():
             own = [parameter for parameter in layer.parameters(recurse=False) if parameter in wanted]

@@ -1,20 +1,34 @@
 """The one set of numbers that sampler, noise and accountant all use."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_wgt.privacy.events import GaussianEvent
 
 
 @dataclass(frozen=True)
-class Plan:
-    """For one site. Its number of records is treated as public."""
+class Sampling:
+    records: int
+    """Treated as public."""
+    rate: float
+    samplers: int
+    """How many ranks draw from these same records. Each draws from all of them, and each draw is a release.
 
-    expected_batch_size: float
-    sampling_rate: float
+    Dealing the records out would be right only if all ranks listed them in one order, which nothing ensures.
+    """
+
+
+@dataclass(frozen=True)
+class Plan:
+    sampling: Sampling
     noise_multiplier: float
     max_grad_norm: float
     steps: int
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Plan":
+        return cls(**{**fields, "sampling": Sampling(**fields["sampling"])})
+
     @property
     def event(self) -> GaussianEvent:
-        return GaussianEvent(self.noise_multiplier, self.sampling_rate)
+        return GaussianEvent(self.noise_multiplier, self.sampling.rate)

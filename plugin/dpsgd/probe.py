@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_wgt._randomness import random_state, seeded
+from lightning_wgt.dpsgd.buffers import same
 from lightning_wgt.dpsgd.per_sample import Recording
 from lightning_wgt.dpsgd.records import made_up_like
 from lightning_wgt.errors import UsageError
@@ -25,6 +26,8 @@ class Findings:
     loss_is_mean: bool
     penalised: list[str]
     """Parameters with a term in the loss that no record's row carries."""
+    changing: list[str]
+    """Buffers that the step changes in the same way whatever the data."""
 
 
 @dataclass
@@ -64,18 +67,24 @@ class Probe:
         if not first.first_row.any():
             raise UsageError("DPSGD found no gradient on a made-up batch, so it cannot check this training_step.")
         other = self._try(self._records(1, [1, 0, 1]), 0, explain=True)
-        self._check_state(first, other)
+        if not _differ(first.first_row, self._try(self._records(1, [0, 1, 0]), 0).first_row):
+            raise UsageError(
+                "DPSGD cannot check this training_step, because it cannot make up records of this type. Make each "
+                "record a tuple, dict or dataclass of tensors, arrays, numbers and text."
+            )
+        changing = self._check_state(first, other)
         self._check_independence(first)
-        return Findings(self._loss_is_mean(first.drew_random_numbers), self._penalised(first, other))
+        return Findings(self._loss_is_mean(first.drew_random_numbers), self._penalised(first, other), changing)
 
-    def _check_state(self, first: _Outcome, other: _Outcome) -> None:
+    def _check_state(self, first: _Outcome, other: _Outcome) -> list[str]:
         names = [name for name, _ in (*self._module.named_parameters(), *self._module.named_buffers())]
         for name, one, two in zip(names, first.state, other.state, strict=True):
-            if one.shape != two.shape or not torch.allclose(one, two, rtol=0, atol=0, equal_nan=True):
+            if not same(one, two):
                 raise UsageError(
                     f"DPSGD cannot train this module: {name} learns from the data in the forward pass, without noise. "
                     "Hold it fixed while training."
                 )
+        return [name for name, now, start in zip(names, first.state, self._start, strict=True) if not same(now, start)]
 
     def _check_independence(self, first: _Outcome) -> None:
         # A wrong guess at the number of classes is an exception on a CPU, but ends the process on a GPU.

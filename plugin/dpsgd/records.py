@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,10 @@ def made_up_like(record: Any, generator: np.random.Generator, label: int | None 
     if isinstance(record, tuple | list):
         items = [made_up_like(item, generator, label) for item in record]
         return type(record)(*items) if hasattr(record, "_fields") else type(record)(items)
-    if hasattr(record, "__dataclass_fields__"):
+    fields = getattr(record, "__dataclass_fields__", None) or getattr(record, "__dict__", ())
+    if fields and not isinstance(record, type | Enum):
         record = copy.copy(record)
-        for name in record.__dataclass_fields__:
+        for name in list(fields):
             object.__setattr__(record, name, made_up_like(getattr(record, name), generator, label))
     return record
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.data.images import has_groups
+from lightning_wgt.data.images import ImageSet, has_groups
 from lightning_wgt.data.sampler import SiteSampler
 from lightning_wgt.dpsgd.records import made_up_like
 from lightning_wgt.errors import UsageError, notify
@@ -38,14 +39,17 @@ def records_and_batch_size(loader: Any) -> tuple[data.Dataset[Any], int]:
         )
     sampler, dataset = batches.sampler, loader.dataset
     if type(sampler) is data.SubsetRandomSampler:
-        indices = [int(index) for index in sampler.indices]
-        if len(set(indices)) < len(indices):
-            raise UsageError("The SubsetRandomSampler repeats records, which would multiply their ε. List each once.")
-        dataset = data.Subset(dataset, indices)
+        dataset = data.Subset(dataset, [int(index) for index in sampler.indices])
     elif type(sampler) not in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, SiteSampler):
         raise UsageError(
             f"DPSGD cannot replace a {type(sampler).__name__} by Poisson sampling, which gives every record the same "
             "chance. Use shuffle=True, and balance classes with a weight on each record's loss."
+        )
+    origins = _origins(dataset)
+    if len(np.unique(origins, axis=0)) < len(origins):
+        raise UsageError(
+            "The training data lists a record more than once, which would multiply its ε. List each once: balance "
+            "classes with a weight on each record's loss, and augment inside the data set's __getitem__."
         )
     if has_groups(dataset):
         raise UsageError(
@@ -55,6 +59,20 @@ def records_and_batch_size(loader: Any) -> tuple[data.Dataset[Any], int]:
     if not len(dataset):  # type: ignore[arg-type]
         raise UsageError("The training data set is empty.")
     return dataset, batches.batch_size
+
+
+def _origins(dataset: Any) -> NDArray[np.int64]:
+    """For each record, which data set it comes from and where in that, as far as wrappers can be seen through."""
+    if isinstance(dataset, data.ConcatDataset):
+        return np.concatenate([_origins(part) for part in dataset.datasets])
+    if isinstance(dataset, data.Subset):
+        return _origins(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]
+    if isinstance(getattr(dataset, "dataset", None), data.Dataset) and len(dataset.dataset) == len(dataset):
+        return _origins(dataset.dataset)
+    rows, base = (
+        (dataset._rows, dataset._pixels) if isinstance(dataset, ImageSet) else (np.arange(len(dataset)), dataset)
+    )
+    return np.stack([np.full_like(rows, id(base)), rows], axis=1)
 
 
 def shards(loader: Any) -> bool:
@@ -74,12 +92,6 @@ def check_sites(sizes: list[int], *, shared: bool) -> None:
             f"Every rank has {sizes[0]} records of its own. DPSGD's ε is for a record at one site: if the ranks in fact "
             "hold the same records, it is too small. Then leave use_distributed_sampler on."
         )
-
-
-def own_share(dataset: data.Dataset[Any], rank: int, ranks: int, seed: int) -> data.Dataset[Any]:
-    """Each record draws its rank by itself, so adding one moves no other, and none is repeated as padding."""
-    owners = np.random.default_rng(seed).integers(ranks, size=len(dataset))  # type: ignore[arg-type]
-    return data.Subset(dataset, np.flatnonzero(owners == rank).tolist())
 
 
 class Piece(NamedTuple):

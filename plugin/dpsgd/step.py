@@ -30,10 +30,11 @@ class PrivateStep:
 
     def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""
+        sampling = self._plan.sampling
         sums, self._sums = self._sums, {}
         pieces = [sums[p].flatten().cpu() if p in sums else torch.zeros(p.numel()) for p in parameters]
-        noisy = self._mechanism.release("step", torch.cat(pieces).numpy())
-        return torch.from_numpy(noisy).to(parameters[0].device) / self._plan.expected_batch_size
+        noisy = self._mechanism.release("step", torch.cat(pieces).numpy(), copies=sampling.samplers)
+        return torch.from_numpy(noisy).to(parameters[0].device) / (sampling.rate * sampling.records)
 
 
 def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:

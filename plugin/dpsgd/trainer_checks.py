@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,13 +31,6 @@ def check_module(trainer: Any, module: Any) -> None:
                 f"DPSGD cannot run with {type(callback).__name__}, which changes the batches that were planned for. "
                 "Remove it. EMAWeightAveraging is safe."
             )
-
-
-def loss_of(module: Any, batch: Any, batch_idx: int) -> torch.Tensor:
-    """Call `training_step` as Lightning would."""
-    wants_index = len(inspect.signature(module.training_step).parameters) > 1
-    output = module.training_step(batch, batch_idx) if wants_index else module.training_step(batch)
-    return output["loss"] if isinstance(output, Mapping) else output
 
 
 def check_optimizers(trainer: Any) -> None:

@@ -78,7 +78,7 @@ class Cache:
 
     def _check_or_start(self, folder: Path) -> None:
         ledger = folder / "ledger.jsonl"
-        if ledger.exists() and ledger.read_bytes().count(b"\n") <= 1 and not (folder / "release").exists():
+        if ledger.exists() and ledger.read_bytes().count(b"\n") == 1 and not (folder / "release").exists():
             (folder / "run.json").unlink(missing_ok=True)  # Nothing was spent, so any settings may follow.
             ledger.unlink()
         if not any(path.exists() for path in (folder / "run.json", ledger, folder / "release")):

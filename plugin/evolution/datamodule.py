@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt import _peers
 from lightning_wgt.data.datamodule import ImageDataModule, Transform
@@ -103,6 +104,11 @@ class PEDataModule(ImageDataModule):
         elif not all(held := _peers.gather_values(self._identity())) or len(set(held)) > 1:
             self._release = job.run_together(self.trainer.global_rank, self._images_and_folder, as_sites=self._as_sites)
 
+    def test_dataloader(self) -> DataLoader[Any]:
+        images = self.private_images_for_audit("test")
+        # A site's test images are its own, so Lightning must not shard them.
+        return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if self._as_sites else None)
+
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "release": self._identity()}
 
@@ -124,14 +130,15 @@ class PEDataModule(ImageDataModule):
         if self._cache_dir is not None:
             folder = Path(self._cache_dir)
         else:
-            is_path = isinstance(self._source, str | os.PathLike)
-            identity = (
-                os.fsencode(Path(self._source).resolve()) if is_path else digest_of(self._private().train).encode()
-            )  # type: ignore[arg-type]
+            if isinstance(self._source, str | os.PathLike):
+                identity = os.fsencode(Path(self._source).resolve())
+            else:
+                identity = digest_of(self._private().train).encode()
             folder = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
-            if not folder.exists() and DEFAULT_CACHE_ROOT.is_dir() and any(DEFAULT_CACHE_ROOT.iterdir()):
+            if not folder.exists():
                 notify(
-                    f"Drawing a new release beside the others in {DEFAULT_CACHE_ROOT}. For images that they share, the ε add up."
+                    f"Drawing a new release into {folder.absolute()}. Its ε adds to that of any other release from "
+                    "these images. To reuse one from another working folder, pass its cache_dir."
                 )
         # Sites that are tried out on one disk must not share a ledger.
         return folder / f"site{self.trainer.global_rank}" if self._as_sites and self.trainer is not None else folder

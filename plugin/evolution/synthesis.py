@@ -18,7 +18,7 @@ from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.cache import Cache
 from lightning_wgt.evolution.embedders import Embedder
-from lightning_wgt.evolution.generators import Glyphs, Warp
+from lightning_wgt.evolution.generators import Glyphs, Pool, Warp
 from lightning_wgt.evolution.loop import evolve
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
@@ -107,7 +107,7 @@ class Job:
         sites = _peers.world_size() if as_sites else 1
         with ExitStack() as stack:
             images = cache = release = None
-            with _peers.failing_together():
+            with _peers.failing_together(private=as_sites):
                 if as_sites or rank == 0:
                     images, folder = read()
                     cache = self._cache(images, folder, sites)
@@ -125,6 +125,7 @@ class Job:
                 {name: _peers.broadcast_bytes(files.get(name, b"")) for name in names}, "from rank 0"
             )
             if cache is not None:
+                cache.ledger()  # A site that only received the release must still know what it is.
                 cache.store(release)
             return release
 
@@ -134,7 +135,7 @@ class Job:
         with _peers.failing_together():
             workshop = self._workshop(facts[0]["classes"], facts[0]["shape"])
             ledger = None if cache is None else cache.ledger()
-        voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
+            voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
         team = Team(rank, workshop, voters)
         release = None
         with _peers.failing_together(), ExitStack() as stack:
@@ -173,6 +174,8 @@ class Job:
         return workshop
 
     def _voters(self, images: ImageSet, workshop: Workshop, ledger: Ledger, rank: int) -> Voters:
+        if isinstance(self.method.generator, Pool):
+            self.method.generator.require_none_of(images)
         if inferred := list(inferred_settings(images)):
             notify(
                 f"Read off the private files, and treated as public: {inferred_in_words(inferred)}. "

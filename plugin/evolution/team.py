@@ -11,7 +11,7 @@ import torch
 
 from lightning_wgt import _peers
 from lightning_wgt._randomness import seeded
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.queries import Query, query_from_message, query_to_message
 from lightning_wgt.evolution.voters import Voters
 from lightning_wgt.evolution.workshop import Workshop
@@ -57,6 +57,9 @@ class Team:
             reply = self._handle(*request)
         except UsageError as error:
             reply = str(error)
+            if request[0] == "answer":  # The message may name a private file.
+                notify(reply)
+                reply = "it could not answer from its own data. See its log."
         return _peers.gather_values(reply)
 
     def _handle(self, task: str, *arguments: Any) -> torch.Tensor | None:

@@ -26,10 +26,11 @@ class Mechanism:
         self._ledger = ledger
         self._noise = noise
 
-    def release(self, name: str, value: ArrayLike) -> NDArray[np.float32]:
-        """Record the event, and return `value` with noise."""
+    def release(self, name: str, value: ArrayLike, copies: int = 1) -> NDArray[np.float32]:
+        """Record the event, and return `value` with noise. `copies` counts peers that do so on the same records."""
         noisy = self._noised(value)
-        self._ledger.record(name, self.event)
+        for _ in range(copies):
+            self._ledger.record(name, self.event)
         return noisy
 
     def release_once(self, name: str, query: Callable[[], ArrayLike]) -> NDArray[np.float32]:

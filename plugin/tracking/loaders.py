@@ -45,10 +45,12 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
-def require_one_dataset_if_sharded(loader: Any) -> None:
+def require_one_dataset_if_sharded(loader: Any, *, compare_records: bool) -> None:
+    """`compare_records` sends a sum over a few records, so it is only for data whose raw gradients are sent anyway."""
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     sharded = any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers)
-    first, *others = _peers.gather_values((len(loader.dataset), _signature(loader.dataset)) if sharded else None)
+    signature = _signature(loader.dataset) if sharded and compare_records else None
+    first, *others = _peers.gather_values((len(loader.dataset), signature) if sharded else None)
     for rank, theirs in enumerate(others, start=1):
         if first and theirs and (first[0] != theirs[0] or _clearly_differ(first[1], theirs[1])):
             raise UsageError(

@@ -296,7 +296,7 @@ class WGTStrategy(DDPStrategy):
         trainer = self._module.trainer
         with self._waiting():
             if trainer._accelerator_connector.use_distributed_sampler and self.world_size > 1:
-                loaders.require_one_dataset_if_sharded(dataloader)
+                loaders.require_one_dataset_if_sharded(dataloader, compare_records=trainer.training)
             lengths = _peers.gather_values(loaders.length_of(dataloader))
         if not trainer.training:
             self._uneven_evaluation |= len(set(lengths)) > 1

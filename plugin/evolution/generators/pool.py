@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from lightning_wgt.data.images import ImageSet, fingerprints_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
+from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.generators.base import Generator
 
@@ -29,6 +32,12 @@ class Pool(Generator):
         )
         self._basis = Basis(image_shape, _COEFFICIENTS)
         self._points = torch.cat([self._basis.low(batch) for batch in self._images.batches()])
+
+    def require_none_of(self, private: ImageSet) -> None:
+        if shared := len(np.intersect1d(fingerprints_of(self._images), fingerprints_of(private))):
+            raise UsageError(
+                f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
+            )
 
     def random(self, label: int, n: int) -> torch.Tensor:
         return self._images.take(torch.randint(len(self._images), (n,)))

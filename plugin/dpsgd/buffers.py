@@ -1,0 +1,54 @@
+"""Keeping a module's buffers from learning, since they would do so without noise."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from lightning_wgt.errors import UsageError
+
+
+def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False
+
+
+@contextmanager
+def statistics_held(module: nn.Module) -> Iterator[list[str]]:
+    """Make every layer with running statistics use them and not update them, whoever calls it. Yields their names."""
+    held = []
+    with ExitStack() as stack:
+        for name, layer in module.named_modules():
+            if isinstance(layer, _NormBase) and layer.running_mean is not None:
+                held.append(name)
+                stack.callback(setattr, layer, "training", layer.training)
+                stack.enter_context(layer.register_forward_pre_hook(_use_stored_statistics))
+            elif isinstance(layer, _BatchNorm):
+                raise UsageError(
+                    f"DPSGD cannot train {name}: BatchNorm with track_running_stats=False mixes the records of a "
+                    "batch. Use GroupNorm."
+                )
+        yield held
+
+
+class BufferGuard:
+    """Catches a hook that writes to a saved buffer. The probe sees only what `training_step` does."""
+
+    def __init__(self, module: nn.Module, changing: list[str]) -> None:
+        watched = module.state_dict().keys() - set(changing)
+        self._module = module
+        self._values = {name: buffer.clone() for name, buffer in module.named_buffers() if name in watched}
+
+    def check(self) -> None:
+        for name, buffer in self._module.named_buffers() if self._values else ():
+            if name in self._values and not same(buffer, self._values[name]):
+                raise UsageError(
+                    f"The buffer {name} changed outside training_step, where DPSGD cannot tell whether it learnt from "
+                    "private data. Hold it fixed, or register it with persistent=False to keep it out of the model."
+                )
+
+
+def same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)

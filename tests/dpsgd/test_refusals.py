@@ -1,0 +1,185 @@
+"""Set-ups under which the reported ε would be false."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
+from support import Net, loader, points, trainer
+from torch import nn
+from torch.nn.functional import cross_entropy, one_hot
+from torch.utils import data
+
+from lightning_wgt import ImageDataModule, Notice, UsageError
+from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.data.images import ImageSet
+
+
+def stepping(loss, network=None):
+    class Custom(Net):
+        def training_step(self, batch, batch_idx):
+            return loss(self, *batch)
+
+    return Custom(network)
+
+
+def mixed(inputs, labels):
+    order = torch.randperm(len(inputs))
+    targets = one_hot(labels, 3).float()
+    return 0.7 * inputs + 0.3 * inputs[order], 0.7 * targets + 0.3 * targets[order]
+
+
+def with_mixup(module, inputs, labels, condition=True):
+    inputs, labels = mixed(inputs, labels) if condition else (inputs, labels)
+    return cross_entropy(module(inputs), labels)
+
+
+def learning_a_buffer(module, inputs, labels):
+    module.network.seen += inputs.mean()
+    return cross_entropy(module(inputs), labels)
+
+
+def with_buffer():
+    network = nn.Linear(4, 3)
+    network.register_buffer("seen", torch.zeros(()))
+    return network
+
+
+def refused(module, message, train=None, callbacks=(), **options):
+    with pytest.raises(UsageError, match=message):
+        trainer(**{"max_epochs": 1, **options}, callbacks=[*callbacks, DPSGD(8.0)]).fit(module, train or loader())
+    assert all(len(file.read_text().splitlines()) == 1 for file in Path().rglob("*.jsonl")), "budget was spent"
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (with_mixup, "mixup"),
+        (lambda m, x, y: with_mixup(m, x, y, np.random.rand() < 0.2), "mixup"),
+        (lambda m, x, y: with_mixup(m, x, y, m.global_step > 5), "mixup"),
+        (lambda m, x, y: cross_entropy(m(x - x.mean(dim=0)), y), "batch statistics"),
+        (lambda m, x, y: cross_entropy(m(x / x.max()), y), "batch statistics"),
+        (lambda m, x, y: cross_entropy(m(x), y, weight=torch.tensor([1.0, 1, 5])), "class weights"),
+        (lambda m, x, y: cross_entropy(m(x), y).sqrt(), "other records"),
+        (lambda m, x, y: cross_entropy(m(x), y) * len(x) ** 0.5, "size of its batch"),
+        (lambda m, x, y: cross_entropy(m(torch.cat([x, -x])), y.repeat(2)), "Two views"),
+        (lambda m, x, y: cross_entropy(m(x + np.random.default_rng().random()), y), "global generators"),
+        (lambda m, x, y: cross_entropy(m(x) + x @ m.network[0].weight[:3].T, y), "outside the forward"),
+        (lambda m, x, y: cross_entropy(m(x.view(8, 4)), y), "any batch size"),
+    ],
+)
+def test_a_step_in_which_records_interact(loss, message):
+    refused(stepping(loss), message)
+
+
+def test_mixup_in_the_collate_function_or_a_batch_hook():
+    def collate(records):
+        return mixed(*data.default_collate(records))
+
+    class InHook(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return mixed(*batch)
+
+    refused(Net(), "mixup", loader(collate_fn=collate))
+    refused(InHook(), "mixup")
+
+
+def test_mixup_in_a_callback():
+    class Mixing(Callback):
+        def on_train_batch_start(self, fitting, module, batch, batch_idx):
+            batch[0].copy_(mixed(*batch)[0])
+
+    refused(Net(), "changed the batch", callbacks=[Mixing()])
+
+
+def test_mixup_on_records_of_a_custom_class():
+    records = [SimpleNamespace(inputs=inputs, label=label) for inputs, label in points()]
+    refused(stepping(with_mixup), "mixup", loader(records, collate_fn=lambda some: data.default_collate([(r.inputs, r.label) for r in some])))
+
+
+def test_a_buffer_that_learns():
+    class InHook(Net):
+        def on_after_backward(self):
+            self.network.seen += 1
+
+    refused(stepping(learning_a_buffer, with_buffer()), "network.seen learns")
+    refused(InHook(with_buffer()), "network.seen changed")
+    refused(Net(nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3))), "track_running_stats")
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(points())
+
+
+POINTS = points()
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        (loader(sampler=data.WeightedRandomSampler([1.0] * 64, 64)), "WeightedRandomSampler"),
+        (data.DataLoader(POINTS, batch_sampler=[[0, 1], [2, 3]]), "batch sampler"),
+        (loader(data.Subset(POINTS, [0, 0, 1, 2])), "more than once"),
+        (loader(data.ConcatDataset([POINTS, data.Subset(POINTS, [5])])), "more than once"),
+        (loader(sampler=data.SubsetRandomSampler([1, 1, 2])), "more than once"),
+        ([loader(), loader()], "one DataLoader"),
+    ],
+)
+def test_a_loader_that_poisson_sampling_cannot_replace(train, message):
+    refused(Net(), message, train)
+
+
+def test_an_iterable_dataset():
+    with pytest.raises(UsageError, match="IterableDataset"):
+        trainer(max_steps=2, callbacks=[DPSGD(1.0)]).fit(Net(), loader(Stream()))
+
+
+def test_patients():
+    images = ImageSet(np.random.rand(20, 1, 2, 2).astype("f4"), [0, 1] * 10, "ab", groups=np.arange(20, dtype="u8") // 2)
+    refused(Net(nn.Sequential(nn.Flatten(), nn.Linear(4, 3))), "patient", ImageDataModule(images, train_transform=torch.clone))
+
+
+def test_trainer_settings():
+    manual = Net()
+    manual.automatic_optimization = False
+    refused(manual, "automatic optimisation")
+    refused(Net(optimizer=torch.optim.LBFGS), "LBFGS")
+    refused(Net(), "length of the run", max_epochs=-1)
+    refused(Net(), "GradientAccumulationScheduler", callbacks=[GradientAccumulationScheduler({0: 2})])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, x, y: cross_entropy(m(x + 0.1 * torch.randn_like(x)), y),
+        lambda m, x, y: cross_entropy(m(x), y) + cross_entropy(m(-x), y),
+        lambda m, x, y: cross_entropy(m(x), y, weight=torch.tensor([1.0, 1, 5]), reduction="none").mean(),
+    ],
+)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_what_keeps_each_record_to_its_own_row_is_accepted(loss, precision):
+    private = DPSGD(8.0)
+    network = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3)))
+    trainer(max_epochs=1, precision=precision, callbacks=[private]).fit(stepping(loss, network), loader(num_workers=1))
+    assert 7.9 < private.spent <= 8
+
+
+def test_a_penalty_term_gets_a_warning_that_names_it():
+    module = stepping(lambda m, x, y: cross_entropy(m(x), y) + 0.01 * m.network[2].weight.square().sum())
+    with pytest.warns(Notice, match=r"penalty term on network\.2\.weight"):
+        trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, loader())
+
+
+def test_the_optimiser_never_sees_the_raw_loss():
+    seen = []
+
+    class Curious(torch.optim.SGD):
+        def step(self, closure):
+            seen.append(closure())
+            super().step()
+
+    trainer(max_steps=2, callbacks=[DPSGD(8.0)]).fit(Net(optimizer=lambda parameters: Curious(parameters, 0.1)), loader())
+    assert seen == [None, None]

@@ -1,0 +1,135 @@
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from support import Net, assert_all_refused, assert_noise_level, flat, loader, on_ranks, points, trainer
+from torch import nn
+from torchmetrics import MeanMetric
+
+from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.dpsgd.step import PrivateStep
+
+
+class Logging(Net):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
+        self.mean = MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.mean(batch[0].mean())
+        self.log("loss", loss, sync_dist=True, on_epoch=True)
+        self.log("mean", self.mean, on_epoch=True, on_step=False)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", batch[0].mean(), sync_dist=True)
+
+
+def record_traffic(rank, strategy, data_seed, fix_noised_gradient):
+    """A hash of every tensor that this rank hands to the process group, from the first sanity check on."""
+    sent = []
+
+    def recorded(original, position):
+        def call(*args, **kwargs):
+            sent.append(hashlib.sha256(args[position].detach().clone().numpy().tobytes()).hexdigest())
+            return original(*args, **kwargs)
+
+        return call
+
+    class Recorded(Logging):
+        def on_fit_start(self):
+            for name, position in (("isend", 0), ("send", 0), ("all_reduce", 0), ("broadcast", 0), ("all_gather", 1)):
+                setattr(torch.distributed, name, recorded(getattr(torch.distributed, name), position))
+
+    if fix_noised_gradient:
+        release, generator = PrivateStep.release, torch.Generator().manual_seed(rank)
+        PrivateStep.release = lambda *args: torch.randn(len(release(*args)), generator=generator)
+    torch.manual_seed(0)
+    module, data = Recorded(), points(32 + 16 * rank, seed=data_seed + rank)
+    fitting = trainer(strategy=strategy, devices=2, max_epochs=2, use_distributed_sampler=False, callbacks=[DPSGD(4.0, insecure_seed=0)])
+    fitting.fit(module, loader(data), loader(data))
+    sent_in_fit = len(sent)
+    validated = fitting.validate(module, loader(data), verbose=False)[0]["val"]
+    return sent[:sent_in_fit], flat(module).tolist(), validated == pytest.approx(float(data.tensors[0].mean()), abs=1e-6)
+
+
+@pytest.mark.parametrize("strategy", ["wgt", "ddp"])
+def test_traffic_depends_on_private_data_only_through_the_noised_gradient(strategy):
+    first, second = (on_ranks(2, record_traffic, strategy, seed, True) for seed in (0, 10))
+    assert first == second
+    assert len(first[0][0]) > 12
+    assert first[0][2], "validation stays on its own rank"
+
+
+def test_the_traffic_check_can_fail():
+    first, second = (on_ranks(2, record_traffic, "wgt", seed, False) for seed in (0, 10))
+    assert first[0][0] != second[0][0]
+
+
+def fit_private(rank, strategy, shared, folder):
+    noise = []
+
+    class Idle(Net):
+        def on_before_optimizer_step(self, optimizer):
+            noise.append(self.unused.grad.numpy().copy())
+
+    torch.manual_seed(0)
+    module, private = Idle(), DPSGD(2.0, ledger_dir=folder)
+    module.unused = nn.Parameter(torch.zeros(200))
+    fitting = trainer(strategy=strategy, devices=2, max_epochs=2, use_distributed_sampler=shared, callbacks=[private])
+    fitting.fit(module, loader(points(64 if shared or rank else 32)))
+    events = [json.loads(line)["event"] for line in next(Path(folder).glob(f"*.rank{rank}.jsonl")).read_text().splitlines()[1:]]
+    return SimpleResult(private.spent, fitting.global_step, events, np.array(noise), flat(module))
+
+
+class SimpleResult:
+    def __init__(self, *fields):
+        self.spent, self.steps, self.events, self.noise, self.weights = fields
+
+
+def test_each_site_has_its_own_noise_and_ledger_and_cycled_batches_count(tmp_path):
+    small, large = on_ranks(2, fit_private, "wgt", False, tmp_path)
+    assert [(site.steps, len(site.events), site.events[0]["sampling_rate"]) for site in (small, large)] == [(16, 16, 1 / 4), (16, 16, 1 / 8)]
+    for site in (small, large):
+        assert 1.99 < site.spent <= 2
+        assert_noise_level(site.noise, site.events[0]["noise_multiplier"] / 8)
+    assert abs(np.corrcoef(small.noise.flatten(), large.noise.flatten())[0, 1]) < 0.1
+    assert np.array_equal(small.weights, large.weights)
+
+
+@pytest.mark.parametrize("strategy", ["wgt", "ddp"])
+def test_on_shared_data_every_rank_s_draw_is_counted(tmp_path, strategy):
+    first, second = on_ranks(2, fit_private, strategy, True, tmp_path)
+    assert (first.steps, len(first.events), first.events[0]["sampling_rate"]) == (8, 16, 1 / 8)
+    assert 1.99 < first.spent == second.spent <= 2
+    assert_noise_level(first.noise, first.events[0]["noise_multiplier"] / 8 / (2**0.5 if strategy == "ddp" else 1))
+    assert np.array_equal(first.weights, second.weights)
+
+
+def fit_wrongly(rank, early_stopping):
+    callbacks = [DPSGD(2.0), *[EarlyStopping("val")] * early_stopping]
+    fitting = trainer(strategy="wgt", devices=2, max_epochs=1, use_distributed_sampler=not early_stopping, callbacks=callbacks)
+    fitting.fit(Logging(), loader(points(32 + rank)), loader())
+
+
+def test_sites_must_say_so_and_cannot_steer_by_their_metrics():
+    assert_all_refused(on_ranks(2, fit_wrongly, False, may_fail=True), "use_distributed_sampler=False")
+    assert_all_refused(on_ranks(2, fit_wrongly, True, may_fail=True), "EarlyStopping", "share_metrics")
+
+
+def fit_twice_by_forking(rank):
+    del os.environ["LOCAL_RANK"]
+    private = DPSGD(2.0)
+    trainer(strategy="wgt_fork", devices=2, max_epochs=1, callbacks=[private]).fit(Net(), loader())
+    assert 1.99 < private.spent <= 2
+    trainer(strategy="wgt_fork", devices=2, max_epochs=1, callbacks=[private]).fit(Net(), loader())
+
+
+def test_a_process_that_forks_the_ranks_knows_what_they_spent():
+    assert_all_refused(on_ranks(1, fit_twice_by_forking, may_fail=True), "already spent")

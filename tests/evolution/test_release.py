@@ -1,0 +1,154 @@
+import errno
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import Net, accuracy, assert_all_refused, bars, on_ranks, trainer, write_folders
+from torch import nn
+
+from lightning_wgt import PEDataModule, Release, UsageError, Warp, read_images, synthesize
+from lightning_wgt.models import Classifier
+
+
+@pytest.fixture(scope="module")
+def release():
+    images = bars((30, 30, 30))
+    images.classes = ["<script>", "=1+1", "../x"]
+    return synthesize(images, 3.0, 1e-6, images=30)
+
+
+def contents(images):
+    return images.take(range(len(images))).numpy().tobytes(), images.labels.tolist(), images.classes
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_saved_release_loads_whole_and_is_never_overwritten(release, tmp_path, exists):
+    folder = tmp_path / "new/release"
+    if exists:
+        folder.mkdir(parents=True)
+    release.save(folder)
+    loaded = Release.load(folder)
+    assert (contents(loaded), loaded.epsilon, loaded.delta, loaded.statement) == (contents(release), 3.0, 1e-6, release.statement)
+    assert list(map(contents, loaded.rounds)) == list(map(contents, release.rounds))
+    with pytest.raises(UsageError, match="already holds a release"):
+        synthesize(bars(), 1.0).save(folder)
+    assert contents(Release.load(folder)) == contents(release)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_full_disk_leaves_no_part_of_a_release(release, tmp_path, monkeypatch, exists):
+    write_bytes = Path.write_bytes
+
+    def fill_up(path, content):
+        if "DATACARD" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_bytes(path, content)
+
+    if exists:
+        (tmp_path / "release").mkdir()
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        release.save(tmp_path / "release")
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("release.json", b'"format": 1', b'"format": 2', "Upgrade"),
+        ("release.json", b'"epsilon": 3.0', b'"epsilon": 1.0', "not that of its ledger"),
+        ("release.json", b"{", b"", "damaged"),
+        ("images.safetensors", b"labels", b"lebels", "images.safetensors has changed"),
+    ],
+)
+def test_a_damaged_or_newer_release_is_refused(release, tmp_path, name, old, new, message):
+    release.save(tmp_path / "release")
+    file = tmp_path / "release" / name
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    with pytest.raises(UsageError, match=message):
+        Release.load(tmp_path / "release")
+
+
+def test_a_release_holds_no_path_hash_or_exact_count(tmp_path):
+    source = write_folders(tmp_path / "ward7", bars((137, 100)))
+    synthesize(source, 1.0, images=50, cache_dir=tmp_path / "cache")
+    text = " ".join(file.read_text() for file in (tmp_path / "cache/release").iterdir() if file.suffix != ".safetensors")
+    assert not re.search(r"ward7|[0-9a-f]{20}|\b137\b|\b237\b|result", text.replace("attack results", ""))
+
+
+def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
+    release.export(tmp_path / "npz", "npz")
+    assert contents(read_images(tmp_path / "npz/images.npz", classes=release.classes)) == contents(release)
+    release.export(tmp_path / "png")
+    folders = ["%3Cscript%3E", "%3D1+1", "%2E.%2Fx"]
+    exported = read_images(tmp_path / "png/images", classes=folders)
+    assert contents(exported)[:2] == contents(release.subset(np.argsort([folders[label] for label in release.labels], kind="stable")))[:2]
+    assert "ε = 3, δ = 1e-06" in (tmp_path / "png/DATACARD.md").read_text()
+    assert (tmp_path / "png/ledger.jsonl").read_text() == release._ledger
+    with pytest.raises(UsageError, match="not an empty folder"):
+        release.export(tmp_path / "png")
+
+
+def test_the_data_module_trains_and_validates_on_synthetic_images_and_tests_on_real_ones(tmp_path):
+    real = bars((200, 200))
+    data, model = PEDataModule(real, 8.0, method={"images": 400}), Classifier()
+    fitting = trainer(max_epochs=3)
+    fitting.fit(model, data)
+    assert fitting.test(model, data, verbose=False)[0]["test_accuracy"] > 0.95
+    for loader, source in ((data.train_dataloader(), data.release), (data.val_dataloader(), data.release), (data.test_dataloader(), real)):
+        assert loader.dataset._pixels is source._pixels
+    assert contents(PEDataModule(real, 8.0, method={"images": 400}).release) == contents(data.release)
+
+
+class Counted(Warp):
+    varied = 0
+
+    def vary(self, samples, scale):
+        self.varied += len(samples)
+        return super().vary(samples, scale)
+
+
+def linear():
+    return Net(nn.Sequential(nn.Flatten(), nn.Linear(144, 2)))
+
+
+def fit_on_a_shared_source(rank, folder):
+    # Only rank 0 has the source, and no disk is shared.
+    generator = Counted()
+    data = PEDataModule("missing" if rank else bars((200, 200)), 8.0, cache_dir=folder / str(rank), generator=generator, val_fraction=0)
+    for _ in range(2):
+        trainer(strategy="wgt", devices=3, max_steps=2).fit(linear(), data)
+    return contents(data.release), generator.varied
+
+
+def test_all_ranks_share_one_release_and_the_work_on_it(tmp_path):
+    releases, work = zip(*on_ranks(3, fit_on_a_shared_source, tmp_path), strict=True)
+    assert releases[0] == releases[1] == releases[2]
+    assert min(work) > 0.9 * max(work) > 1000
+    assert [path.parent.name for path in tmp_path.glob("*/ledger.jsonl")] == ["0"]
+    again, work = zip(*on_ranks(3, fit_on_a_shared_source, tmp_path), strict=True)
+    assert (again, work) == (releases, (0, 0, 0))
+
+
+def fit_as_sites(rank, folder, broken=False):
+    own = "/scans/Smith" if broken and rank else bars((300, 0) if rank else (0, 300), seed=rank)
+    data, module = PEDataModule(own, 8.0, cache_dir=folder, sites=True, val_fraction=0, method={"images": 600}), linear()
+    trainer(strategy="wgt", devices=2, max_epochs=5).fit(module, data)
+    return contents(data.release), accuracy(module, bars(seed=9)), data.release.statement
+
+
+def test_sites_that_each_lack_a_class_evolve_one_population_from_their_own_ledgers(tmp_path):
+    first, second = on_ranks(2, fit_as_sites, tmp_path)
+    assert first == second
+    assert first[1] > 0.95
+    assert "each of 2 sites" in first[2]
+    ledgers = [(tmp_path / f"site{rank}/ledger.jsonl").read_text().splitlines() for rank in (0, 1)]
+    assert len(ledgers[0]) == len(ledgers[1]) > 10
+    assert all(one != other for one, other in zip(*ledgers, strict=True))
+
+
+def test_a_site_s_error_reaches_the_others_without_its_paths(tmp_path):
+    results = on_ranks(2, fit_as_sites, tmp_path, True, may_fail=True)
+    assert_all_refused(results)
+    assert ["Smith" in result.message for result in results] == [False, True]

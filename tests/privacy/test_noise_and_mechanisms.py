@@ -1,0 +1,84 @@
+import copy
+import os
+import pickle
+
+import lightning as L
+import numpy as np
+import pytest
+from scipy import stats
+from support import assert_noise_level
+
+from lightning_wgt import BudgetExceededError
+from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.mechanisms import Mechanism
+from lightning_wgt.privacy.noise import NoiseSource
+
+
+def test_the_noise_test_itself_rejects_a_wrong_level():
+    samples = np.random.default_rng(0).normal(size=1000)
+    assert_noise_level(samples, 1.0)
+    for factor in (2 / 3, 1.5):
+        with pytest.raises(AssertionError):
+            assert_noise_level(factor * samples, 1.0)
+
+
+@pytest.mark.parametrize(("event", "law"), [(GaussianEvent(5.0), stats.norm), (LaplaceEvent(5.0), stats.laplace)])
+def test_the_noise_drawn_is_the_noise_recorded(event, law):
+    ledger = Ledger(Budget(1, 1e-5))
+    noise = Mechanism(event, 3.0, ledger, NoiseSource()).release("query", np.full(50_000, 7.0)) - 7
+    assert ledger.entries == [("query", event)]
+    assert_noise_level(noise, law(scale=15).std())
+    assert stats.kstest(noise, law(scale=15).cdf).pvalue > 1e-9
+
+
+def test_no_global_seed_copy_or_fork_repeats_the_noise():
+    draws = []
+    for _ in range(2):
+        L.seed_everything(0)
+        source = NoiseSource()
+        draws.append(source.normal(1, (1,))[0])
+    draws += [twin.normal(1, (1,))[0] for twin in (copy.deepcopy(source), pickle.loads(pickle.dumps(source)))]
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        os.write(writing, source.normal(1, (1,)).tobytes())
+        os._exit(0)
+    os.waitpid(child, 0)
+    draws += [np.frombuffer(os.read(reading, 8))[0], source.normal(1, (1,))[0]]
+    assert len(set(draws)) == 6
+
+
+def test_a_seeded_source_repeats_and_cannot_serve_a_private_ledger():
+    assert NoiseSource(3).normal(1, (1,)) == NoiseSource(3).normal(1, (1,))
+    with pytest.raises(ValueError, match="seeded"):
+        Mechanism(GaussianEvent(5.0), 1, Ledger(Budget(1, 1e-5)), NoiseSource(3))
+
+
+def test_poisson_samples_have_binomial_sizes_in_every_piece():
+    source = NoiseSource(0)
+    samples = [source.poisson_sample(200, 0.2, pieces=2) for _ in range(3000)]
+    assert all(not set(first) & set(second) for first, second in samples)
+    sizes = np.array([[len(piece) for piece in sample] for sample in samples])
+    assert sizes.sum(axis=1).mean() == pytest.approx(40, rel=0.02)
+    assert sizes.sum(axis=1).var() == pytest.approx(200 * 0.2 * 0.8, rel=0.1)
+    assert sizes[:, 0].var() == pytest.approx(200 * 0.1 * 0.9, rel=0.1)
+
+
+def test_nothing_is_released_past_the_budget():
+    ledger = Ledger(Budget(1, 1e-5))
+    mechanism = Mechanism(GaussianEvent(4.0), 1, ledger, NoiseSource())
+    mechanism.release("first", [0.0])
+    with pytest.raises(BudgetExceededError):
+        mechanism.release("second", [0.0])
+    assert len(ledger.entries) == 1
+
+
+def test_a_stored_result_is_reused_without_asking_again(tmp_path):
+    def release(query):
+        ledger = Ledger(Budget(1, 1e-5), tmp_path / "ledger")
+        return Mechanism(GaussianEvent(4.0), 1, ledger, NoiseSource()).release_once("round", query), ledger
+
+    first, _ = release(lambda: np.zeros((2, 3)))
+    second, ledger = release(lambda: pytest.fail("the private data was read again"))
+    assert np.array_equal(first, second)
+    assert len(ledger.entries) == 1

@@ -1,0 +1,173 @@
+"""Real processes, small data and small modules for the tests."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_wgt.data.images import ImageSet
+
+# A fork server imports torch once, where each spawned process would take seconds to.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["lightning_wgt.callbacks", "lightning_wgt.models", "torch._dynamo", "dp_accounting", "pytest"]
+)
+
+COMMAND = str(Path(sys.executable).with_name("lightning-wgt"))
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+class Failure:
+    """What a rank raised."""
+
+    def __init__(self, error):
+        self.kind = type(error).__name__
+        self.message = " ".join([str(error), *getattr(error, "__notes__", [])])
+        self.trace = "".join(traceback.format_exception(error))
+        self.at = time.time()
+
+    def __repr__(self):
+        return self.trace
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _as_rank(rank, port, folder, function, args):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    warnings.simplefilter("ignore")
+    try:
+        result = function(rank, *args)
+    except BaseException as error:
+        result = Failure(error)
+    Path(folder, f"{rank}.partial").write_bytes(pickle.dumps(result))
+    Path(folder, f"{rank}.partial").rename(Path(folder, str(rank)))
+
+
+def on_ranks(ranks, function, *args, may_fail=False, ignore=(), seconds=120):
+    """Call `function(rank, *args)` in a process for each rank. Those in `ignore` need not finish."""
+    with tempfile.TemporaryDirectory() as folder:
+        port = free_port()
+        processes = [
+            PROCESSES.Process(target=_as_rank, args=(rank, port, folder, function, args)) for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + seconds
+        try:
+            for rank, process in enumerate(processes):
+                if rank not in ignore:
+                    process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        files = [Path(folder, str(rank)) for rank in range(ranks)]
+        results = [pickle.loads(file.read_bytes()) if file.exists() else "no result" for file in files]
+    if not may_fail:
+        for result in results:
+            assert not isinstance(result, Failure), result.trace
+            assert not (isinstance(result, str) and result == "no result"), "a rank hung or died"
+    return results
+
+
+def assert_all_refused(results, *words):
+    for result in results:
+        assert isinstance(result, Failure), result
+        assert all(word in result.message for word in words), result.trace
+
+
+def trainer(**options):
+    return L.Trainer(**{**QUIET, "devices": 1, **options})
+
+
+def flat(module):
+    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).double().numpy()
+
+
+def bars(counts=(40, 40), side=12, channels=1, seed=0):
+    """Noisy images with a bright bar whose row gives the class."""
+    generator = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(len(counts)), counts)
+    pixels = generator.integers(0, 60, (len(labels), channels, side, side), dtype=np.uint8)
+    for image, label in zip(pixels, labels, strict=True):
+        image[:, 1 + 4 * label : 3 + 4 * label] += 180
+    return ImageSet(pixels, labels, [f"class{label}" for label in range(len(counts))])
+
+
+def write_folders(root, images):
+    for index in range(len(images)):
+        image, label = images[index]
+        folder = Path(root, images.classes[label])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()).save(
+            folder / f"{index:04}.png"
+        )
+    return Path(root)
+
+
+def points(count=64, seed=0):
+    """Four features, and three classes that a linear model can tell apart."""
+    features = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(features, features[:, :3].argmax(dim=1))
+
+
+def loader(dataset=None, batch_size=8, **options):
+    return DataLoader(points() if dataset is None else dataset, batch_size, **options)
+
+
+class Net(L.LightningModule):
+    """A user's own module: it knows nothing of this package."""
+
+    def __init__(self, network=None, optimizer=None):
+        super().__init__()
+        self.network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)) if network is None else network
+        self.make_optimizer = optimizer
+
+    def forward(self, inputs):
+        return self.network(inputs)
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return (
+            self.make_optimizer(self.parameters()) if self.make_optimizer else torch.optim.SGD(self.parameters(), 0.1)
+        )
+
+
+@torch.no_grad()
+def accuracy(module, dataset):
+    inputs, labels = next(iter(DataLoader(dataset, len(dataset))))
+    return float((module.eval()(inputs).argmax(dim=1) == labels).float().mean())
+
+
+def assert_noise_level(samples, sigma):
+    """Accepts σ, and with a few thousand samples rejects ⅔σ and 1.5σ by a wide margin."""
+    samples = np.asarray(samples, dtype=np.float64).flatten()
+    assert len(samples) >= 1000
+    assert 0.88 < np.sqrt(np.mean(samples**2)) / sigma < 1.12
