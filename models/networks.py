@@ -10,7 +10,7 @@ from torch import nn
 from lightning_wgt.errors import UsageError
 
 
-def small_cnn(image_shape: Sequence[int], num_classes: int) -> nn.Module:
+def small_cnn(image_shape: Sequence[int], num_classes: int, width: int = 16) -> nn.Module:
     """About 35,000 parameters at 28×28, with one more stage each time the side doubles.
 
     GroupNorm keeps the images of a batch independent of each other and of the other sites' label mix.
@@ -19,12 +19,13 @@ def small_cnn(image_shape: Sequence[int], num_classes: int) -> nn.Module:
     def stage(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), nn.GroupNorm(4, outputs), nn.ReLU()]
 
-    layers = [*stage(image_shape[0], 16, 5, 2), *stage(16, 32, 3, 1), nn.MaxPool2d(2, ceil_mode=True)]
-    width, sides = 32, [-(-side // 4) for side in image_shape[1:]]
-    while width == 32 or max(sides) > 4:
-        layers += stage(width, 64, 3, 2)
-        width, sides = 64, [-(-side // 2) for side in sides]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * sides[0] * sides[1], num_classes))
+    layers = [*stage(image_shape[0], width, 5, 2), *stage(width, 2 * width, 3, 1), nn.MaxPool2d(2, ceil_mode=True)]
+    layers += stage(2 * width, 4 * width, 3, 2)
+    sides = [-(-side // 8) for side in image_shape[1:]]
+    while max(sides) > 4:
+        layers += stage(4 * width, 4 * width, 3, 2)
+        sides = [-(-side // 2) for side in sides]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * sides[0] * sides[1], num_classes))
 
 
 def lenet(image_shape: Sequence[int], num_classes: int) -> nn.Module:
@@ -98,6 +99,7 @@ def build_network(name: str, image_shape: Sequence[int], num_classes: int) -> nn
             network.eval()(torch.zeros(1, *image_shape))
     except (RuntimeError, AssertionError) as error:
         raise UsageError(
-            f"The model {name!r} cannot take images of shape {tuple(image_shape)}: {error} Set size= (--size) to suit it."
+            f"The model {name!r} cannot take images of shape {tuple(image_shape)}: {error} Set size= (--size) to suit "
+            "it."
         ) from error
     return network.train()

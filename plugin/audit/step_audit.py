@@ -41,7 +41,9 @@ class Controls:
 def audit_step(
     recorded: RecordedStep, network: nn.Module, controls: Controls, seconds: float, max_images: int
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The scores for each adversary, and for each attack of the first a picture's rows: originals and reconstructions."""
+    """The scores for each adversary, and for each attack of the first a picture's rows: originals and
+    reconstructions.
+    """
     truth = recorded.images.float()
     low, high = min(0.0, float(truth.min())), max(1.0, float(truth.max()))
     results: dict[str, Any] = {}

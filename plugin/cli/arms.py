@@ -64,7 +64,8 @@ ARMS = {
     ),
     "pe_wgt": Arm(
         "WGT on synthetic images", "wgt", True, False,
-        "The synthetic images are differentially private, and so are the messages and the model, which see nothing else.",
+        "The synthetic images are differentially private, and so are the messages and the model, which see nothing "
+        "else.",
         "The release folder, and the model's weights.",
         Recipe(label_smoothing=0.1),
     ),

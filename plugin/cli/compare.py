@@ -190,7 +190,8 @@ def _release(
     release = Release.load(folder)
     if Budget(release.epsilon, release.delta) != task.budget or not timing.exists():
         raise UsageError(
-            f"{folder} is not this comparison's release at ε = {task.budget.epsilon:g}. Keep the first --epsilon as it was."
+            f"{folder} is not this comparison's release at ε = {task.budget.epsilon:g}. Keep the first --epsilon as "
+            "it was."
         )
     distance = None if reference is None else asdict(reference.distance(release.some(fid_images)[0]))
     return {"fid": distance, "seconds": json.loads(timing.read_bytes())["seconds"], "statement": release.statement}

@@ -14,6 +14,7 @@ _NOT_ACTIONABLE = (
     ".*`isinstance.treespec, LeafSpec.` is deprecated.*",
     ".*LightningCLI's args parameter is intended.*",
     ".*Metric `.*` will save all extracted features.*",
+    ".*No seed found.*",
     ".*GPU available but not used.*",
 )
 
@@ -30,6 +31,7 @@ def tidy() -> None:
             say(f"note: {message}")
 
     warnings.showwarning = show
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are about LightningCLI's own calls.
     for pattern in _NOT_ACTIONABLE:
         warnings.filterwarnings("ignore", pattern)
 

@@ -111,7 +111,9 @@ class Row:
 
     @property
     def margin(self) -> float:
-        """Half of a 95% interval: from the size of the test set, and from the spread of the repeats if there are any."""
+        """Half of a 95% interval: from the size of the test set, and from the spread of the repeats if there
+        are any.
+        """
         values = self.values("accuracy")
         sampling = 1.96 * math.sqrt(self.accuracy * (1 - self.accuracy) / self.test_images)
         training = (
@@ -156,5 +158,8 @@ def as_text(outcome: dict[str, Any]) -> str:
     lines = table(outcome)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
-    legend = "dB: PSNR of images rebuilt from one step at batch size 1. Control: the scale-free result against held-out images."
+    legend = (
+        "dB: PSNR of images rebuilt from one step at batch size 1. Control: the scale-free result against "
+        "held-out images."
+    )
     return "\n".join(["", *body, "", legend, *outcome["left_out"]])

@@ -45,7 +45,8 @@ def run(options: Namespace) -> None:
     images = Reader(options.data, read_options(options, labelled=not options.unlabelled)).read("train")
     if not options.unlabelled:
         require_classes(images)
-    # The work folder lies beside --out, which must hold nothing private. It lets a killed run go on without spending again.
+    # The work folder lies beside --out, which must hold nothing private. It lets a killed run go on without
+    # spending again.
     work = out.with_name(f"{out.name}.private-work")
     release = job.run(images, work, before_spending=lambda: require_room_for_release(out))
     release.save(out)

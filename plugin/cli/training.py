@@ -131,9 +131,18 @@ def _dpsgd(task: Task, ledgers: str) -> list[DPSGD]:
 
 def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
     return L.Trainer(
-        accelerator=task.accelerator, devices=task.ranks, strategy=ARMS[task.arm].strategy, callbacks=callbacks, logger=False,
-        default_root_dir=task.folder, enable_checkpointing=False, enable_model_summary=False, enable_progress_bar=False, limit_val_batches=0, **options,
-    )  # fmt: skip
+        accelerator=task.accelerator,
+        devices=task.ranks,
+        strategy=ARMS[task.arm].strategy,
+        callbacks=callbacks,
+        logger=False,
+        default_root_dir=task.folder,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        limit_val_batches=0,
+        **options,
+    )
 
 
 def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None, batch_size: int) -> Classifier:

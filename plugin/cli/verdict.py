@@ -40,7 +40,8 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
         sentences.append(f"At the batch size really used, private images were rebuilt from {_listed(as_trained)}.")
     if held := [row for row in attacked if row not in worst_case and row not in as_trained]:
         sentences.append(
-            f"The inversion attacks did not clearly beat their controls against {_listed(held)}. A failed attack proves nothing."
+            f"The inversion attacks did not clearly beat their controls against {_listed(held)}. A failed attack "
+            "proves nothing."
         )
 
     tested = [row for row in everything if row.values("leakage", "membership")]
@@ -52,7 +53,8 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
         sentences.append("Membership inference did no better than chance against any trained model.")
     if sum(len(row.runs) for row in private) > 1:
         sentences.append(
-            f"Each private run has its own budget. Publishing the outputs of all of them costs ε = {outcome['total_epsilon']:g}."
+            "Each private run has its own budget. Publishing the outputs of all of them costs ε = "
+            f"{outcome['total_epsilon']:g}."
         )
     return sentences
 

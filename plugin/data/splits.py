@@ -44,8 +44,8 @@ class Splits:
             held[split] = reader.read(split)
             if held[split].image_shape != train.image_shape:
                 raise UsageError(
-                    f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train images "
-                    f"{train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
+                    f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train "
+                    f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
         patients, tested = groups_of(train), groups_of(held["test"])
         if patients is not None and tested is not None and (both := len(np.intersect1d(patients, tested))):

@@ -106,9 +106,9 @@ class Recording:
             return None
         if first.ndim == 0 or len(first) != self.size:
             raise UsageError(
-                f"DPSGD clips rows, so each record must be exactly one row, but {name} gave the shape {tuple(first.shape)} "
-                f"for {self.size} records. Two views of a record, or crops stacked along the batch, would make ε false. "
-                "Keep the batch as the first axis, with one row for each record."
+                f"DPSGD clips rows, so each record must be exactly one row, but {name} gave the shape "
+                f"{tuple(first.shape)} for {self.size} records. Two views of a record, or crops stacked along the "
+                "batch, would make ε false. Keep the batch as the first axis, with one row for each record."
             )
         if first._is_view():  # A later in-place operation would drop a view's hook.
             first = first.clone()

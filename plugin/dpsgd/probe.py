@@ -106,9 +106,9 @@ class Probe:
                 continue
             if _differ(before.first_row, after.first_row):
                 raise UsageError(
-                    "DPSGD cannot train this module: one record's gradient changes with the other records of its batch, "
-                    "so ε would be false. Remove mixup, CutMix, batch statistics, contrastive terms, and class weights "
-                    "with reduction='mean' (use reduction='none', then .mean())."
+                    "DPSGD cannot train this module: one record's gradient changes with the other records of its "
+                    "batch, so ε would be false. Remove mixup, CutMix, batch statistics, contrastive terms, and "
+                    "class weights with reduction='mean' (use reduction='none', then .mean())."
                 )
 
     def _loss_is_mean(self, random: bool) -> bool:

@@ -22,7 +22,10 @@ _KEPT_OPTIONS = (
 
 
 def records_and_batch_size(loader: Any) -> tuple[data.Dataset[Any], int]:
-    """What an ordinary loader draws from and how many at a time. Refuses a loader that Poisson sampling would change."""
+    """What an ordinary loader draws from and how many at a time.
+
+    Refuses a loader that Poisson sampling would change.
+    """
     if not isinstance(loader, data.DataLoader):
         raise UsageError(f"DPSGD needs one DataLoader for training, not a {type(loader).__name__}.")
     if isinstance(loader.dataset, data.IterableDataset):
@@ -89,8 +92,8 @@ def check_sites(sizes: list[int], *, shared: bool) -> None:
         )
     if not shared and len(sizes) > 1 and len(set(sizes)) == 1:
         notify(
-            f"Every rank has {sizes[0]} records of its own. DPSGD's ε is for a record at one site: if the ranks in fact "
-            "hold the same records, it is too small. Then leave use_distributed_sampler on."
+            f"Every rank has {sizes[0]} records of its own. DPSGD's ε is for a record at one site: if the ranks in "
+            "fact hold the same records, it is too small. Then leave use_distributed_sampler on."
         )
 
 

@@ -58,7 +58,8 @@ def check_steering(trainer: Any, *, reaches_peers: bool) -> None:
         )
     if readers:
         notify(
-            f"{readers[0]} reads a logged metric. What it decides is outside ε unless that metric comes from public data."
+            f"{readers[0]} reads a logged metric. What it decides is outside ε unless that metric comes from public "
+            "data."
         )
 
 

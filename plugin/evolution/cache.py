@@ -36,7 +36,10 @@ class Cache:
         self, folder: Path | None, images: ImageSet, budget: Budget, settings: dict[str, Any], *, secure: bool
     ) -> None:
         self.seed = secrets.randbits(62)
-        """Of the public randomness. A resumed run must make the same candidates, for its stored votes to mean anything."""
+        """Of the public randomness.
+
+        A resumed run must make the same candidates, for its stored votes to mean anything.
+        """
         self._folder, self._budget, self._secure = folder, budget, secure
         self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
 

@@ -59,7 +59,10 @@ class Clusters:
         self._leading_roots = shrinkage.square_root(leading_covariances)
 
     def sample(self, count: int, spread: float = 1.0) -> torch.Tensor:
-        """Coefficients in the public basis. Real images lie at very unequal distances from their centre, so these do too."""
+        """Coefficients in the public basis.
+
+        Real images lie at very unequal distances from their centre, so these do too.
+        """
         chosen = resample(self.counts, count)
         draws = torch.randn(count, len(self.variances))
         offsets = draws * self.within(1)[1].sqrt()

@@ -19,7 +19,7 @@ from lightning_wgt.evolution.workshop import Workshop
 
 SHARES = {"candidate moments": 0.16, "mirror": 0.015, "scales": 0.005, "tones": 0.01}
 _ROUNDS_SHARE = 1 - CENSUS_SHARE - sum(outline.SHARES.values()) - sum(SHARES.values())
-_SCALES = (0.05, 0.1, 0.2, 0.4, 0.8)
+_SCALES = (0.03, 0.08, 0.2, 0.35, 0.55)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ def blocks(size: int) -> torch.Tensor:
 
 
 def shrink(observed: torch.Tensor, variances: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    """Empirical Bayes: rows have known noise `variances`, and the columns of a group share an unknown signal variance."""
+    """Empirical Bayes: rows have known noise `variances`, and the columns of a group share an unknown signal
+    variance.
+    """
     observed, variances = observed.double(), variances.double().clamp_min(1e-30)[:, None]
     trust = (variances.min() / variances) ** 2
     excess = (trust * (observed**2 - variances)).sum(dim=0) / trust.sum()

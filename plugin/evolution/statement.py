@@ -21,7 +21,8 @@ def guarantee(facts: Mapping[str, Any]) -> str:
         f"These images are (ε = {facts['epsilon']:g}, δ = {facts['delta']:g})-differentially private with respect to "
         f"adding or removing {unit}.",
         "So is any model that is trained on them alone.",
-        "Class names, image size, channels and intensity range are treated as public, and so are the generator and the embedder.",
+        "Class names, image size, channels and intensity range are treated as public, and so are the generator and "
+        "the embedder.",
     ]
     if facts["inferred"]:
         sentences.append(
@@ -46,11 +47,13 @@ def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
         [
             "# Synthetic images",
             f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels in "
-            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt. Their numbers come from noisy counts.",
+            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt. Their numbers come from "
+            "noisy counts.",
             "## Guarantee",
             guarantee(facts),
-            "Every use of the private images is listed in `ledger.jsonl`. Anything else that is published from the same "
-            "images adds to ε. Accuracy on real data, FID against real data, attack results and tuning are not covered.",
+            "Every use of the private images is listed in `ledger.jsonl`. Anything else that is published from the "
+            "same images adds to ε. Accuracy on real data, FID against real data, attack results and tuning are not "
+            "covered.",
             "## Details",
             "\n".join(f"    {line}" for line in details.splitlines()) + "\n",
         ]

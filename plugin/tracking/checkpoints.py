@@ -33,7 +33,8 @@ class Checkpoints:
         return first if path is None or first is None else _beside(path, first)
 
     def save(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, path: str, options: Any) -> None:
-        path = self._agreed_paths[path] = _beside(path, _peers.broadcast_value(path))
+        self._agreed_paths[path] = _beside(path, _peers.broadcast_value(path))
+        path = self._agreed_paths[path]
         token = _peers.broadcast_value(secrets.token_hex(4))
         if own is not None:
             marker = {"format": FORMAT, "name": _name(path), "token": token, "ranks": _peers.world_size()}

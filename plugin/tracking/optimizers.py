@@ -9,8 +9,16 @@ from torch import optim
 from lightning_wgt.errors import UsageError
 
 _WITH_COUPLED_DECAY = (
-    optim.SGD, optim.Adam, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop,
-)  # fmt: skip
+    optim.SGD,
+    optim.Adam,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+)
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 _NORMALISING = (*_ADAMS, optim.RMSprop, optim.Adagrad)
 

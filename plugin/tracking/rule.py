@@ -20,7 +20,10 @@ Tensors = list[torch.Tensor]
 
 
 def track(gradients: Tensors, weight: float, balance: Tensors, transfer: Tensors, momentum: float) -> None:
-    """Turn each gradient into y, in place. `transfer` is the last step's inflow, and `balance` what lasts of earlier ones."""
+    """Turn each gradient into y, in place.
+
+    `transfer` is the last step's inflow, and `balance` what lasts of earlier ones.
+    """
     if weight != 1:
         torch._foreach_mul_(gradients, weight)
     torch._foreach_add_(balance, transfer, alpha=1 - momentum)

@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_wgt import _peers
 from lightning_wgt._patching import replaced
 from lightning_wgt.errors import PeerError, UsageError
-from lightning_wgt.tracking import agreement, averaging, loaders
+from lightning_wgt.tracking import agreement, averaging, loaders, rendezvous
 from lightning_wgt.tracking.agent import Site
 from lightning_wgt.tracking.bucket import Listener
 from lightning_wgt.tracking.checkpoints import Checkpoints
@@ -88,7 +88,9 @@ class WGTStrategy(DDPStrategy):
         )
         self._settings = Settings(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
         self._site_weights = site_weights
-        self._patience = timeout
+        self._limit = timeout
+        # A part of the timeout is kept back for finding the culprit and ending the process.
+        self._patience = timeout - min(timeout * 0.4, timedelta(seconds=10))
         self._listeners: list[Listener] = []
         self._run: Run | None = None
         self._watchdog: Watchdog | None = None
@@ -143,6 +145,19 @@ class WGTStrategy(DDPStrategy):
             }
             agreement.require_same("settings", agreement.trainer_facts(trainer) | own)
 
+    def setup_distributed(self) -> None:
+        if rendezvous.store_outlives_ranks() and not dist.is_initialized():
+            self.set_world_ranks()
+            dist.init_process_group(
+                self._get_process_group_backend(),
+                store=rendezvous.fresh_store(self.global_rank, self.world_size, self._limit),
+                rank=self.global_rank,
+                world_size=self.world_size,
+                timeout=self._limit,
+                device_id=None if self.root_device.type == "cpu" else self.root_device,
+            )
+        super().setup_distributed()
+
     def _take_over_loops(self, trainer: L.Trainer, session: ExitStack) -> None:
         """Replace the parts of Lightning's loops that assume all-reduce or a shared disk. They have no hooks."""
         loop, connector = trainer.fit_loop.epoch_loop, trainer._checkpoint_connector
@@ -169,12 +184,10 @@ class WGTStrategy(DDPStrategy):
 
     def setup(self, trainer: L.Trainer) -> None:
         if self.world_size > 1:
-            # Keep a part of the timeout back for finding the culprit and ending the process.
-            patience = self._patience - min(self._patience / 3, timedelta(seconds=10))
             if dist.get_backend() == "nccl":
-                self._control_group = self._control_group or dist.new_group(backend="gloo", timeout=patience)
-            self._watchdog = Watchdog(self._patience.total_seconds())
-            _set_timeout(patience)
+                self._control_group = self._control_group or dist.new_group(backend="gloo", timeout=self._patience)
+            self._watchdog = Watchdog(self._limit.total_seconds())
+            _set_timeout(self._patience)
         Strategy.setup(self, trainer)  # DDP's own would wrap the model.
         fitting = trainer.state.fn == "fit"
         with self._waiting():
@@ -203,7 +216,7 @@ class WGTStrategy(DDPStrategy):
         if not all(sizes):
             raise UsageError("site_weights='size' needs a training loader whose data set has a length on every rank.")
         saved, self._resumed, self._finished = self._resumed or {}, None, None
-        transport = BatchedTransport() if dist.get_backend() == "nccl" else GlooTransport()
+        transport = BatchedTransport() if dist.get_backend() == "nccl" else GlooTransport(self._patience)
         site = Site(
             self._module, self._settings, self._topology, transport, decay,
             mixing_seed=saved.get("mixing_seed") or self._settings.draw_mixing_seed(),
@@ -211,7 +224,7 @@ class WGTStrategy(DDPStrategy):
             in_use=set(saved.get("in_use", ())),
             listeners=self._listeners,
         )  # fmt: skip
-        control = GlooTransport(self._control_group) if self.world_size > 1 else None
+        control = GlooTransport(self._patience, self._control_group) if self.world_size > 1 else None
         loop = trainer.fit_loop.epoch_loop
         self._run = Run(
             site,
@@ -268,7 +281,7 @@ class WGTStrategy(DDPStrategy):
             self._run = self._watchdog = self._session = self._own_weights = None
         if watched and not self._failed:
             self.barrier()  # Rank 0 may hold the store, which the heartbeats needed until now.
-            _set_timeout(self._patience)
+            _set_timeout(self._limit)
         super().teardown()
 
     # Steps

@@ -2,6 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -27,14 +29,14 @@ class GlooTransport:
 
     receives_early = True
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, timeout: timedelta, group: Any = None) -> None:
         self.rank = dist.get_rank()
-        self._group = group
+        self._timeout, self._group = timeout, group
 
     def post(self, tag: int, sends: Messages, receives: Messages) -> list[Wait]:
         works = [dist.irecv(tensor, peer, self._group, tag) for peer, tensor in receives.items()]
         works += [dist.isend(tensor, peer, self._group, tag) for peer, tensor in sends.items()]
-        return [work.wait for work in works if work is not None]
+        return [partial(work.wait, self._timeout) for work in works if work is not None]
 
 
 class BatchedTransport:

@@ -34,7 +34,7 @@ class Watchdog:
     def __init__(self, timeout: float) -> None:
         self.failure: PeerError | None = None
         self._rank = dist.get_rank()
-        self._interval = min(0.5, timeout / 30)
+        self._interval = min(0.5, timeout / 40)
         self._hosts = _peers.gather_values(socket.gethostname())
         prefix = _peers.broadcast_value(f"wgt/{time.time_ns()}")
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store().clone())

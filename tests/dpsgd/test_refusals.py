@@ -96,7 +96,11 @@ def test_mixup_in_a_callback():
 
 def test_mixup_on_records_of_a_custom_class():
     records = [SimpleNamespace(inputs=inputs, label=label) for inputs, label in points()]
-    refused(stepping(with_mixup), "mixup", loader(records, collate_fn=lambda some: data.default_collate([(r.inputs, r.label) for r in some])))
+    refused(
+        stepping(with_mixup),
+        "mixup",
+        loader(records, collate_fn=lambda some: data.default_collate([(r.inputs, r.label) for r in some])),
+    )
 
 
 def test_a_buffer_that_learns():
@@ -138,8 +142,14 @@ def test_an_iterable_dataset():
 
 
 def test_patients():
-    images = ImageSet(np.random.rand(20, 1, 2, 2).astype("f4"), [0, 1] * 10, "ab", groups=np.arange(20, dtype="u8") // 2)
-    refused(Net(nn.Sequential(nn.Flatten(), nn.Linear(4, 3))), "patient", ImageDataModule(images, train_transform=torch.clone))
+    images = ImageSet(
+        np.random.rand(20, 1, 2, 2).astype("f4"), [0, 1] * 10, "ab", groups=np.arange(20, dtype="u8") // 2
+    )
+    refused(
+        Net(nn.Sequential(nn.Flatten(), nn.Linear(4, 3))),
+        "patient",
+        ImageDataModule(images, train_transform=torch.clone),
+    )
 
 
 def test_trainer_settings():
@@ -181,5 +191,7 @@ def test_the_optimiser_never_sees_the_raw_loss():
             seen.append(closure())
             super().step()
 
-    trainer(max_steps=2, callbacks=[DPSGD(8.0)]).fit(Net(optimizer=lambda parameters: Curious(parameters, 0.1)), loader())
+    trainer(max_steps=2, callbacks=[DPSGD(8.0)]).fit(
+        Net(optimizer=lambda parameters: Curious(parameters, 0.1)), loader()
+    )
     assert seen == [None, None]

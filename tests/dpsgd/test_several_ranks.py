@@ -52,11 +52,21 @@ def record_traffic(rank, strategy, data_seed, fix_noised_gradient):
         PrivateStep.release = lambda *args: torch.randn(len(release(*args)), generator=generator)
     torch.manual_seed(0)
     module, data = Recorded(), points(32 + 16 * rank, seed=data_seed + rank)
-    fitting = trainer(strategy=strategy, devices=2, max_epochs=2, use_distributed_sampler=False, callbacks=[DPSGD(4.0, insecure_seed=0)])
+    fitting = trainer(
+        strategy=strategy,
+        devices=2,
+        max_epochs=2,
+        use_distributed_sampler=False,
+        callbacks=[DPSGD(4.0, insecure_seed=0)],
+    )
     fitting.fit(module, loader(data), loader(data))
     sent_in_fit = len(sent)
     validated = fitting.validate(module, loader(data), verbose=False)[0]["val"]
-    return sent[:sent_in_fit], flat(module).tolist(), validated == pytest.approx(float(data.tensors[0].mean()), abs=1e-6)
+    return (
+        sent[:sent_in_fit],
+        flat(module).tolist(),
+        validated == pytest.approx(float(data.tensors[0].mean()), abs=1e-6),
+    )
 
 
 @pytest.mark.parametrize("strategy", ["wgt", "ddp"])
@@ -84,7 +94,10 @@ def fit_private(rank, strategy, shared, folder):
     module.unused = nn.Parameter(torch.zeros(200))
     fitting = trainer(strategy=strategy, devices=2, max_epochs=2, use_distributed_sampler=shared, callbacks=[private])
     fitting.fit(module, loader(points(64 if shared or rank else 32)))
-    events = [json.loads(line)["event"] for line in next(Path(folder).glob(f"*.rank{rank}.jsonl")).read_text().splitlines()[1:]]
+    events = [
+        json.loads(line)["event"]
+        for line in next(Path(folder).glob(f"*.rank{rank}.jsonl")).read_text().splitlines()[1:]
+    ]
     return SimpleResult(private.spent, fitting.global_step, events, np.array(noise), flat(module))
 
 
@@ -95,7 +108,10 @@ class SimpleResult:
 
 def test_each_site_has_its_own_noise_and_ledger_and_cycled_batches_count(tmp_path):
     small, large = on_ranks(2, fit_private, "wgt", False, tmp_path)
-    assert [(site.steps, len(site.events), site.events[0]["sampling_rate"]) for site in (small, large)] == [(16, 16, 1 / 4), (16, 16, 1 / 8)]
+    assert [(site.steps, len(site.events), site.events[0]["sampling_rate"]) for site in (small, large)] == [
+        (16, 16, 1 / 4),
+        (16, 16, 1 / 8),
+    ]
     for site in (small, large):
         assert 1.99 < site.spent <= 2
         assert_noise_level(site.noise, site.events[0]["noise_multiplier"] / 8)
@@ -114,7 +130,9 @@ def test_on_shared_data_every_rank_s_draw_is_counted(tmp_path, strategy):
 
 def fit_wrongly(rank, early_stopping):
     callbacks = [DPSGD(2.0), *[EarlyStopping("val")] * early_stopping]
-    fitting = trainer(strategy="wgt", devices=2, max_epochs=1, use_distributed_sampler=not early_stopping, callbacks=callbacks)
+    fitting = trainer(
+        strategy="wgt", devices=2, max_epochs=1, use_distributed_sampler=not early_stopping, callbacks=callbacks
+    )
     fitting.fit(Logging(), loader(points(32 + rank)), loader())
 
 

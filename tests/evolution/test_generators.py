@@ -16,16 +16,22 @@ BLOCKS = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block"
 
 
 def unconditional(**options):
-    unet = diffusers.UNet2DModel(8, down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2, **BLOCKS, **options)
+    unet = diffusers.UNet2DModel(
+        8, down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2, **BLOCKS, **options
+    )
     return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
 
 
 def autoencoder():
-    return diffusers.AutoencoderKL(down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **BLOCKS)
+    return diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **BLOCKS
+    )
 
 
 def class_conditional_transformer():
-    transformer = diffusers.DiTTransformer2DModel(2, 4, in_channels=4, out_channels=8, num_layers=1, sample_size=4, num_embeds_ada_norm=3)
+    transformer = diffusers.DiTTransformer2DModel(
+        2, 4, in_channels=4, out_channels=8, num_layers=1, sample_size=4, num_embeds_ada_norm=3
+    )
     return diffusers.DiTPipeline(transformer, autoencoder(), diffusers.DDIMScheduler())
 
 
@@ -35,16 +41,28 @@ def text_to_image(folder):
     (folder / "vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     config = transformers.CLIPTextConfig(
-        vocab_size=len(words), hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, bos_token_id=0, eos_token_id=1
+        vocab_size=len(words),
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        bos_token_id=0,
+        eos_token_id=1,
     )
     unet = diffusers.UNet2DConditionModel(
         4, down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"], up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"],
         cross_attention_dim=8, attention_head_dim=2, **BLOCKS,
     )  # fmt: skip
     return diffusers.StableDiffusionPipeline(
-        autoencoder(), transformers.CLIPTextModel(config), transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=24), unet,
-        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False), None, None, requires_safety_checker=False,
-    )  # fmt: skip
+        autoencoder(),
+        transformers.CLIPTextModel(config),
+        transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=24),
+        unet,
+        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        None,
+        None,
+        requires_safety_checker=False,
+    )
 
 
 def prepared(generator, shape=(1, 28, 28)):
@@ -52,7 +70,9 @@ def prepared(generator, shape=(1, 28, 28)):
     return generator
 
 
-@pytest.mark.parametrize("make", [Warp, Glyphs, Gaussian, lambda: Pool(bars((60, 60, 60))), lambda: Diffusion(unconditional(), 4)])
+@pytest.mark.parametrize(
+    "make", [Warp, Glyphs, Gaussian, lambda: Pool(bars((60, 60, 60))), lambda: Diffusion(unconditional(), 4)]
+)
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 10, 14)])
 def test_variations_keep_the_shape_and_grow_with_the_scale(make, shape):
     generator = prepared(make(), shape)
@@ -72,13 +92,19 @@ def test_denoising_is_that_of_diffusers_own_ddim():
     scheduler.set_timesteps(10)
     with torch.no_grad():
         for time in scheduler.timesteps:
-            sample = scheduler.step(pipeline.unet(sample, time).sample, time, sample, use_clipped_model_output=True).prev_sample
+            sample = scheduler.step(
+                pipeline.unet(sample, time).sample, time, sample, use_clipped_model_output=True
+            ).prev_sample
     assert (generator._denoise(noise, 1.0, 0) - (sample + 1) / 2).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize("kind", ["unet", "transformer", "text"])
 def test_conditional_pipelines_follow_the_class(tmp_path, kind):
-    makers = {"unet": lambda: unconditional(num_class_embeds=2), "transformer": class_conditional_transformer, "text": lambda: text_to_image(tmp_path)}
+    makers = {
+        "unet": lambda: unconditional(num_class_embeds=2),
+        "transformer": class_conditional_transformer,
+        "text": lambda: text_to_image(tmp_path),
+    }
     generator, drawn = prepared(Diffusion(makers[kind](), 3)), []
     for label in (0, 1, 1):
         torch.manual_seed(0)
@@ -113,13 +139,17 @@ def test_a_user_s_own_generator_and_embedder():
         def vary(self, samples, scale):
             return (samples + scale * torch.randn(len(samples), 1, 12, 1) / 3).clamp(0, 1)
 
-    release = synthesize(bars((300, 300)), 10.0, generator=Stripes(), embedder=lambda x: x.mean(dim=3), votes="counts", insecure_seed=0)
+    release = synthesize(
+        bars((300, 300)), 10.0, generator=Stripes(), embedder=lambda x: x.mean(dim=3), votes="counts", insecure_seed=0
+    )
     for label, row in ((0, 1), (1, 5)):
         assert int(release.take((release.labels == label).nonzero()[0]).mean(dim=(0, 1, 3)).argmax()) in (row, row + 1)
 
 
 def test_a_hugging_face_vision_model_in_a_folder_embeds(tmp_path):
-    config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32)
+    config = transformers.ViTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32
+    )
     transformers.ViTModel(config).save_pretrained(tmp_path)
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
     assert build_embedder(str(tmp_path), (1, 12, 12), CPU)(torch.rand(3, 1, 12, 12)).shape == (3, 8)

@@ -29,7 +29,12 @@ def test_a_saved_release_loads_whole_and_is_never_overwritten(release, tmp_path,
         folder.mkdir(parents=True)
     release.save(folder)
     loaded = Release.load(folder)
-    assert (contents(loaded), loaded.epsilon, loaded.delta, loaded.statement) == (contents(release), 3.0, 1e-6, release.statement)
+    assert (contents(loaded), loaded.epsilon, loaded.delta, loaded.statement) == (
+        contents(release),
+        3.0,
+        1e-6,
+        release.statement,
+    )
     assert list(map(contents, loaded.rounds)) == list(map(contents, release.rounds))
     with pytest.raises(UsageError, match="already holds a release"):
         synthesize(bars(), 1.0).save(folder)
@@ -73,7 +78,9 @@ def test_a_damaged_or_newer_release_is_refused(release, tmp_path, name, old, new
 def test_a_release_holds_no_path_hash_or_exact_count(tmp_path):
     source = write_folders(tmp_path / "ward7", bars((137, 100)))
     synthesize(source, 1.0, images=50, cache_dir=tmp_path / "cache")
-    text = " ".join(file.read_text() for file in (tmp_path / "cache/release").iterdir() if file.suffix != ".safetensors")
+    text = " ".join(
+        file.read_text() for file in (tmp_path / "cache/release").iterdir() if file.suffix != ".safetensors"
+    )
     assert not re.search(r"ward7|[0-9a-f]{20}|\b137\b|\b237\b|result", text.replace("attack results", ""))
 
 
@@ -83,7 +90,10 @@ def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
     release.export(tmp_path / "png")
     folders = ["%3Cscript%3E", "%3D1+1", "%2E.%2Fx"]
     exported = read_images(tmp_path / "png/images", classes=folders)
-    assert contents(exported)[:2] == contents(release.subset(np.argsort([folders[label] for label in release.labels], kind="stable")))[:2]
+    assert (
+        contents(exported)[:2]
+        == contents(release.subset(np.argsort([folders[label] for label in release.labels], kind="stable")))[:2]
+    )
     assert "ε = 3, δ = 1e-06" in (tmp_path / "png/DATACARD.md").read_text()
     assert (tmp_path / "png/ledger.jsonl").read_text() == release._ledger
     with pytest.raises(UsageError, match="not an empty folder"):
@@ -96,7 +106,11 @@ def test_the_data_module_trains_and_validates_on_synthetic_images_and_tests_on_r
     fitting = trainer(max_epochs=3)
     fitting.fit(model, data)
     assert fitting.test(model, data, verbose=False)[0]["test_accuracy"] > 0.95
-    for loader, source in ((data.train_dataloader(), data.release), (data.val_dataloader(), data.release), (data.test_dataloader(), real)):
+    for loader, source in (
+        (data.train_dataloader(), data.release),
+        (data.val_dataloader(), data.release),
+        (data.test_dataloader(), real),
+    ):
         assert loader.dataset._pixels is source._pixels
     assert contents(PEDataModule(real, 8.0, method={"images": 400}).release) == contents(data.release)
 
@@ -116,7 +130,9 @@ def linear():
 def fit_on_a_shared_source(rank, folder):
     # Only rank 0 has the source, and no disk is shared.
     generator = Counted()
-    data = PEDataModule("missing" if rank else bars((200, 200)), 8.0, cache_dir=folder / str(rank), generator=generator, val_fraction=0)
+    data = PEDataModule(
+        "missing" if rank else bars((200, 200)), 8.0, cache_dir=folder / str(rank), generator=generator, val_fraction=0
+    )
     for _ in range(2):
         trainer(strategy="wgt", devices=3, max_steps=2).fit(linear(), data)
     return contents(data.release), generator.varied
@@ -133,7 +149,10 @@ def test_all_ranks_share_one_release_and_the_work_on_it(tmp_path):
 
 def fit_as_sites(rank, folder, broken=False):
     own = "/scans/Smith" if broken and rank else bars((300, 0) if rank else (0, 300), seed=rank)
-    data, module = PEDataModule(own, 8.0, cache_dir=folder, sites=True, val_fraction=0, method={"images": 600}), linear()
+    data, module = (
+        PEDataModule(own, 8.0, cache_dir=folder, sites=True, val_fraction=0, method={"images": 600}),
+        linear(),
+    )
     trainer(strategy="wgt", devices=2, max_epochs=5).fit(module, data)
     return contents(data.release), accuracy(module, bars(seed=9)), data.release.statement
 

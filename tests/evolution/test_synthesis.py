@@ -40,11 +40,18 @@ def test_guided_votes_learn_digits_and_spend_exactly_the_budget(digits):
 
 
 def test_without_a_budget_to_speak_of_nothing_is_learnt(digits):
-    assert usefulness(synthesize(digits.subset(range(4000)), 1e-3, images=1000, insecure_seed=0), digits.subset(range(4000, 5000))) < 0.3
+    assert (
+        usefulness(
+            synthesize(digits.subset(range(4000)), 1e-3, images=1000, insecure_seed=0), digits.subset(range(4000, 5000))
+        )
+        < 0.3
+    )
 
 
 def test_count_votes_improve_on_glyphs(digits):
-    release = synthesize(digits.subset(range(4000)), 8.0, generator=Glyphs(), votes="counts", rounds=8, images=2000, insecure_seed=0)
+    release = synthesize(
+        digits.subset(range(4000)), 8.0, generator=Glyphs(), votes="counts", rounds=8, images=2000, insecure_seed=0
+    )
     held_out = digits.subset(range(4000, 5000))
     assert usefulness(release, held_out) > max(0.6, usefulness(release.rounds[0], held_out) + 0.15)
 
@@ -62,7 +69,17 @@ def test_count_votes_improve_on_glyphs(digits):
     ids=str,
 )
 def test_every_option_of_count_votes_sorts_a_pool_within_the_budget(options):
-    release = synthesize(bars((200, 200)), 5.0, generator=Pool(bars((60, 60), seed=1)), votes="counts", rounds=3, population=12, images=12, insecure_seed=0, **options)
+    release = synthesize(
+        bars((200, 200)),
+        5.0,
+        generator=Pool(bars((60, 60), seed=1)),
+        votes="counts",
+        rounds=3,
+        population=12,
+        images=12,
+        insecure_seed=0,
+        **options,
+    )
     assert 4.5 < independent_epsilon(release._ledger) <= 5.001
     assert KNeighborsClassifier(1).fit(pixels(bars()), bars().labels).score(pixels(release), release.labels) > 0.9
 
@@ -82,7 +99,9 @@ def test_blank_images_work():
 
 
 def test_shares_and_size_come_from_noisy_counts():
-    counts = np.array([np.bincount(synthesize(bars((150, 50), 8), 3.0, votes="counts", rounds=1).labels) for _ in range(6)])
+    counts = np.array(
+        [np.bincount(synthesize(bars((150, 50), 8), 3.0, votes="counts", rounds=1).labels) for _ in range(6)]
+    )
     assert len({first / second for first, second in counts}) > 3
     assert len(set(counts.sum(axis=1))) > 3
     assert 2 < counts[:, 0].sum() / counts[:, 1].sum() < 4.5
@@ -106,7 +125,10 @@ def test_an_insecure_seed_repeats_and_marks_the_release():
 def test_inferred_settings_are_noticed_and_stated(tmp_path):
     source = write_folders(tmp_path / "data", bars())
     with pytest.warns(Notice, match="class names, the number of channels"):
-        assert "read off the private files: the number of channels, the class names." in synthesize(source, 1.0, size=12).statement
+        assert (
+            "read off the private files: the number of channels, the class names."
+            in synthesize(source, 1.0, size=12).statement
+        )
     assert "read off" not in synthesize(source, 1.0, size=12, channels=1, classes=["class0", "class1"]).statement
 
 
@@ -164,7 +186,12 @@ def test_bad_input_is_refused_before_any_budget_is_spent(tmp_path, changes, mess
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"rounds": 6}, "rounds=3, not 6"), ({"epsilon": 2.0}, "epsilon=1.0"), ({"source": bars(seed=1)}, "other images"), ({"generator": Glyphs()}, "Warp")],
+    [
+        ({"rounds": 6}, "rounds=3, not 6"),
+        ({"epsilon": 2.0}, "epsilon=1.0"),
+        ({"source": bars(seed=1)}, "other images"),
+        ({"generator": Glyphs()}, "Warp"),
+    ],
 )
 def test_a_cache_gives_the_same_release_or_refuses(tmp_path, changes, message):
     arguments = {"source": bars(), "epsilon": 1.0, "rounds": 3, "cache_dir": tmp_path / "cache"}

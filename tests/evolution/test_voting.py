@@ -68,7 +68,9 @@ def test_every_answer_has_the_noise_that_its_event_records():
             noise = private.answer(str(number), query, GaussianEvent(2.0)) - private._exact_sums(query)
             assert_noise_level(noise, 2.0 * (3**0.5 if number == 1 else 1))
     query = every_query(2000)[1]
-    assert_noise_level(private.answer("laplace", query, LaplaceEvent(2.0)) - private._exact_sums(query), 2.0 * 3 * 2**0.5)
+    assert_noise_level(
+        private.answer("laplace", query, LaplaceEvent(2.0)) - private._exact_sums(query), 2.0 * 3 * 2**0.5
+    )
     with pytest.raises(ValueError, match="Gaussian"):
         private.answer("guided", every_query(2)[3], LaplaceEvent(2.0))
 
@@ -82,14 +84,21 @@ def test_nearest_agrees_with_scipy_far_from_the_origin(k):
 
 def test_the_basis_is_scipy_s_cosine_transform_and_keeps_lengths():
     images, basis = torch.rand(4, 3, 6, 9), Basis((3, 6, 9), 20)
-    np.testing.assert_allclose(basis.low(images), dctn(images.numpy(), axes=(1, 2, 3), norm="ortho").reshape(4, -1)[:, basis._low], atol=1e-5)
+    np.testing.assert_allclose(
+        basis.low(images), dctn(images.numpy(), axes=(1, 2, 3), norm="ortho").reshape(4, -1)[:, basis._low], atol=1e-5
+    )
     torch.testing.assert_close(basis(images).norm(dim=1), images.flatten(1).norm(dim=1))
     torch.testing.assert_close(basis.low(basis.images(basis.low(images))), basis.low(images))
 
 
 def test_the_simplex_projection_is_the_nearest_point():
     counts = 5 * torch.randn(12) + 1
-    found = minimize(lambda x: ((x - counts.numpy()) ** 2).sum(), np.ones(12), bounds=[(0, None)] * 12, constraints={"type": "eq", "fun": lambda x: x.sum() - 12})
+    found = minimize(
+        lambda x: ((x - counts.numpy()) ** 2).sum(),
+        np.ones(12),
+        bounds=[(0, None)] * 12,
+        constraints={"type": "eq", "fun": lambda x: x.sum() - 12},
+    )
     np.testing.assert_allclose(distributions.on_simplex(counts, 12), found.x, atol=1e-2)
 
 
@@ -106,7 +115,10 @@ def test_the_bounded_lipschitz_projection_beats_other_distributions():
     found = distributions.by_bounded_lipschitz(counts, 150, places)
     assert float(found.sum()) == pytest.approx(150)
     best = bounded_lipschitz((found - counts).numpy(), distances)
-    rivals = [distributions.on_simplex(counts, 150), *(found.lerp(150 * (3 * torch.randn(15)).softmax(0), 0.1) for _ in range(30))]
+    rivals = [
+        distributions.on_simplex(counts, 150),
+        *(found.lerp(150 * (3 * torch.randn(15)).softmax(0), 0.1) for _ in range(30)),
+    ]
     assert best <= min(bounded_lipschitz((rival - counts).numpy(), distances) for rival in rivals) + 1e-3
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
-from support import Net, accuracy, assert_all_refused, flat, loader, on_ranks, points, trainer
+from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -114,21 +114,22 @@ def test_ranks_with_different_data_end_with_one_model_under_every_feature():
         assert not np.allclose(first[name], alone[name], atol=1e-4), name
 
 
-def fit_with_an_overflow(rank):
+def fit_with_an_overflow(rank, factor):
     class Overflowing(Net):
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * (1e38 if (rank, batch_idx) == (1, 2) else 1)
+            return super().training_step(batch, batch_idx) * (factor if (rank, batch_idx) == (1, 2) else 1)
 
     scaler, module = torch.amp.GradScaler("cpu", init_scale=1024.0), Overflowing()
     plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     trainer(strategy="wgt", devices=2, max_epochs=4, plugins=[plugin]).fit(module, loader(points(256)))
-    return scaler.get_scale(), accuracy(module, points(seed=9))
+    return scaler.get_scale(), flat(module)
 
 
 def test_an_fp16_step_that_one_rank_skips_harms_nobody():
-    (first_scale, first), (second_scale, second) = on_ranks(2, fit_with_an_overflow)
+    (first_scale, first), (second_scale, second) = on_ranks(2, fit_with_an_overflow, 1e38)
     assert second_scale < first_scale
-    assert first == second > 0.8
+    assert np.array_equal(first, second)
+    np.testing.assert_allclose(first, on_ranks(2, fit_with_an_overflow, 1)[0][1], atol=0.05)
 
 
 def fit_with_rank_one_s_branch(rank):
@@ -223,7 +224,7 @@ def fit_what_cannot_work(rank, case):
         options["sync_batchnorm"] = True
     elif case == "out of step":
         module = Manual()
-        module.training_step = lambda batch, index: Manual.training_step(module, batch, index + rank)
+        module.training_step = lambda batch, batch_idx: Manual.training_step(module, batch, batch_idx + rank)
     elif case == "diverged":
         module = Net(nn.Linear(4, 3), lambda parameters: torch.optim.SGD(parameters, 50, weight_decay=1))
     trainer(strategy="wgt", devices=2, max_epochs=3, **options).fit(module, loader())

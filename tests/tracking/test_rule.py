@@ -53,7 +53,7 @@ def lopsided_matrices(agents, step):
 def fit_lopsided(rank, by_nccl_rules):
     if by_nccl_rules:
         gloo = strategy_module.GlooTransport
-        strategy_module.GlooTransport = lambda *group: gloo(*group) if group else BatchedTransport()
+        strategy_module.GlooTransport = lambda timeout, *group: gloo(timeout, *group) if group else BatchedTransport()
     options = {"topology": LOPSIDED, "decay": PowerDecay(0.7, 3), "step_sizes": [1, 0.5, 2, 1.5]}
     return fit_with_each_optimizer(rank, 4, options, ["sgd"])["sgd"]["x"]
 

@@ -92,22 +92,30 @@ TIMEOUT = 9
 def fit_until_a_fault(rank, culprit, fault, folder):
     class Faulty(Net):
         def on_train_batch_start(self, batch, batch_idx):
-            if rank == culprit and self.global_step == 20:
+            if fault != "freeze in a collective":
+                self.fail()
+
+        def validation_step(self, batch, batch_idx):
+            self.fail()
+            self.log("synced", 1.0, sync_dist=True)
+
+        def fail(self):
+            if rank == culprit and self.global_step >= 5:
                 (folder / "time").write_text(str(time.time()))
                 if fault == "hang":
                     time.sleep(100)
                 elif fault == "raise":
                     raise KeyError("a patient's name")
-                os.kill(os.getpid(), fault)
+                os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
 
     trainer(strategy=WGTStrategy(timeout=timedelta(seconds=TIMEOUT)), devices=4, max_epochs=1000).fit(
-        Faulty(), loader()
+        Faulty(), loader(), loader()
     )
 
 
 @pytest.mark.parametrize(
     ("culprit", "fault"),
-    [(2, signal.SIGKILL), (0, signal.SIGKILL), (3, signal.SIGSTOP), (0, signal.SIGSTOP), (1, "hang"), (2, "raise")],
+    [(2, "kill"), (0, "kill"), (3, "freeze"), (0, "freeze"), (1, "freeze in a collective"), (1, "hang"), (2, "raise")],
 )
 def test_a_failed_peer_ends_all_others_with_its_name(tmp_path, culprit, fault):
     results = on_ranks(4, fit_until_a_fault, culprit, fault, tmp_path, may_fail=True, ignore=[culprit], seconds=60)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+SOURCES := $(shell find plugin callbacks models configs -type f -not -path '*/__pycache__/*')
+# Strict editable mode links each file of the package, so a file that a wheel would lack is missing here too.
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --config-settings editable_mode=strict --editable
+
+.PHONY: demo test lint FORCE
+
+demo: $(VENV)/installed
+	$(BIN)/lightning-wgt compare --config demo --out $(OUT)
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/installed: pyproject.toml constraints.txt $(VENV)/sources
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt $(VENV)/sources
+	$(INSTALL) '.[dev]'
+	touch $@ $(VENV)/installed
+
+# Changes only when a source file comes or goes, which is when the links must be made anew.
+$(VENV)/sources: FORCE | $(BIN)/python
+	@echo '$(sort $(SOURCES))' | cmp -s - $@ || echo '$(sort $(SOURCES))' > $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --upgrade pip

@@ -1,0 +1,81 @@
+"""Test accuracy of a CNN that is trained on a release alone: one architecture and one recipe for every data set."""
+
+import argparse
+import math
+import time
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from lightning_wgt import Glyphs, read_images, synthesize
+from lightning_wgt.cli.training import accuracy
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.models.networks import small_cnn
+
+WIDTH, STEPS, BATCH = 24, 1600, 96
+
+
+def train_on(images: ImageSet, seed: int, steps: int = STEPS, width: int = WIDTH) -> torch.nn.Module:
+    """AdamW with one cycle and label smoothing, and no augmentation."""
+    torch.manual_seed(seed)
+    model = small_cnn(images.image_shape, len(images.classes), width).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 4e-3, total_steps=steps, pct_start=0.1, cycle_momentum=False
+    )
+    passes = math.ceil(steps * BATCH / len(images))
+    for chosen in torch.cat([torch.randperm(len(images)) for _ in range(passes)]).split(BATCH)[:steps]:
+        optimizer.zero_grad()
+        cross_entropy(
+            model(images.take(chosen)), torch.from_numpy(images.labels[chosen]), label_smoothing=0.1
+        ).backward()
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+def inverted_and_imbalanced(images: ImageSet) -> ImageSet:
+    """Dark on a shaded light background, wider than high, with classes from full size down to a fifth."""
+    kept = np.random.default_rng(0).random(len(images)) < 1 - 0.8 * images.labels / (len(images.classes) - 1)
+    pixels = torch.nn.functional.pad(images.take(np.flatnonzero(kept)), (6, 2, 0, 0))
+    return ImageSet(
+        ((1 - pixels) * torch.linspace(0.6, 0.9, pixels.shape[3])).numpy(), images.labels[kept], images.classes
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a source with a test split")
+    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 10])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--published", action="store_true", help="count votes with Glyphs, in place of the defaults")
+    parser.add_argument("--altered", action="store_true", help=inverted_and_imbalanced.__doc__)
+    parser.add_argument("--validation", action="store_true", help="score on a tenth of the training split, for tuning")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    private = read_images(options.data)
+    private, test = (
+        hold_out(private, 0.1, "tuning") if options.validation else (private, read_images(options.data, "test"))
+    )
+    if options.altered:
+        private, test = inverted_and_imbalanced(private), inverted_and_imbalanced(test)
+    method = {"votes": "counts", "generator": Glyphs()} if options.published else {}
+    for epsilon in options.epsilon:
+        scores, seconds = [], []
+        for run in range(options.runs):
+            start = time.monotonic()
+            release = synthesize(private, epsilon, 1e-5, **method)
+            seconds.append(time.monotonic() - start)
+            scores.append(100 * accuracy(train_on(release, run), test))
+        print(
+            f"ε = {epsilon:g}: {fmean(scores):.2f} {[round(score, 2) for score in scores]}, made in "
+            f"{fmean(seconds):.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

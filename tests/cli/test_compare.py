@@ -1,0 +1,137 @@
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from safetensors.torch import load_file
+from support import COMMAND, accuracy, bars
+
+from lightning_wgt import Release
+from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.main import main
+from lightning_wgt.cli.verdict import verdict
+from lightning_wgt.models import Classifier
+
+CLASSES = ["<script>alert(1)</script>", "=1+1"]
+pytestmark = pytest.mark.xdist_group("one comparison")
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    """All five arms on a machine that can get no pretrained model."""
+    folder = tmp_path_factory.mktemp("compare")
+    images = bars((300, 300))
+    np.savez(folder / "scans.npz", train_images=images._pixels, train_labels=np.array(CLASSES)[images.labels])
+    recipes = json.dumps({name: {"epochs": 4, "batch_size": 48} for name in ARMS})
+    flags = [
+        "compare",
+        "--data",
+        f"{folder}/scans.npz",
+        "--epsilon",
+        "6",
+        "--devices",
+        "2",
+        "--accelerator",
+        "cpu",
+        "--out",
+        f"{folder}/out",
+    ]
+    flags += ["--arms", ",".join(ARMS), "--recipes", recipes, "--attack-seconds", "2"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub"), "TORCH_HOME": str(folder / "torch")}
+    done = subprocess.run([COMMAND, *flags], env=offline, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder / "out", done, flags
+
+
+def results_in(out):
+    return json.loads((out / "results.json").read_text())
+
+
+def test_results_follow_the_contract(comparison):
+    out, done, _ = comparison
+    results = results_in(out)
+    assert (results["format"], [run["arm"] for run in results["runs"]]) == (1, list(ARMS))
+    for run in results["runs"]:
+        private = run["arm"] not in ("nonprivate", "wgt")
+        assert (run["repeat"], run["epsilon"], run["delta"], run["fid"]) == (
+            (0, 6, 1e-5, None) if private else (0, None, None, None)
+        )
+        assert run["accuracy"] > 0.9
+        assert run["seconds"] > 0
+        assert 0.3 < run["leakage"]["membership"]["auc"] < 0.7
+        assert all(0 < run["leakage"]["inversion"][attack]["psnr"] <= 100 for attack in ("dlg", "scale_free"))
+        assert f"\n{run['arm']} " in done.stdout
+    assert 6 * 3**0.5 < results["total_epsilon"] < 18
+    assert Release.load(out / "release").classes == CLASSES
+
+
+def test_it_says_what_it_left_out_and_prints_no_other_warning(comparison):
+    _, done, _ = comparison
+    assert "FID is left out" in done.stdout
+    assert "Warning" not in done.stderr
+
+
+def test_each_arm_s_weights_are_kept(comparison):
+    files = list(comparison[0].glob("private/*/weights.safetensors"))
+    assert len(files) == 5
+    for file in files:
+        model = Classifier()
+        model.load_state_dict(load_file(file))
+        assert accuracy(model, bars(seed=1)) > 0.9
+
+
+def test_a_second_call_is_refused_and_a_resume_spends_nothing(comparison, capsys):
+    out, _, flags = comparison
+    ledgers, before = {file: file.read_bytes() for file in out.rglob("*.jsonl")}, results_in(out)
+    assert main(flags) == 2
+    assert main([*flags, "--resume", "--fid-features", "none", "--model", "lenet"]) == 2
+    assert "had another --model" in capsys.readouterr().err
+    copy = shutil.copytree(out, out.with_name("copy"))
+    assert main([*flags, "--resume", "--fid-features", "none", "--out", str(copy), "--arms", "wgt,pe_wgt"]) == 0
+    assert (results_in(copy)["runs"], results_in(copy)["total_epsilon"]) == (
+        before["runs"][1:3],
+        before["total_epsilon"],
+    )
+    assert [file.read_bytes() for file in sorted(copy.rglob("*.jsonl"))] == [ledgers[file] for file in sorted(ledgers)]
+
+
+def test_the_verdict_follows_the_results(comparison):
+    results = results_in(comparison[0])
+    results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd"]
+    leakage = results["runs"][0]["leakage"]
+    leakage["membership"]["auc_interval"] = [0.45, 0.55]
+    assert "rebuilt" not in " ".join(verdict(results))
+    leakage["inversion"]["dlg"]["psnr"], leakage["membership"]["auc_interval"] = 40, [0.6, 0.7]
+    assert "rebuilt from the messages of dpsgd at ε = 6" in " ".join(verdict(results))
+    assert "better than chance for dpsgd" in " ".join(verdict(results))
+
+
+@pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium on PATH")
+@pytest.mark.parametrize("width", [1200, 375])
+def test_the_report_in_a_browser(comparison, width):
+    requests, dialogs = [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
+        page.goto((comparison[0] / "report.html").as_uri())
+        text = page.inner_text("body")
+        assert page.locator("#results tbody th").all_inner_texts() == list(ARMS)
+        assert page.locator("script").count() == 0
+        assert page.evaluate(
+            "document.images.length > 15 && [...document.images].every(image => image.naturalWidth > 0)"
+        )
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert (dialogs, [url for url in requests if not url.startswith(("file:", "data:"))]) == ([], [])
+    for words in (
+        CLASSES[0],
+        "Do not publish",
+        "WGT alone is no privacy guarantee",
+        "FID is left out",
+        ARMS["pe_wgt"].may_publish,
+    ):
+        assert words in text

@@ -1,0 +1,82 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import bars, write_folders
+
+import lightning_wgt
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = {"plugin": ".", "callbacks": "callbacks", "models": "models", "configs": "configs"}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_wheel_built_from_a_git_url_holds_every_file_and_runs_elsewhere(tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, clone)
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+        run("git", *step.split(), cwd=clone)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        site,
+        f"git+{clone.as_uri()}",
+    )
+    for folder, place in FOLDERS.items():
+        for file in filter(Path.is_file, (clone / folder).rglob("*")):
+            assert (site / "lightning_wgt" / place / file.relative_to(clone / folder)).exists(), file
+    script = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); import lightning_wgt.cli.main as m; "
+        "print(m.__file__); sys.exit(m.main())"
+    )
+    printed = run(
+        sys.executable,
+        "-c",
+        script,
+        site,
+        *[
+            "synthesize",
+            "--config",
+            "glyphs",
+            "--data",
+            "embedded:digits",
+            "--rounds",
+            "1",
+            "--images",
+            "20",
+            "--out",
+            "release",
+        ],
+    )
+    assert printed.startswith(str(site))
+    assert len(lightning_wgt.Release.load("release")) == 20
+
+
+def test_the_readme_s_example_runs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    write_folders(tmp_path / "scans", bars())
+    # As printed, but on fewer processes and with features that need no download.
+    example = example.replace("devices=4", "devices=2, accelerator='cpu'").replace(
+        "FID()", "FID(torch.nn.AdaptiveAvgPool2d(2))"
+    )
+    (tmp_path / "example.py").write_text("import torch\n" + example.replace("Leakage()", "Leakage(seconds=1)"))
+    run(sys.executable, "example.py", cwd=tmp_path)
+    assert len(list(tmp_path.rglob("release.json"))) == len(list(tmp_path.glob("privacy_ledgers/*.rank0.jsonl"))) == 1
