@@ -34,7 +34,7 @@ def main() -> None:
     readings = sensing @ torch.randn(UNKNOWNS, dtype=torch.float64) + 0.3 * torch.randn(SENSORS, READINGS)
     stacked = sensing.flatten(0, 1)
     optimum = torch.linalg.solve(
-        stacked.T @ stacked + SENSORS * REGULARISATION * torch.eye(UNKNOWNS), stacked.T @ readings.flatten()
+        stacked.T @ stacked + SENSORS * REGULARISATION * torch.eye(UNKNOWNS).double(), stacked.T @ readings.flatten()
     )
     graph = nx.DiGraph([*nx.cycle_graph(SENSORS, nx.DiGraph).edges, (0, 3), (4, 1), (2, 5)])
     step_sizes = (0.6 + 0.8 * torch.rand(SENSORS)).tolist()

@@ -83,7 +83,7 @@ class Classifier(L.LightningModule):
             while isinstance(dataset, torch.utils.data.Subset):
                 dataset = dataset.dataset
             num_classes = num_classes or len(getattr(dataset, "classes", ()))
-            image_shape = image_shape or next(iter(loader))[0].shape[1:]  # type: ignore[call-overload]
+            image_shape = image_shape or next(iter(loader))[0].shape[1:]
         if not (num_classes and image_shape):
             raise UsageError(
                 "The Classifier cannot tell its shape from this data. Pass num_classes= and image_shape=, "

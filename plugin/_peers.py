@@ -102,7 +102,7 @@ def _encode(value: Any) -> Any:
         return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
     for name, container in _CONTAINERS.items():
         if isinstance(value, container):
-            return [name, [_encode(item) for item in value]]  # type: ignore[attr-defined]
+            return [name, [_encode(item) for item in value]]
     raise UsageError(
         f"Cannot send a {type(value).__name__} to other ranks, because nothing from a peer is unpickled. "
         "Send numbers, text, paths, tensors, or lists and dicts of them."

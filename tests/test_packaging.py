@@ -71,7 +71,7 @@ def test_a_wheel_built_from_a_git_url_holds_every_file_and_runs_elsewhere(tmp_pa
 
 
 def test_the_readme_s_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
     write_folders(tmp_path / "scans", bars())
     # As printed, but on fewer processes and with features that need no download.
     example = example.replace("devices=4", "devices=2, accelerator='cpu'").replace(

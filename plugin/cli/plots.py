@@ -69,7 +69,7 @@ def membership_roc(rows: list[Row]) -> bytes:
     for row in rows:
         for curve in row.values("leakage", "membership", "roc")[:1]:
             axes.plot(curve["fpr"], curve["tpr"], color=_COLOURS[row.arm], label=row.label)
-    lowest = min((line.get_xdata()[0] for line in axes.lines), default=1e-3)  # type: ignore[index]
+    lowest = min((fpr[0] for row in rows for fpr in row.values("leakage", "membership", "roc", "fpr")), default=1e-3)
     axes.plot([lowest, 1], [lowest, 1], color="#bbbbbb", linestyle=":", label="chance")
     axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1))
     return _png(axes)

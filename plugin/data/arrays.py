@@ -69,7 +69,7 @@ def _catalog(origin: str, splits: dict[str, tuple[Loader, NDArray[Any]]]) -> Cat
 
 def catalog_of_npz(path: Path, *, labelled: bool) -> Catalog:
     keys = {key.lower(): key for key in _from_npz(path, None).tolist()}
-    splits = {}
+    splits: dict[str, tuple[Loader, NDArray[Any]]] = {}
     layouts = [(f"{spelling}_images", f"{spelling}_labels", split) for spelling, split in SPLITS.items()]
     layouts += [(f"x_{spelling}", f"y_{spelling}", split) for spelling, split in SPLITS.items()]
     for images, labels, split in [("images", "labels", "train"), *layouts]:
@@ -90,7 +90,7 @@ def catalog_of_npz(path: Path, *, labelled: bool) -> Catalog:
 def _from_npz(path: Path, key: str | None) -> NDArray[Any]:
     """One array of the archive, or with no key the names of all."""
     try:
-        with np.lib.npyio.NpzFile(str(path), allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return np.array(archive.files, dtype=str) if key is None else np.asarray(archive[key])
     except _DAMAGE as error:
         raise UsageError(f"Cannot read {path}: {error}. Save plain numeric arrays with numpy.savez.") from error

@@ -36,13 +36,13 @@ class PrivateFit:
         self._penalised: set[str] = set()
         session.callback(self.end_batch)
         strategy = trainer.strategy
-        wrappers = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "process_dataloader": self._poisson,
             "batch_to_device": self._transfer,
             "training_step": self._forward,
         }
         for name, wrapper in wrappers.items():
-            session.enter_context(replaced(strategy, name, partial(wrapper, getattr(strategy, name))))  # type: ignore[arg-type]
+            session.enter_context(replaced(strategy, name, partial(wrapper, getattr(strategy, name))))
 
     def prepare(self) -> None:
         trainer = self._trainer
@@ -175,7 +175,7 @@ def _versions(batch: Any) -> list[tuple[int, int]]:
 
 def _hide_the_loss(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Some optimisers set their step size from the loss, which has no noise."""
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
     def without_result() -> None:
         closure()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -112,11 +113,11 @@ class Probe:
                 )
 
     def _loss_is_mean(self, random: bool) -> bool:
-        sizes = []
+        sizes: list[float] = []
         for size in (_SMALL, _LARGE):
             records = self._records(0, [0, 1] * _LARGE)[:size]
             sizes.append(
-                np.mean([float(self._try(records, seed).first_row.norm()) for seed in range(8 if random else 1)])
+                fmean([float(self._try(records, seed).first_row.norm()) for seed in range(8 if random else 1)])
             )
         for is_mean, expected in ((True, _LARGE / _SMALL), (False, 1.0)):
             if abs(math.log(max(sizes[0], 1e-30) / max(sizes[1], 1e-30) / expected)) < (0.5 if random else 0.03):

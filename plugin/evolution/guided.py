@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 from torch.nn import functional
@@ -19,6 +20,8 @@ from lightning_wgt.evolution.workshop import Workshop
 
 SHARES = {"candidate moments": 0.16, "mirror": 0.015, "scales": 0.005, "tones": 0.01}
 _ROUNDS_SHARE = 1 - CENSUS_SHARE - sum(outline.SHARES.values()) - sum(SHARES.values())
+# Below this the budget does more for each class's covariance than for clusters within it.
+_WORTH_CLUSTERING = 0.75
 _SCALES = (0.03, 0.08, 0.2, 0.35, 0.55)
 
 
@@ -57,6 +60,7 @@ class GuidedEvolution:
         self.plan = plan_guided(method, polls, sizes, math.prod(workshop.shape))
         self._basis = Basis(workshop.shape, self.plan.coefficients)
         self._view = f"basis {self._basis.size}"
+        self._may_give_up_clusters = method.rounds is None and method.population is None
         self._clusters: list[Clusters] = []
         self._mirrored = torch.zeros(len(sizes))
         self._scale_weights: torch.Tensor | None = None
@@ -69,10 +73,31 @@ class GuidedEvolution:
             workshop.render(workshop.random(label, 2 if workshop.is_slow else 12)) for label in range(len(self._sizes))
         ]
         yield
-        stages = [self._outline, *[self._move] * self.plan.rounds, self._finish]
-        for number, stage in enumerate(progress(stages, "Private Evolution")):
-            stage(number)
+        self._survey = outline.Survey(
+            self._polls,
+            self._basis,
+            self._sizes,
+            self._basis.low(torch.cat(self._start)).mean(dim=0),
+            self.plan.class_axes,
+        )
+        self._place_candidates()
+        yield
+        weights = [number**2 for number in range(1, self.plan.rounds + 1)]
+        shares = [_ROUNDS_SHARE * weight / sum(weights) for weight in weights]
+        for number in progress(range(1, self.plan.rounds + 1), "Private Evolution"):
+            signal_to_noise = self._move(number, shares[number - 1])
             yield
+            if number == 2 < self.plan.rounds and self._may_give_up_clusters and signal_to_noise < _WORTH_CLUSTERING:
+                self.plan = replace(self.plan, rounds=number, populations=[1] * len(self._sizes))
+                self._survey.refine(sum(shares[number:]) + SHARES["candidate moments"])
+                self._place_candidates()
+                break
+        else:
+            self._find_directions(self.plan.candidate_axes)
+        self._vote_on_mirroring()
+        self._vote_on_scales()
+        self._match_tones()
+        yield
 
     def preview(self, label: int, count: int) -> torch.Tensor:
         if not self._clusters:
@@ -89,18 +114,19 @@ class GuidedEvolution:
                 images[chosen == index] = self._varied(images[chosen == index], _SCALES[index], label)
         return images if self._tone_curve is None else self._tone_curve(images)
 
-    def _outline(self, _: int) -> None:
-        start = self._basis.low(torch.cat(self._start)).mean(dim=0)
-        found = outline.find_outline(self._polls, self._basis, self._sizes, start, self.plan.class_axes)
+    def _place_candidates(self) -> None:
+        found = self._survey.outline()
         self._grain = found.grain
         self._clusters = [
             Clusters(found, label, count, float(self._sizes[label]))
             for label, count in enumerate(self.plan.populations)
         ]
 
-    def _move(self, number: int) -> None:
-        """One round: candidates move by their mean offset, shrunk where it is noisy. Later rounds get more budget."""
-        share = _ROUNDS_SHARE * number**2 / sum(later**2 for later in range(1, self.plan.rounds + 1))
+    def _move(self, number: int, share: float) -> float:
+        """One round: candidates move by their mean offset, shrunk where it is noisy.
+
+        Returns how clearly the votes pulled the candidates of a class in different directions.
+        """
         query = GuidedVotes(
             self._view, [c.positions() for c in self._clusters], False, [c.clip for c in self._clusters]
         )
@@ -116,16 +142,10 @@ class GuidedEvolution:
             clusters.counts, clusters.clip = votes.counts, votes.distance
             if number < self.plan.rounds:
                 clusters.split_popular()
+        return fmean(map(_signal_to_noise, found, offsets.split(self.plan.populations)))
 
-    def _finish(self, _: int) -> None:
-        self._find_directions()
-        self._vote_on_mirroring()
-        self._vote_on_scales()
-        self._match_tones()
-
-    def _find_directions(self) -> None:
+    def _find_directions(self, leading: int) -> None:
         """Each candidate's own covariance, shrunk towards that of its class."""
-        leading = self.plan.candidate_axes
         priors = [clusters.within(leading)[0] for clusters in self._clusters]
         factors = [estimates.whitening(prior.diagonal()) for prior in priors]
         projections = [c.axes[:, :leading] * factor for c, factor in zip(self._clusters, factors, strict=True)]
@@ -190,6 +210,15 @@ class GuidedEvolution:
         mirrored = torch.rand(count) < self._mirrored[label]
         images[mirrored] = images[mirrored].flip(3)
         return images.clamp_(0, 1)
+
+
+def _signal_to_noise(votes: estimates.MeanOffsets, offsets: torch.Tensor) -> float:
+    if len(offsets) == 1:
+        return 0.0
+    weights = votes.counts / votes.counts.sum()
+    leading = offsets[:, :12]
+    energy = weights @ (leading - weights @ leading).square().mean(dim=1) / (1 - 1 / len(weights))
+    return float((energy - weights @ votes.variances) / votes.variances.median())
 
 
 def _edge_strength(grey: torch.Tensor, coefficients: int) -> torch.Tensor:

@@ -23,6 +23,9 @@ SHARES = {
     "class moments": 0.21,
 }
 
+Observed = tuple[torch.Tensor, torch.Tensor]
+"""A noisy estimate for each class, and the variance of its noise."""
+
 
 @dataclass
 class Outline:
@@ -37,29 +40,69 @@ class Outline:
     """The standard deviation of a coefficient in each high band."""
 
 
-def find_outline(polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int) -> Outline:
-    view, classes = f"basis {basis.size}", len(sizes)
+class Survey:
+    """Asks for the outline. `refine` asks again, and weighs the new answers with the old."""
+
+    def __init__(self, polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int) -> None:
+        self._polls, self._sizes, self._view, self._leading = polls, sizes, f"basis {basis.size}", leading
+        self._centre, self._distance = _centre(polls, basis, sizes, start)
+        self._offsets = self._ask_for_means("means", SHARES["means"])
+        means = self._centre + shrinkage.shrink(*self._offsets, basis.low_bands)
+        spreads, self._grain = _spectrum(polls, basis, sizes, means, self._distance)
+        typical = spreads.square().mean(dim=0)
+        self._shared, self._axes = _shared_axes(polls, self._view, sizes, means, typical)
+        self._variances = self._shared * (spreads**2 @ self._axes**2) / (typical @ self._axes**2)
+        self._factors = estimates.whitening(self._shared[:leading])
+        self._moments = self._ask_for_moments("class moments", SHARES["class moments"])
+
+    def refine(self, share: float) -> None:
+        self._offsets = _combined(self._offsets, self._ask_for_means("means again", 0.2 * share))
+        self._moments = _combined(self._moments, self._ask_for_moments("class moments again", 0.8 * share))
+
+    def outline(self) -> Outline:
+        observed, noise = self._moments
+        shared_noise = 1 / (1 / noise).sum()
+        prior = (self._shared[: self._leading] * self._factors**2).diag()
+        pooled = (observed / noise[:, None, None]).sum(dim=0) * shared_noise
+        shared = prior + shrinkage.shrink_matrices((pooled - prior)[None], shared_noise[None])[0]
+        whitened = shared + shrinkage.shrink_matrices(observed - shared, noise)
+        whitened = shrinkage.positive_part(whitened - 0.1 * prior) + 0.1 * prior
+        covariances = whitened / self._factors / self._factors[:, None]
+        return Outline(self._axes, self._means(), covariances, self._variances, self._grain)
+
+    def _means(self) -> torch.Tensor:
+        offsets, noise = self._offsets
+        blocks = shrinkage.blocks(len(self._axes))
+        return self._centre @ self._axes + shrinkage.shrink(offsets @ self._axes, noise, blocks)
+
+    def _ask_for_means(self, name: str, share: float) -> Observed:
+        classes = len(self._sizes)
+        query = GuidedVotes(self._view, [self._centre[None]] * classes, False, [self._distance] * classes)
+        by_class = estimates.mean_offsets(self._polls, name, share, query, self._sizes)
+        return torch.cat([found.offsets for found in by_class]), torch.cat([found.variances for found in by_class])
+
+    def _ask_for_moments(self, name: str, share: float) -> Observed:
+        projections = [self._axes[:, : self._leading] * self._factors] * len(self._sizes)
+        query = SecondMoments(self._view, list((self._means() @ self._axes.T)[:, None]), False, projections)
+        by_class = estimates.covariances(self._polls, name, share, query, list(self._sizes[:, None]))
+        return torch.cat([found.matrices for found in by_class]), torch.cat([found.variances for found in by_class])
+
+
+def _combined(first: Observed, second: Observed) -> Observed:
+    weights = first[1] / (first[1] + second[1])
+    return first[0].lerp(second[0], weights.view(-1, *[1] * (first[0].ndim - 1))), weights * second[1]
+
+
+def _centre(polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """The mean of all images, and their typical distance from it."""
     centre, distance = start, 0.4 * math.sqrt(math.prod(basis.shape))
     for name in ("centre 1", "centre 2"):
-        query = GuidedVotes(view, [centre[None]] * classes, True, [distance] * classes)
+        query = GuidedVotes(f"basis {basis.size}", [centre[None]] * len(sizes), True, [distance] * len(sizes))
         (found,) = estimates.mean_offsets(polls, name, SHARES[name], query, sizes.sum()[None])
         step = shrinkage.shrink(found.offsets, found.variances, basis.low_bands)[0]
-        centre, distance = (
-            centre + step,
-            math.sqrt(max(found.distance**2 - float(step.square().sum()), (0.2 * found.distance) ** 2)),
-        )
-
-    query = GuidedVotes(view, [centre[None]] * classes, False, [distance] * classes)
-    by_class = estimates.mean_offsets(polls, "means", SHARES["means"], query, sizes)
-    offsets, noise = (torch.cat([getattr(found, field) for found in by_class]) for field in ("offsets", "variances"))
-    means = centre + shrinkage.shrink(offsets, noise, basis.low_bands)
-
-    spreads, grain = _spectrum(polls, basis, sizes, means, distance)
-    typical = spreads.square().mean(dim=0)
-    variances, axes = _shared_axes(polls, view, sizes, means, typical)
-    means = centre @ axes + shrinkage.shrink(offsets @ axes, noise, shrinkage.blocks(basis.size))
-    covariances = _class_covariances(polls, view, sizes, means @ axes.T, axes[:, :leading], variances[:leading])
-    return Outline(axes, means, covariances, variances * (spreads**2 @ axes**2) / (typical @ axes**2), grain)
+        centre = centre + step
+        distance = math.sqrt(max(found.distance**2 - float(step.square().sum()), (0.2 * found.distance) ** 2))
+    return centre, distance
 
 
 def _spectrum(
@@ -94,18 +137,3 @@ def _shared_axes(
         prior + shrinkage.shrink_spectrum(found.matrices[0] - prior, math.sqrt(found.variances[0]))
     )
     return shrinkage.principal_axes((whitened + 0.05 * prior) / factors / factors[:, None])
-
-
-def _class_covariances(
-    polls: Polls, view: str, sizes: torch.Tensor, means: torch.Tensor, axes: torch.Tensor, variances: torch.Tensor
-) -> torch.Tensor:
-    factors = estimates.whitening(variances)
-    query = SecondMoments(view, list(means[:, None]), False, [axes * factors] * len(sizes))
-    by_class = estimates.covariances(polls, "class moments", SHARES["class moments"], query, list(sizes[:, None]))
-    observed, noise = (torch.cat([getattr(found, field) for found in by_class]) for field in ("matrices", "variances"))
-    shared_noise = 1 / (1 / noise).sum()
-    prior = (variances * factors**2).diag()
-    pooled = (observed / noise[:, None, None]).sum(dim=0) * shared_noise
-    shared = prior + shrinkage.shrink_matrices((pooled - prior)[None], shared_noise[None])[0]
-    whitened = shared + shrinkage.shrink_matrices(observed - shared, noise)
-    return (shrinkage.positive_part(whitened - 0.1 * prior) + 0.1 * prior) / factors / factors[:, None]

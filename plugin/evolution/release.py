@@ -62,7 +62,7 @@ class Release(ImageSet):
         return {_LEDGER: self._ledger.encode(), _CARD: statement.data_card(self._facts, self).encode()}
 
     def _files(self) -> dict[str, bytes]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for prefix, images in {"": self, **{f"round{number}_": r for number, r in enumerate(self.rounds)}}.items():
             arrays |= {f"{prefix}images": np.asarray(images._pixels), f"{prefix}labels": images.labels}
         files = {_IMAGES: save(arrays), **self._papers()}

@@ -101,8 +101,10 @@ class Agent:
     @torch.no_grad()
     def send(self) -> None:
         # x goes first: the next forward pass waits for it, while y has until that pass is over.
-        for bucket in (*self.buckets, *self._buffers):
+        for bucket in self.buckets:
             bucket.send_x(self.links)
+        for mixed in self._buffers:
+            mixed.send_x(self.links)
         groups = self._groups()
         for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
             buffers = [
@@ -132,10 +134,11 @@ class Agent:
             bucket.settle()
 
     def state(self) -> dict[str, Any]:
+        """The tensors are lent, and change with the next step."""
         self.settle()
         return {
             "step": self.step,
-            **{part: {name: view.clone() for name, view in self._views(part)} for part in _STATE},
+            **{part: dict(self._views(part)) for part in _STATE},
         }
 
     def load_state(self, state: dict[str, Any]) -> None:

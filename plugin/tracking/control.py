@@ -67,4 +67,4 @@ class Control:
                     )
             self._stop_at = min(self._stop_at, stop_at)
             flags = np.unpackbits(message[_HEADER_BYTES:].numpy(), count=len(self._names))
-            self._in_use.update(self._names[index] for index in np.flatnonzero(flags))
+            self._in_use.update(self._names[index] for index in np.flatnonzero(flags).tolist())

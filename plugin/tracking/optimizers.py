@@ -71,7 +71,9 @@ def adjusted(optimizer: optim.Optimizer, step_size: float, correction: float) ->
 
     `correction` restores the gradient step alone, so a decoupled decay is shielded from it.
     """
-    saved = [{key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optimizer.param_groups]
+    saved: list[dict[str, Any]] = [
+        {key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optimizer.param_groups
+    ]
     for group in optimizer.param_groups:
         if step_size * correction != 1:
             group["lr"] = group["lr"] * step_size * correction

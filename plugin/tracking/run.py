@@ -30,7 +30,9 @@ class Run:
         self.stop_requested = False
         self._first_step, self._position, self._waiting = first_step, position, waiting
         names = [name for name, _ in site.module.named_parameters()]
-        self._control = control_transport and Control(control_transport, site.topology, names, site.in_use, first_step)
+        self._control: Control | None = None
+        if control_transport is not None:
+            self._control = Control(control_transport, site.topology, names, site.in_use, first_step)
         self._watches: list[DivergenceWatch] = []
         self._hooks = ExitStack()
         self._adjustments = ExitStack()

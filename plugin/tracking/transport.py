@@ -137,6 +137,7 @@ class Channel:
             )
             waits += self._transport.post(self._tag, empty, {})
         self._expected.clear()
+        self._spare.clear()
         return waits
 
     def _inboxes(self, step: int) -> Messages:

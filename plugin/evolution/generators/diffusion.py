@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -52,7 +52,7 @@ class Diffusion(Generator):
         super().prepare(classes, image_shape, device)
         self._device = torch.device(self._chosen_device or device)
         pipeline = _load(self.model) if isinstance(self.model, str) else self.model
-        self._network: Any = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+        self._network: Any = getattr(pipeline, "unet" if hasattr(pipeline, "unet") else "transformer", None)
         self._vae: Any = getattr(pipeline, "vae", None)
         known = ("UNet2DModel", "UNet2DConditionModel", "DiTTransformer2DModel")
         if type(self._network).__name__ not in known or any(
@@ -65,7 +65,7 @@ class Diffusion(Generator):
             if part is not None:
                 part.to(self._device).eval()
         self._scheduler = DDIMScheduler.from_config(pipeline.scheduler.config)
-        config = self._network.config
+        config = cast(Any, self._network).config
         sides = [config.sample_size] * 2 if isinstance(config.sample_size, int) else list(config.sample_size)
         self._noise_shape = (config.in_channels, *sides)
         self._model_shape = self._noise_shape

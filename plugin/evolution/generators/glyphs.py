@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators.base import Generator
-from lightning_wgt.evolution.generators.warp import Warp, sampling_grid
+from lightning_wgt.evolution.generators.warp import Warp, sampling_grid, smooth_fields
 
 _BUNDLED = (
     "DejaVuSans*.ttf",
@@ -25,7 +25,8 @@ _CANVAS, _GLYPH = 96, 64
 _KNOTS = 5
 # A sample is: label, font, whether the ink is dark, and then traits that start as unit normal.
 _LABEL, _FONT, _DARK, _TRAITS = 0, 1, 2, 3
-_TRAIT_SIZES = (6, 2 * _KNOTS * _KNOTS, 1, 1, 3, 3)
+_TRAIT_SIZES = (6, 2 * _KNOTS * _KNOTS, _KNOTS * _KNOTS, 1, 1, 3, 3)
+_PEN_RADIUS = 3.5
 
 
 class Glyphs(Generator):
@@ -69,10 +70,12 @@ class Glyphs(Generator):
         if samples.ndim == 4:
             return samples
         channels, *sides = self.image_shape
-        affine, bend, width, softness, ink, paper = samples[:, _TRAITS:].split(_TRAIT_SIZES, dim=1)
-        grid = sampling_grid(affine.reshape(-1, 2, 3), bend.reshape(-1, 2, _KNOTS, _KNOTS), sides)
+        affine, bend, pressure, width, softness, ink, paper = samples[:, _TRAITS:].split(_TRAIT_SIZES, dim=1)
+        grid = sampling_grid(affine.reshape(-1, 2, 3), 1.3 * bend.reshape(-1, 2, _KNOTS, _KNOTS), sides)
         maps = torch.stack([self._shapes[label][font] for label, font in samples[:, [_LABEL, _FONT]].long().tolist()])
         depth = torch.nn.functional.grid_sample(maps[:, None], grid, padding_mode="border", align_corners=False)
+        # Where the pressure is very low, a stroke is left out.
+        depth = depth + 4 * (smooth_fields(pressure.reshape(-1, 1, _KNOTS, _KNOTS), sides) + 1).clamp(max=0)
         edge = _CANVAS / min(sides) / 4 * (0.25 * softness).exp()
         cover = ((depth + (1.2 * width + 0.5).clamp(-1, 5)[..., None, None]) / edge[..., None, None]).sigmoid()
         light, dark = (
@@ -89,8 +92,25 @@ def _bundled_fonts() -> list[Path]:
     return sorted(font for pattern in _BUNDLED for font in folder.glob(pattern) if "Display" not in font.name)
 
 
+def _skeleton(shape: np.ndarray) -> np.ndarray:
+    """Thinning: peel pixels off each side in turn, unless that would cut or shorten a line."""
+    from scipy.ndimage import binary_hit_or_miss
+
+    edge, corner = np.array([[0, 0, 0], [2, 1, 2], [1, 1, 1]]), np.array([[2, 0, 0], [1, 1, 0], [2, 1, 2]])
+    patterns = [np.rot90(pattern, turns) for turns in range(4) for pattern in (edge, corner)]
+    before = ~shape
+    while not np.array_equal(shape, before):
+        before = shape
+        for pattern in patterns:
+            shape = shape & ~binary_hit_or_miss(shape, pattern == 1, pattern == 0)
+    return shape
+
+
 def _distance_maps(text: str, fonts: list[Path]) -> torch.Tensor:
-    """For each font that has the text's characters, how far each pixel lies inside the strokes."""
+    """For each font that has the text's characters, how far each pixel lies inside the strokes.
+
+    Each font gives its own shape, and the path of its main strokes as an even pen would draw it.
+    """
     from matplotlib.ft2font import FT2Font
     from scipy.ndimage import distance_transform_edt
 
@@ -113,6 +133,7 @@ def _distance_maps(text: str, fonts: list[Path]) -> torch.Tensor:
         canvas.paste(drawn, ((_CANVAS - drawn.width) // 2, (_CANVAS - drawn.height) // 2))
         inside = np.asarray(canvas) > 100
         maps.append(np.where(inside, distance_transform_edt(inside) - 0.5, 0.5 - distance_transform_edt(~inside)))
+        maps.append(_PEN_RADIUS - distance_transform_edt(~_skeleton(maps[-1] > 0.15 * maps[-1].max())))
     if not maps:
         raise UsageError(f"No font can draw {text!r}. Pass Glyphs(fonts=[...]) or Glyphs(texts=[...]).")
     return torch.tensor(np.stack(maps), dtype=torch.float32)
