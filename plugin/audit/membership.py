@@ -1,7 +1,7 @@
 """Membership inference: can an attacker who holds an image tell whether the model was trained on it?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,21 +24,6 @@ def confidence(network: Callable[[torch.Tensor], torch.Tensor], images: torch.Te
     logits = torch.cat([network(batch).double().cpu() for batch in images.split(256)])
     true = logits.gather(1, labels[:, None])[:, 0]
     return (true - logits.scatter(1, labels[:, None], -math.inf).logsumexp(dim=1)).nan_to_num().numpy()
-
-
-def likelihood_ratio(target: Scores, references: Sequence[Scores], included: Sequence[NDArray[np.bool_]]) -> Scores:
-    """Compare each image's confidence with what reference models gave it when trained with and without it.
-
-    This is the online attack of Carlini et al. with one variance for all images, which suits few references.
-    """
-    scores, inside = np.stack(references), np.stack(included)
-    ratio = np.zeros_like(target)
-    for mask, sign in ((inside, 1), (~inside, -1)):
-        counts = mask.sum(axis=0)
-        means = (scores * mask).sum(axis=0) / counts
-        variance = (((scores - means) * mask) ** 2).sum() / max((counts - 1).sum(), 1)
-        ratio += sign * stats.norm.logpdf(target, means, math.sqrt(max(variance, 1e-6)))
-    return ratio
 
 
 def summarize(members: Scores, outsiders: Scores) -> dict[str, Any]:

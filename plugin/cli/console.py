@@ -1,5 +1,6 @@
 """What the commands print: notices as plain lines, and nothing that a user cannot act on."""
 
+import io
 import logging
 import os
 import sys
@@ -20,6 +21,8 @@ _NOT_ACTIONABLE = (
 
 
 def tidy() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every console can show ε.
+        sys.stdout.reconfigure(errors="replace")
     shown: set[str] = set()
     show_warning = warnings.showwarning
 

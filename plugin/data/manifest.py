@@ -55,7 +55,7 @@ def catalog_of_manifest(path: Path) -> Catalog:
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
     """The lines below the header, which is the first line that names a path and a label column."""
-    text = decode_text(path.read_bytes())
+    text = decode_text(path.read_bytes()).replace("\0", "")  # Fixed-width exports pad with it.
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
         try:

@@ -17,6 +17,7 @@ def manifest(tmp_path):
         PLAIN.encode(),
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("cp1252"),
+        PLAIN.replace("er\n", "er\0\n", 1).encode(),
         PLAIN.replace(",", "\t").encode("utf-16"),
         ("sep=;\n" + PLAIN.replace(",", ";")).encode(),
         ("Scans, March\n\n" + PLAIN.replace("\n", "\r\n,\r\n")).encode(),
