@@ -8,6 +8,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from lightning_wgt import _peers
 from lightning_wgt.dpsgd import trainer_checks
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.fit import PrivateFit
@@ -56,8 +57,6 @@ class DPSGD(L.Callback):
         return self._account.spent
 
     def state_dict(self) -> dict[str, Any]:
-        if self._fit is not None:
-            self._fit.check_buffers()
         return self._account.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -67,11 +66,17 @@ class DPSGD(L.Callback):
         strategy = trainer.strategy
         self._session = ExitStack()
         if stage != "fit":
-            self._keep_metrics_local(trainer, pl_module)
+            self._keep_metrics_local(trainer)
             return
         if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(strategy).__name__:
             raise UsageError(f"DPSGD cannot run under {type(strategy).__name__}. Use one device, 'ddp' or 'wgt'.")
         trainer_checks.check_module(trainer, pl_module)
+        if trainer.world_size == 1 and _peers.world_size() > 1:
+            notify(
+                f"This script runs in {_peers.world_size()} processes, so each trains a model of its own with DPSGD. "
+                "Publish only one of them, or their ε add up."
+            )
+            self._session.enter_context(_peers.alone())
         self._account.begin(Path(trainer.default_root_dir) / "privacy_ledgers")
         seed = self._insecure_seed
         if seed is not None:
@@ -83,7 +88,7 @@ class DPSGD(L.Callback):
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.prepare()
         self._site_local = not self._running.shares_data
-        trainer_checks.check_steering(trainer, reaches_peers=self._keep_metrics_local(trainer, pl_module))
+        trainer_checks.check_steering(trainer, reaches_peers=self._keep_metrics_local(trainer))
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.start()
@@ -105,6 +110,7 @@ class DPSGD(L.Callback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.check_buffers()
+        self._account.mark_finished()
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self._session is not None:
@@ -121,9 +127,9 @@ class DPSGD(L.Callback):
         assert self._fit is not None
         return self._fit
 
-    def _keep_metrics_local(self, trainer: L.Trainer, pl_module: L.LightningModule) -> bool:
+    def _keep_metrics_local(self, trainer: L.Trainer) -> bool:
         site_local = self._site_local or not trainer._accelerator_connector.use_distributed_sampler
         if self._session is None or trainer.world_size == 1 or self._share_metrics or not site_local:
             return False
-        self._session.enter_context(trainer_checks.metrics_kept_local(trainer, pl_module))
+        self._session.enter_context(trainer_checks.metrics_kept_local(trainer))
         return True

@@ -1,6 +1,5 @@
 """The leakage audit from Lightning's hooks."""
 
-import copy
 from typing import Any
 
 import lightning as L
@@ -10,15 +9,18 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
+from lightning_wgt._copying import copy_of
 from lightning_wgt._randomness import seeded
-from lightning_wgt.audit import membership
+from lightning_wgt.audit.copying import audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.callbacks import _audit_data
 from lightning_wgt.callbacks._logging import log_picture, log_scalars
+from lightning_wgt.callbacks._membership import MembershipAudit, untrained_copy
 from lightning_wgt.callbacks._step_recorder import StepRecorder, split_batch
 from lightning_wgt.callbacks.dpsgd import DPSGD
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.pictures import contact_sheet
+from lightning_wgt.data.reading import read_images
 from lightning_wgt.errors import UsageError, notify, require_count
 from lightning_wgt.privacy.events import require_positive
 
@@ -26,42 +28,54 @@ from lightning_wgt.privacy.events import require_positive
 class Leakage(L.Callback):
     """Attack the run, and log what the attacks recover under `leakage/`.
 
-    Gradient inversion works on the messages of one step. Membership inference works on the final model. Both run
-    when training ends, on each rank against its own images, and leave training as it would have been. A failed
-    attack is no guarantee, and the results and pictures are private.
+    Gradient inversion works on the messages of one step. Membership inference works on the final model. A release
+    is searched for copies. All run when training ends, on each rank against its own images, and leave training as
+    it would have been. A failed attack is no guarantee, and `results` and `pictures` are private.
 
     The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
-        seconds: The time budget for all inversion attacks together.
+        seconds: The time budget for inversion and for training reference models, half each.
         max_images: The most images that an attack reconstructs. Larger batches are attacked with this many.
-        membership_images: The most members, and the most outsiders, to test. 0 leaves the attack out.
+        membership_images: The most members, and the most outsiders, to test. 0 leaves out the membership attacks
+            and the search for copies.
+        reference_models: An even number, for the likelihood-ratio attack. 0 leaves it out.
         held_out: Real images that training never sees, if the data module does not supply them.
     """
 
     def __init__(
         self,
         step: int = 30,
-        seconds: float = 30.0,
+        seconds: float = 60.0,
         *,
         max_images: int = 64,
         membership_images: int = 5000,
+        reference_models: int = 4,
         held_out: Dataset[Any] | None = None,
     ) -> None:
         require_count("step", step, minimum=0)
         require_positive("seconds", seconds)
         require_count("max_images", max_images)
         require_count("membership_images", membership_images, minimum=0)
-        self.results: dict[str, Any] = {"membership": None, "inversion": None}
+        require_count("reference_models", reference_models, minimum=0)
+        if reference_models % 2:
+            raise UsageError(
+                f"reference_models must be even, as each image is in half of them, not {reference_models}."
+            )
+        self.results: dict[str, Any] = {"membership": None, "inversion": None, "release": None}
         self.pictures: dict[str, Image.Image] = {}
         self._step, self._seconds, self._max_images = step, seconds, max_images
         self._membership_images, self._held_out = membership_images, held_out
+        self._reference_models = reference_models if membership_images else 0
+        self._untrained: nn.Module | None = None
         self._recorder: StepRecorder | None = None
         self._checked = False
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._checked = False
+        if self._reference_models:
+            self._untrained = untrained_copy(pl_module, resumed=trainer.global_step > 0)
         if trainer.global_step:
             notify("Leakage leaves out gradient inversion in a resumed run, as it has not heard the earlier messages.")
         elif len(trainer.optimizers) != 1:
@@ -87,24 +101,29 @@ class Leakage(L.Callback):
         recorder, self._recorder = self._recorder, None
         members = _audit_data.real_images(trainer, "train")
         outsiders = _audit_data.real_images(trainer, "test") if self._held_out is None else self._held_out
-        network = _twin(pl_module)
-        if self._membership_images:
-            self.results["membership"] = self._infer_membership(network, members, outsiders)
+        network, release = _twin(pl_module), _audit_data.synthetic_images(trainer)
+        self.results, self.pictures = dict.fromkeys(self.results), {}
+        if self._membership_images and (members is None or outsiders is None):
+            notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
+        elif self._membership_images:
+            self._infer_membership(trainer, MembershipAudit(network, members, outsiders, self._membership_images))
+            if release is not None:
+                self.results["release"], rows = audit_release(release, *map(read_images, (members, outsiders)))
+                self.pictures["closest_pairs"] = contact_sheet(rows)
         if recorder is not None:
             recorder.close()
             self._invert(trainer, network, recorder, members, outsiders)
+        self._untrained = None
         log_scalars(trainer, "leakage", self.results)
+        for name, picture in self.pictures.items():
+            log_picture(trainer, name, picture, private=True)
 
-    def _infer_membership(self, network: nn.Module, members: Any, outsiders: Any) -> dict[str, Any] | None:
-        if members is None or outsiders is None:
-            notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
-            return None
-        like = next(network.parameters())
-        samples = (_audit_data.sample(dataset, self._membership_images) for dataset in (members, outsiders))
-        inside, outside = membership.with_equal_label_shares(*samples)
-        return membership.summarize(
-            *(membership.confidence(lambda x: network(x.to(like)), *pair) for pair in (inside, outside))
-        )
+    def _infer_membership(self, trainer: L.Trainer, audit: MembershipAudit) -> None:
+        ratio = None
+        if self._untrained is not None:
+            epochs = trainer.current_epoch
+            ratio = audit.by_likelihood_ratio(self._untrained, self._reference_models, epochs, self._seconds / 2)
+        self.results["membership"] = audit.by_loss() | {"likelihood_ratio": ratio}
 
     def _invert(
         self, trainer: L.Trainer, network: nn.Module, recorder: StepRecorder, members: Any, outsiders: Any
@@ -123,16 +142,13 @@ class Leakage(L.Callback):
         if not any(isinstance(callback, DPSGD) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             for twin, layer in zip(network.modules(), trainer.lightning_module.modules(), strict=True):
                 twin.training = layer.training and isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        self.results["inversion"], rows = audit_step(
-            recorder.recorded, network, controls, self._seconds, self._max_images
-        )
-        self.pictures = {attack: contact_sheet(pairs) for attack, pairs in rows.items()}
-        for attack, picture in self.pictures.items():
-            log_picture(trainer, f"originals_above_{attack}", picture, private=True)
+        seconds = self._seconds / (2 if self._reference_models else 1)
+        self.results["inversion"], rows = audit_step(recorder.recorded, network, controls, seconds, self._max_images)
+        self.pictures |= {attack: contact_sheet(pairs) for attack, pairs in rows.items()}
 
 
 def _twin(pl_module: L.LightningModule) -> L.LightningModule:
-    return copy.deepcopy(pl_module).eval()
+    return copy_of(pl_module).eval()
 
 
 def _require_logits(network: nn.Module, images: torch.Tensor) -> None:

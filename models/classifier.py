@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
@@ -90,6 +91,9 @@ class Classifier(L.LightningModule):
                 "or use ImageDataModule or PEDataModule."
             )
         self._build(num_classes, image_shape)
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging):  # It has copied this module while it was still empty.
+                callback.setup(self.trainer, self, stage)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self.network is None:

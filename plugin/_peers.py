@@ -13,9 +13,22 @@ import torch.distributed as dist
 
 from lightning_wgt.errors import UsageError
 
+_alone = False
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if not _alone and dist.is_available() and dist.is_initialized() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For a Trainer on one device. The process group of an earlier Trainer lives on, and is not its own."""
+    global _alone
+    earlier, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = earlier
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

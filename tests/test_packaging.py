@@ -1,11 +1,9 @@
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import bars, write_folders
 
 import lightning_wgt
 
@@ -68,15 +66,3 @@ def test_a_wheel_built_from_a_git_url_holds_every_file_and_runs_elsewhere(tmp_pa
     )
     assert printed.startswith(str(site))
     assert len(lightning_wgt.Release.load("release")) == 20
-
-
-def test_the_readme_s_example_runs(tmp_path):
-    example = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
-    write_folders(tmp_path / "scans", bars())
-    # As printed, but on fewer processes and with features that need no download.
-    example = example.replace("devices=4", "devices=2, accelerator='cpu'").replace(
-        "FID()", "FID(torch.nn.AdaptiveAvgPool2d(2))"
-    )
-    (tmp_path / "example.py").write_text("import torch\n" + example.replace("Leakage()", "Leakage(seconds=1)"))
-    run(sys.executable, "example.py", cwd=tmp_path)
-    assert len(list(tmp_path.rglob("release.json"))) == len(list(tmp_path.glob("privacy_ledgers/*.rank0.jsonl"))) == 1

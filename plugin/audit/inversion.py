@@ -12,6 +12,7 @@ from torch import nn
 from lightning_wgt.audit.transcript import Named, Transcript
 
 _ITERATIONS = 400
+_DLG_STARTS, _DLG_ROUNDS = 8, 300
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Reconstruction:
     """The cosine between the gradient of these images and the transcript's."""
 
 
-class _OutOfTimeError(Exception):
-    pass
+class _SearchEndedError(Exception):
+    """The time is up, or the loss is no longer finite."""
 
 
 class _Search:
@@ -69,11 +70,15 @@ class _Search:
             variables, torch.autograd.grad(loss, variables, materialize_grads=True), strict=True
         ):
             variable.grad = slope.nan_to_num().contiguous()
-        if self._best is None or float(loss.detach()) < self._best[0]:
-            self._best = (float(loss.detach()), images.detach().clone(), labels.detach().clone())
+        if self._best is None or float(loss.detach()) < self.lowest_loss:
+            self._best = (float(loss.detach().nan_to_num(math.inf)), images.detach().clone(), labels.detach().clone())
         if time.monotonic() > self._deadline or not loss.isfinite():
-            raise _OutOfTimeError
+            raise _SearchEndedError
         return loss
+
+    @property
+    def lowest_loss(self) -> float:
+        return math.inf if self._best is None else self._best[0]
 
     def share_of_time_left(self) -> float:
         return (self._deadline - time.monotonic()) / self.task.seconds
@@ -102,20 +107,33 @@ def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor]
     optimizer.step(closure)
 
 
-def dlg(task: Task, transcript: Transcript) -> Reconstruction:
-    """Deep Leakage from Gradients (Zhu, Liu and Han): L-BFGS on the squared distance, from noise and soft labels."""
+def dlg(task: Task, transcript: Transcript, line_search: str | None = None) -> Reconstruction:
+    """Deep Leakage from Gradients as published (Zhu, Liu and Han): L-BFGS with unit steps on the squared distance,
+    from noise and soft labels. It often goes astray, so it starts anew until it matches."""
     search = _Search(task, transcript)
-    images = torch.randn(task.images, *task.image_shape).to(search.like).requires_grad_()
-    with torch.no_grad():
-        logits = torch.randn_like(task.network(images)).requires_grad_()
 
-    def closure() -> torch.Tensor:
-        labels = logits.softmax(dim=1)
-        loss = (search.gradient(images, labels) - search.target).square().sum()
-        return search.descend(loss, [images, logits], images, labels)
+    def attempt() -> None:
+        images = torch.randn(task.images, *task.image_shape).to(search.like).requires_grad_()
+        with torch.no_grad():
+            logits = torch.randn_like(task.network(images)).requires_grad_()
 
-    with contextlib.suppress(_OutOfTimeError):
-        _by_lbfgs([images, logits], closure, 2 * _ITERATIONS)
+        def closure() -> torch.Tensor:
+            labels = logits.softmax(dim=1)
+            loss = (search.gradient(images, labels) - search.target).square().sum()
+            return search.descend(loss, [images, logits], images, labels)
+
+        optimizer, earlier = torch.optim.LBFGS([images, logits], line_search_fn=line_search), math.inf
+        for _ in range(_DLG_ROUNDS):
+            loss = float(optimizer.step(closure).detach())
+            if loss == earlier:
+                return
+            earlier = loss
+
+    for _ in range(_DLG_STARTS):
+        with contextlib.suppress(_SearchEndedError):
+            attempt()
+        if search.share_of_time_left() <= 0 or search.lowest_loss < 1e-7 * search.target.square().sum():
+            break
     return search.result()
 
 
@@ -149,7 +167,7 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
         # As a factor, the prior leads while the match is poor and vanishes when it is exact.
         return search.descend((error + 1e-12).log() + prior * roughness, [images], images, labels)
 
-    with contextlib.suppress(_OutOfTimeError):
+    with contextlib.suppress(_SearchEndedError):
         adam = torch.optim.Adam([images], betas=(0.9, 0.99))
         for iteration in range(_ITERATIONS):
             done = max(iteration / _ITERATIONS, (1 - search.share_of_time_left()) / 0.7)

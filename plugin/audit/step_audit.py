@@ -54,7 +54,9 @@ def audit_step(
         with seeded(0), torch.enable_grad():
             found = ATTACKS[name](task, transcript)
         scores, rows = _score(found, recorded, controls, low, high)
-        results.setdefault(transcript.adversary, _about(transcript, recorded, task))[name] = scores
+        if transcript.adversary not in results:
+            results[transcript.adversary] = _about(transcript, recorded, task)
+        results[transcript.adversary][name] = scores
         pictures.setdefault(name, rows)
     first, *others = results.values()
     return first | {"other_adversaries": others}, pictures
@@ -73,7 +75,28 @@ def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[s
         "batch_size": transcript.batch_size,
         "reconstructed": task.images,
         "parameter_error": error,
+        "gradient_cosine": _gradient_cosine(transcript, recorded, task.network),
     }
+
+
+def _gradient_cosine(transcript: Transcript, recorded: RecordedStep, network: nn.Module) -> float:
+    """Between the batch's true gradient and the adversary's estimate, or the nearest vector of its span."""
+    like, names = next(network.parameters()), list(transcript.gradient)
+    true = {name: values.to(like.device).clone().requires_grad_() for name, values in recorded.parameters.items()}
+    with seeded(0), torch.enable_grad():
+        for images, labels in zip(recorded.images.split(256), recorded.labels.split(256), strict=True):
+            logits = torch.func.functional_call(network, true, images.to(like))
+            nn.functional.cross_entropy(logits, labels.to(like.device), reduction="sum").backward()
+    slopes = {name: torch.zeros_like(values) if values.grad is None else values.grad for name, values in true.items()}
+
+    def joined(named: Named) -> torch.Tensor:
+        return torch.cat([named[name].flatten().double().cpu() for name in names])
+
+    gradient, estimate = joined(slopes).nan_to_num(), joined(transcript.gradient)
+    if transcript.span:
+        span = torch.stack([joined(term) for term in transcript.span], dim=1)
+        estimate = span @ torch.linalg.lstsq(span, gradient[:, None], driver="gelsd").solution[:, 0]
+    return float(torch.cosine_similarity(gradient, estimate, dim=0, eps=1e-300).nan_to_num())
 
 
 def _score(
@@ -98,7 +121,7 @@ def _score(
         torch.full_like(originals, 0.5) if controls.held_out is None else unit(controls.held_out[0]).mean(dim=0)
     )
     scores["guess_psnr"] = float(scoring.psnr(mean_image.expand_as(originals), originals).mean())
-    scores |= {"label_accuracy": scoring.label_accuracy(found.labels, recorded.labels), "gradient_cosine": found.match}
+    scores |= {"label_accuracy": scoring.label_accuracy(found.labels, recorded.labels), "match": found.match}
     worst = scoring.psnr(guesses, originals).argsort(descending=True)[:_PICTURED]
     return scores, torch.stack([originals[worst], guesses[worst]])
 

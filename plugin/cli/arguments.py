@@ -1,4 +1,4 @@
-"""The flags of `compare` and `synthesize`. A config file holds the same names, and flags override it."""
+"""The flags of every command but `fit`. A config file holds the same names, and flags override it."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_wgt.cli.arms import ARMS, DEFAULT_ARMS
+from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.data.reading import EMBEDDED_DIGITS
 from lightning_wgt.errors import UsageError
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "--accelerator", choices=("auto", "cpu", "cuda"), default="auto", help="auto: cuda if there are enough GPUs"
     )
     compare.add_argument(
-        "--arms", action=_CommaSeparated, nargs="+", default=list(DEFAULT_ARMS), help=f"any of {','.join(ARMS)}"
+        "--arms", action=_CommaSeparated, nargs="+", default=list(ARMS), help=f"any of {','.join(ARMS)} (default: all)"
     )
     compare.add_argument("--repeats", type=int, default=1, help="runs of each arm; each spends a budget of its own")
     compare.add_argument("--resume", action="store_true", help="go on in --out, keeping its releases and finished arms")
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--fid-weights", help="a local file with the weights of --fid-features")
     compare.add_argument("--fid-images", type=int, default=2000, help="the most images on each side of FID")
     compare.add_argument(
-        "--attack-seconds", type=float, default=20.0, help="the time for inverting one step's gradient"
+        "--attack-seconds", type=float, default=20.0, help="the time for each of an arm's three attacks"
     )
     _add_shared(compare)
 
@@ -100,6 +100,19 @@ def _parser() -> argparse.ArgumentParser:
     synthesize.add_argument("--device", default="cpu", help="where generators and embedders run their models")
     _add_shared(synthesize)
 
+    inspect = commands.add_parser("inspect", help="show what a source holds; spends no budget", allow_abbrev=False)
+    inspect.add_argument("--data", required=True, help="the images")
+    inspect.add_argument("--unlabelled", action="store_true", help="read the images as one class")
+    inspect.add_argument(
+        "--out", type=Path, default=Path(), help="the folder for the contact sheet (default: this one)"
+    )
+    _add_reading(inspect)
+
+    audit = commands.add_parser("audit", help="test the mechanisms' ε with canaries; needs no data", allow_abbrev=False)
+    audit.add_argument("--epsilon", type=float, default=1.0, help="the claim to test (default: 1)")
+    audit.add_argument("--delta", type=float, default=1e-5, help="the δ at which ε is stated (default: 1e-5)")
+    audit.add_argument("--confidence", type=float, default=0.99, help="of each lower bound (default: 0.99)")
+
     commands.add_parser("fit", help="train from a LightningCLI config")
     return parser
 
@@ -107,6 +120,11 @@ def _parser() -> argparse.ArgumentParser:
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder to write")
     parser.add_argument("--delta", type=float, default=1e-5, help="the δ at which ε is stated (default: 1e-5)")
+    _add_reading(parser)
+    _add_evolution(parser)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", help="a YAML file with any of these flags, or the name of a ready one")
     reading = parser.add_argument_group("reading images")
     reading.add_argument(
@@ -121,6 +139,9 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         metavar=("BLACK", "WHITE"),
         help="the stored values that mean black and white",
     )
+
+
+def _add_evolution(parser: argparse.ArgumentParser) -> None:
     evolution = parser.add_argument_group("Private Evolution")
     evolution.add_argument("--votes", default="guided", help="guided (default), or counts for the published algorithm")
     evolution.add_argument("--generator", default="warp", help="warp (default), glyphs, pool:SOURCE or diffusion:MODEL")

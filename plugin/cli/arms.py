@@ -22,6 +22,8 @@ class Recipe:
     lr: float = 3e-3
     label_smoothing: float = 0.0
     max_grad_norm: float = 0.1
+    averaged_share: float = 0.0
+    """The weights are a moving average over about this share of the steps."""
 
     def epochs_for(self, images: int, batch_size: int) -> int:
         return self.epochs or min(max(self.default_epochs, math.ceil(self.fewest_steps * batch_size / images)), 100)
@@ -48,7 +50,7 @@ class Arm:
         return self.synthetic or self.dpsgd
 
 
-_DPSGD_RECIPE = Recipe(default_epochs=12, fewest_steps=300, batch_size=None, lr=8e-3)
+_DPSGD_RECIPE = Recipe(default_epochs=12, fewest_steps=300, batch_size=None, lr=1e-2, averaged_share=0.05)
 ARMS = {
     "nonprivate": Arm(
         "DDP on real images", "ddp", False, False,
@@ -82,7 +84,6 @@ ARMS = {
         _DPSGD_RECIPE,
     ),
 }  # fmt: skip
-DEFAULT_ARMS = ("nonprivate", "wgt", "pe_wgt", "dpsgd")
 
 
 def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
@@ -98,11 +99,17 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
     names = [field.name for field in fields(Recipe)]
     try:
         # YAML reads 1e-3 as text.
-        numbers = {name: float(changes[name]) for name in ("lr", "label_smoothing", "max_grad_norm") if name in changes}
+        numbers = {
+            name: float(changes[name])
+            for name in ("lr", "label_smoothing", "max_grad_norm", "averaged_share")
+            if name in changes
+        }
         recipe = replace(recipe, **(changes | numbers))
     except (TypeError, ValueError) as error:
         raise UsageError(f"A recipe sets some of {', '.join(names)}, which {changes!r} does not.") from error
     for name in ("epochs", "default_epochs", "fewest_steps", "batch_size"):
         require_count(name, 1 if getattr(recipe, name) is None else getattr(recipe, name))
     require_positive("max_grad_norm", recipe.max_grad_norm)
+    if not 0 <= recipe.averaged_share <= 1:
+        raise UsageError(f"averaged_share must lie between 0 and 1, not {recipe.averaged_share:g}.")
     return recipe

@@ -19,9 +19,10 @@ from lightning_wgt.audit.fid import Reference
 from lightning_wgt.cli import console, report, results
 from lightning_wgt.cli.arms import ARMS, recipes_for
 from lightning_wgt.cli.launch import run_tasks
-from lightning_wgt.cli.synthesize import method_options, read_options
+from lightning_wgt.cli.options import method_options, read_options
 from lightning_wgt.cli.training import Task
-from lightning_wgt.data.images import ImageSet, has_groups
+from lightning_wgt.data.images import ImageSet, has_groups, sites_of
+from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, notify, require_count
 from lightning_wgt.evolution.cache import digest_of
@@ -53,6 +54,9 @@ def run(options: Namespace) -> None:
         _require_unused(options.out)
     splits = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
     _check_data(splits, tasks)
+    if sites_of(splits.train) is not None:
+        tasks = [replace(task, partition="site") for task in tasks]
+        split_across_sites(splits.train, max(task.ranks for task in tasks), "site")
     reference, left_out = _fid_reference(options, splits.train, tasks)
 
     with _holding(options, splits):
@@ -125,7 +129,7 @@ def _check_data(splits: Splits, tasks: list[Task]) -> None:
         raise UsageError("Only one class has training images, and a classifier needs at least two. Add another class.")
     if has_groups(splits.train) and any(ARMS[task.arm].dpsgd for task in tasks):
         raise UsageError(
-            "The data names patients, but DP-SGD's guarantee covers one image. Leave its arms out of --arms."
+            "The data names patients, but DP-SGD's guarantee covers one image. Pass --arms nonprivate,wgt,pe_wgt."
         )
     for task in {task.arm: task for task in tasks}.values():
         task.classifier(splits.train)

@@ -1,14 +1,17 @@
 """Finding and reading YAML configs."""
 
 import difflib
-from importlib.resources import files
+from collections.abc import Iterator
+from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_wgt.data.manifest import decode_text
+from lightning_wgt.data.table import read_text
 from lightning_wgt.errors import UsageError
+
+_MOST_BYTES, _MOST_VALUES = 2**20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,9 +35,19 @@ def read_config(name: str) -> dict[str, Any]:
         close = difflib.get_close_matches(name, bundled, 1) or sorted(bundled)
         raise UsageError(f"The config {name!r} is not a file. Check the path, or use a ready one: {', '.join(close)}.")
     try:
-        content = yaml.load(decode_text(file.read_bytes()).replace("\u00a0", " ").expandtabs(2), _Loader)
-    except (yaml.YAMLError, OSError) as error:
+        with as_file(file) as path:
+            content = yaml.load(read_text(path, _MOST_BYTES).replace("\u00a0", " ").expandtabs(2), _Loader)
+        _count_values(content, iter(range(_MOST_VALUES)))
+    except (yaml.YAMLError, OSError, RecursionError) as error:
         raise UsageError(f"Cannot read the config {name}: {' '.join(str(error).split())}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"The config {name} must hold lines of the form `name: value`.")
     return content
+
+
+def _count_values(content: Any, allowance: Iterator[int]) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    if next(allowance, None) is None:
+        raise yaml.YAMLError(f"it expands past the limit of {_MOST_VALUES:,} values")
+    for item in content.values() if isinstance(content, dict) else content if isinstance(content, list) else ():
+        _count_values(item, allowance)

@@ -15,6 +15,8 @@ _NOT_ACTIONABLE = (
     ".*`isinstance.treespec, LeafSpec.` is deprecated.*",
     ".*LightningCLI's args parameter is intended.*",
     ".*Metric `.*` will save all extracted features.*",
+    ".*Glyph .* missing from font.*",
+    ".*Trainer.barebones=True.` is configured.*",
     ".*No seed found.*",
     ".*GPU available but not used.*",
 )

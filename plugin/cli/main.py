@@ -1,31 +1,39 @@
 """The entry point. A user's mistake ends with one message and exit status 2."""
 
+import errno
+import importlib
 import sys
 from collections.abc import Sequence
 
 from lightning_wgt.cli import arguments, console
 from lightning_wgt.errors import PeerError, UsageError
 
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     console.tidy()
     try:
-        _run(words)
+        return _run(words) or 0
     except (UsageError, PeerError) as error:
-        print(f"lightning-wgt: error: {error}", file=sys.stderr)
+        console.say(f"lightning-wgt: error: {error}")
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        if error.errno not in _OUT_OF_ROOM:
+            raise
+        console.say(
+            f"lightning-wgt: error: {error.strerror}. Make room and run the command again (compare needs --resume). "
+            "What was spent is kept, and is not spent again."
+        )
+        return 2
     except KeyboardInterrupt:
-        print("lightning-wgt: interrupted.", file=sys.stderr)
+        console.say("lightning-wgt: interrupted.")
         return 130
-    return 0
 
 
-def _run(words: list[str]) -> None:
-    from lightning_wgt.cli import compare, fit, synthesize
-
+def _run(words: list[str]) -> int | None:
     if words[:1] == ["fit"]:
-        fit.run(words)
-        return
+        return importlib.import_module("lightning_wgt.cli.fit").run(words)
     options = arguments.parse(words)
-    {"compare": compare.run, "synthesize": synthesize.run}[options.command](options)
+    return importlib.import_module(f"lightning_wgt.cli.{options.command}").run(options)

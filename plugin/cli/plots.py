@@ -64,11 +64,12 @@ def accuracy_against_leakage(rows: list[Row]) -> bytes:
     return _png(axes)
 
 
-def membership_roc(rows: list[Row]) -> bytes:
+def membership_roc(rows: list[Row], attack: str) -> bytes:
     axes = _axes("False-positive rate", "True-positive rate")
+    axes.set_title(attack, fontsize=10)
     for row in rows:
-        for curve in row.values("leakage", "membership", "roc")[:1]:
-            axes.plot(curve["fpr"], curve["tpr"], color=_COLOURS[row.arm], label=row.label)
+        for found in row.membership_attacks().get(attack, [])[:1]:
+            axes.plot(found["roc"]["fpr"], found["roc"]["tpr"], color=_COLOURS[row.arm], label=row.label)
     lowest = min((fpr[0] for row in rows for fpr in row.values("leakage", "membership", "roc", "fpr")), default=1e-3)
     axes.plot([lowest, 1], [lowest, 1], color="#bbbbbb", linestyle=":", label="chance")
     axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1))

@@ -31,6 +31,7 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
     )
     rows = results.rows(outcome)
     firsts = list(zip(rows, [task for task in tasks if task.repeat == 0], strict=True))
+    attacks = dict.fromkeys(attack for row in rows for attack in row.membership_attacks())
     return template.render(
         outcome=outcome,
         verdict=verdict(outcome),
@@ -41,7 +42,7 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
         inferred=inferred_in_words(outcome["data"]["inferred"]),
         by_epsilon=plots.accuracy_against_epsilon(rows) if any(row.epsilon for row in rows) else None,
         by_leakage=plots.accuracy_against_leakage(rows),
-        roc=plots.membership_roc(rows),
+        rocs={attack: plots.membership_roc(rows, attack) for attack in attacks},
         real=_sheet(private),
         releases=[(row, _sheet(Release.load(task.release_folder))) for row, task in firsts if task.release_folder],
         attacked=[(row, {file.stem: file.read_bytes() for file in task.folder.glob("*.png")}) for row, task in firsts],

@@ -105,6 +105,15 @@ class Row:
     def mean(self, *path: str) -> float | None:
         return fmean(values) if (values := self.values(*path)) else None
 
+    def membership_attacks(self) -> dict[str, list[dict[str, Any]]]:
+        """The results of each attack that ran, one for each repeat."""
+        paths = {
+            "Loss": ("membership",),
+            "Likelihood ratio": ("membership", "likelihood_ratio"),
+            "Distance to the release": ("release", "membership"),
+        }
+        return {name: found for name, path in paths.items() if (found := self.values("leakage", *path))}
+
     @property
     def accuracy(self) -> float:
         return fmean(self.values("accuracy"))
@@ -146,7 +155,8 @@ def table(outcome: dict[str, Any]) -> list[list[str]]:
         "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
         f"FID{features}": lambda row: number(row.mean("fid", "value")),
         "Seconds": lambda row: number(row.mean("seconds"), 0),
-        "Membership AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
+        "Loss AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
+        "LiRA AUC": lambda row: number(row.mean("leakage", "membership", "likelihood_ratio", "auc"), 3),
         "DLG dB": decibels("dlg"),
         "Scale-free dB": decibels("scale_free"),
         "Control dB": decibels("scale_free", "held_out_psnr"),
@@ -159,7 +169,7 @@ def as_text(outcome: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
     legend = (
-        "dB: PSNR of images rebuilt from one step at batch size 1. Control: the scale-free result against "
-        "held-out images."
+        "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance.\n"
+        "dB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
     )
     return "\n".join(["", *body, "", legend, *outcome["left_out"]])

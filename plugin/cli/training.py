@@ -2,23 +2,25 @@
 
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from safetensors.torch import save
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_wgt._files import write_file
 from lightning_wgt._progress import progress
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.cli.arms import ARMS, Recipe
+from lightning_wgt.cli.model_files import save_model
 from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.pictures import as_png
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.dpsgd import unfinished
 from lightning_wgt.evolution.datamodule import PEDataModule
 from lightning_wgt.evolution.release import Release
 from lightning_wgt.models import Classifier
@@ -40,6 +42,7 @@ class Task:
     attack_seconds: float
     out: Path
     release_folder: Path | None = None
+    partition: str = "shuffled"
 
     @property
     def name(self) -> str:
@@ -62,58 +65,55 @@ class Task:
 
 
 def train(task: Task, splits: Splits) -> None:
-    """Train and attack, then attack a short run at batch size 1, which is the worst case. Rank 0 writes the results."""
-    arm = ARMS[task.arm]
+    """Train and attack. Rank 0 writes the results."""
     release = Release.load(task.release_folder) if task.release_folder else None
-    batch_size, pieces = task.recipe.batching(len(release or splits.train), task.ranks, private=arm.dpsgd)
-    clock, as_trained, exposed = (
-        _Clock(),
-        Leakage(_ATTACKED_STEP, task.attack_seconds),
-        Leakage(_ATTACKED_STEP, task.attack_seconds, membership_images=0),
-    )
+    as_trained = Leakage(_ATTACKED_STEP, 2 * task.attack_seconds)
+    model, result = fit_arm(task, splits, release, [as_trained])
+    exposed = _attack_batches_of_one(task, splits, release)
+    if not model.trainer.is_global_zero:
+        return
+    task.folder.mkdir(parents=True, exist_ok=True)
+    for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained)):
+        for attack, picture in leakage.pictures.items():
+            write_file(task.folder / f"{prefix}-{attack}.png", as_png(picture))
+    save_model(model, splits.train.image_shape, task.folder)
+    inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
+    result |= {"accuracy": accuracy(model, splits.test), "leakage": as_trained.results | inversions}
+    write_file(task.result_file, json.dumps(result, allow_nan=False).encode())
 
-    epochs = task.recipe.epochs_for(len(release or splits.train), batch_size * pieces * task.ranks)
-    dpsgd = _dpsgd(task, "ledgers")
-    trainer = _trainer(
-        task,
-        [clock, as_trained, _Bar(task.name), *dpsgd],
-        max_epochs=epochs,
-        accumulate_grad_batches=pieces,
-    )
+
+def fit_arm(
+    task: Task, splits: Splits, release: Release | None, audits: list[Leakage]
+) -> tuple[Classifier, dict[str, Any]]:
+    """The trained model, and how it was trained."""
+    images = len(release or splits.train)
+    batch_size, pieces = task.recipe.batching(images, task.ranks, private=ARMS[task.arm].dpsgd)
+    logical = batch_size * pieces * task.ranks
+    epochs = task.recipe.epochs_for(images, logical)
+    averaged = task.recipe.averaged_share * epochs * images / logical
+    averaging = [EMAWeightAveraging(decay=1 - 1 / averaged)] if averaged > 1 else []
+    clock, dpsgd = _Clock(), _dpsgd(task, "ledgers")
+    callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
+    trainer = _trainer(task, callbacks, max_epochs=epochs, accumulate_grad_batches=pieces)
     model = _fit(trainer, task, splits, release, batch_size)
+    return model, {
+        "seconds": clock.seconds,
+        "recipe": asdict(task.recipe) | {"batch_size": logical, "epochs": epochs, "steps": trainer.global_step},
+        "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
+    }
 
-    # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
-    few = hold_out(splits.train, _IMAGES_FOR_EACH_EXPOSED_SITE * task.ranks / len(splits.train), "exposure")[1]
-    exposed_splits = Splits(few, splits.val, splits.test) if arm.dpsgd else splits
-    callbacks = [exposed, *_dpsgd(task, "attack-ledgers")]
+
+def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) -> Leakage:
+    """The worst case, in a short run whose model is thrown away."""
+    if ARMS[task.arm].dpsgd:
+        # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
+        few = hold_out(splits.train, _IMAGES_FOR_EACH_EXPOSED_SITE * task.ranks / len(splits.train), "exposure")[1]
+        splits = replace(splits, train=few)
+    leakage = Leakage(_ATTACKED_STEP, task.attack_seconds, membership_images=0)
     # The later steps keep λ and the learning rate high at the attacked one, and make up for empty batches.
-    _fit(
-        _trainer(task, callbacks, max_steps=2 * _ATTACKED_STEP),
-        task,
-        exposed_splits,
-        release,
-        1,
-    )
-
-    if trainer.is_global_zero:
-        task.folder.mkdir(parents=True, exist_ok=True)
-        for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained)):
-            for attack, picture in leakage.pictures.items():
-                write_file(task.folder / f"{prefix}-{attack}.png", as_png(picture))
-        write_file(
-            task.folder / "weights.safetensors",
-            save({name: value.contiguous() for name, value in model.state_dict().items()}),
-        )
-        result = {
-            "accuracy": accuracy(model, splits.test),
-            "seconds": clock.seconds,
-            "leakage": as_trained.results
-            | {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]},
-            "recipe": asdict(task.recipe)
-            | {"batch_size": batch_size * pieces * task.ranks, "epochs": epochs, "steps": trainer.global_step},
-            "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
-        }
-        write_file(task.result_file, json.dumps(result, allow_nan=False).encode())
+    trainer = _trainer(task, [leakage, *_dpsgd(task, "attack-ledgers")], max_steps=2 * _ATTACKED_STEP)
+    _fit(trainer, replace(task, partition="shuffled"), splits, release, 1)
+    return leakage
 
 
 @torch.no_grad()
@@ -126,6 +126,9 @@ def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
 def _dpsgd(task: Task, ledgers: str) -> list[DPSGD]:
     if not ARMS[task.arm].dpsgd or task.budget is None:
         return []
+    # An attempt that died wrote no update anywhere, and its sites were processes of this machine.
+    for marker in (task.folder / ledgers).glob(f"*{unfinished.SUFFIX}"):
+        marker.unlink(missing_ok=True)
     return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=task.folder / ledgers)]
 
 
@@ -149,9 +152,8 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
     """All arms get the images that the command has read and split once."""
     data: ImageDataModule
     if release is None:
-        data = ImageDataModule(
-            splits.train, batch_size, partition="shuffled" if ARMS[task.arm].strategy == "wgt" else None
-        )
+        partition = task.partition if ARMS[task.arm].strategy == "wgt" else None
+        data = ImageDataModule(splits.train, batch_size, partition=partition)
     else:
         data = PEDataModule(splits.train, release.epsilon, release.delta, batch_size, val_fraction=0.0)
         data._release = release

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from scipy import stats
+
 from lightning_wgt.cli.results import Row, rows
 
 _CLEARLY_ABOVE_CONTROL = 5.0
@@ -17,8 +19,14 @@ def rebuilt_images(row: Row, setting: str) -> bool:
     return False
 
 
-def revealed_members(row: Row) -> bool:
-    return any(result["auc_interval"][0] > 0.5 for result in row.values("leakage", "membership"))
+def revealed_members(row: Row, tests: int) -> bool:
+    """The 95% intervals are widened for the number of `tests`, or one of them would often pass by luck."""
+    widening = stats.norm.isf(0.025 / tests) / stats.norm.isf(0.025)
+    return any(
+        found["auc"] - widening * (found["auc"] - found["auc_interval"][0]) > 0.5
+        for repeats in row.membership_attacks().values()
+        for found in repeats
+    )
 
 
 def verdict(outcome: dict[str, Any]) -> list[str]:
@@ -45,12 +53,17 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
         )
 
     tested = [row for row in everything if row.values("leakage", "membership")]
-    if revealing := [row for row in tested if revealed_members(row)]:
+    tests = sum(len(repeats) for row in tested for repeats in row.membership_attacks().values())
+    if revealing := [row for row in tested if revealed_members(row, tests)]:
         sentences.append(
-            f"The trained model told its training images from others better than chance for {_listed(revealing)}."
+            f"An attack told the training images from held-out ones better than chance for {_listed(revealing)}."
         )
     elif tested:
         sentences.append("Membership inference did no better than chance against any trained model.")
+    if copying := [row for row in everything if any(row.values("leakage", "release", "copied"))]:
+        sentences.append(f"The release of {_listed(copying)} holds near copies of private images. Do not publish it.")
+    elif any(row.values("leakage", "release") for row in everything):
+        sentences.append("No release was found to copy a private image.")
     if sum(len(row.runs) for row in private) > 1:
         sentences.append(
             "Each private run has its own budget. Publishing the outputs of all of them costs ε = "

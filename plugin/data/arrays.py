@@ -9,18 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_wgt.data import limits
 from lightning_wgt.data.catalog import SPLITS, Catalog, Records, class_name, in_natural_order
-from lightning_wgt.data.pixels import channels_first
+from lightning_wgt.data.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError
 
 _IDX_NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, TokenError)
 
 Loader = Callable[[], NDArray[Any]]
 
@@ -31,8 +33,8 @@ class ArrayRecords(Records):
     images: NDArray[Any]
     labels: list[str]
 
-    def load(self, index: int) -> NDArray[Any]:
-        return channels_first(self.images[index], prefer_last=True)
+    def load(self, index: int) -> Stored:
+        return Stored(channels_first(self.images[index], prefer_last=True))
 
     def describe(self, index: int) -> str:
         return f"image {index} of {self.origin}"
@@ -44,8 +46,12 @@ def label_names(labels: NDArray[Any], origin: str) -> list[str]:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise UsageError(f"The labels of {origin} have the shape {labels.shape}. Give one class for each image.")
+    if len(labels) > limits.CLASSES:
+        limits.check_classes(origin, len(np.unique(labels)))
     if labels.dtype.kind in "US":
-        return [class_name(name.decode() if isinstance(name, bytes) else name) for name in labels.tolist()]
+        return [
+            class_name(name.decode(errors="replace") if isinstance(name, bytes) else name) for name in labels.tolist()
+        ]
     if labels.dtype.kind not in "buif" or not (np.isfinite(labels) & (labels >= 0) & (labels == labels // 1)).all():
         raise UsageError(f"The labels of {origin} must be class names, or whole numbers from 0 up.")
     return [str(int(label)) for label in labels.tolist()]
@@ -90,8 +96,28 @@ def catalog_of_npz(path: Path, *, labelled: bool) -> Catalog:
 def _from_npz(path: Path, key: str | None) -> NDArray[Any]:
     """One array of the archive, or with no key the names of all."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return np.array(archive.files, dtype=str) if key is None else np.asarray(archive[key])
+        with zipfile.ZipFile(path) as archive:
+            if key is None:
+                return np.array(
+                    [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")], str
+                )
+            entry = archive.getinfo(f"{key}.npy")
+            with archive.open(entry) as file:
+                old = np.lib.format.read_magic(file) == (1, 0)
+                shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+                    file
+                )
+                packed = min(entry.compress_size, path.stat().st_size)
+                # An empty axis must not hide a huge one.
+                limits.check_array(
+                    f"{key} in {path}", math.prod(max(n, 1) for n in shape) * max(dtype.itemsize, 1), packed
+                )
+                file.seek(0)
+                return np.lib.format.read_array(file, allow_pickle=False)
+    except UsageError:
+        raise
+    except MemoryError as error:
+        raise UsageError(f"{key} in {path} does not fit in memory. Store the images as files, which stream.") from error
     except _DAMAGE as error:
         raise UsageError(f"Cannot read {path}: {error}. Save plain numeric arrays with numpy.savez.") from error
 
@@ -121,14 +147,22 @@ def catalog_of_idx(folder: Path) -> Catalog:
 
 def _read_idx(path: Path) -> NDArray[Any]:
     try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES:
-            raise ValueError("it has no IDX header")
-        shape = np.frombuffer(content, ">u4", content[3], offset=4).tolist()
-        return np.frombuffer(content, _IDX_TYPES[content[2]], math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
-    except (*_DAMAGE, OverflowError) as error:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            header = file.read(4)
+            if len(header) < 4 or header[:2] != b"\0\0" or header[2] not in _IDX_TYPES:
+                raise ValueError("it has no IDX header")
+            shape, dtype = (
+                np.frombuffer(file.read(4 * header[3]), ">u4", header[3]).tolist(),
+                np.dtype(_IDX_TYPES[header[2]]),
+            )
+            limits.check_array(str(path), math.prod(max(n, 1) for n in shape) * dtype.itemsize, path.stat().st_size)
+            values = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+            file.read(1)  # gzip checks its sum only at the end.
+            return values
+    except UsageError:
+        raise
+    except _DAMAGE as error:
         raise UsageError(f"The IDX file {path} is damaged: {error}. Fetch it again.") from error
 
 

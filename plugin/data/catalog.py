@@ -5,11 +5,9 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
-
-from lightning_wgt.data.pixels import decode_file
+from lightning_wgt.data.image_files import decode_file
+from lightning_wgt.data.stored import Stored
 
 UNLABELLED = "all"
 """The one class of images that are read without labels."""
@@ -31,9 +29,9 @@ class Records:
     labels: Sequence[str]
     groups: Sequence[str] = ()
     """Each image's patient, if the source names them."""
+    sites: Sequence[str] = ()
 
-    def load(self, index: int) -> NDArray[Any]:
-        """The stored values, channels first."""
+    def load(self, index: int) -> Stored:
         raise NotImplementedError
 
     def describe(self, index: int) -> str:
@@ -46,8 +44,9 @@ class FileRecords(Records):
     paths: list[Path] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
+    sites: list[str] = field(default_factory=list)
 
-    def load(self, index: int) -> NDArray[Any]:
+    def load(self, index: int) -> Stored:
         return decode_file(self.paths[index])
 
     def describe(self, index: int) -> str:
@@ -60,6 +59,8 @@ class Catalog:
 
     splits: dict[str, Callable[[], Records]]
     classes: list[str]
+    skipped: list[tuple[Path, str]] = field(default_factory=list)
+    """What was passed over, and why."""
 
 
 def opened(records: Records) -> Callable[[], Records]:

@@ -44,7 +44,7 @@ class ImageDataModule(L.LightningDataModule):
         val_fraction: The share held out for validation if the source has no such split.
         test_fraction: The share held out for testing if the source has no such split.
         partition: Deal the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
-            or `"dirichlet"`. By default Lightning shards them anew in each epoch.
+            `"dirichlet"`, or by the source's `"site"` column. By default Lightning shards them anew in each epoch.
         alpha: The Dirichlet concentration. Smaller is more uneven.
         train_transform: Applied to each training image, for augmentation.
         num_workers: As in `DataLoader`.

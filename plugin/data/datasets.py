@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset, Subset
 from lightning_wgt._progress import progress
 from lightning_wgt.data.arrays import label_names
 from lightning_wgt.data.catalog import Catalog, Records, in_natural_order, opened
-from lightning_wgt.data.pixels import channels_first, decode_picture
+from lightning_wgt.data.image_files import decode_picture
+from lightning_wgt.data.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError
 
 
@@ -24,8 +25,8 @@ class DatasetRecords(Records):
     images: list[NDArray[Any]]
     labels: list[str]
 
-    def load(self, index: int) -> NDArray[Any]:
-        return self.images[index]
+    def load(self, index: int) -> Stored:
+        return Stored(self.images[index])
 
     def describe(self, index: int) -> str:
         return f"record {index} of the Dataset"
@@ -74,7 +75,7 @@ def catalog_of_dataset(dataset: Any, *, labelled: bool) -> Catalog:
 
 def _stored_values(image: Any) -> NDArray[Any]:
     if isinstance(image, Image.Image):
-        return decode_picture(image)
+        return decode_picture(image).values
     if isinstance(image, torch.Tensor):
         values = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
         return channels_first(values, prefer_last=False).copy()

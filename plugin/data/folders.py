@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from PIL import Image
-
+from lightning_wgt.data import limits
 from lightning_wgt.data.catalog import SPLITS, Catalog, FileRecords, class_name, in_natural_order, opened
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.data.image_files import why_not_an_image
+from lightning_wgt.errors import UsageError
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
-_LISTED = 20
 
 
 def visible(folder: Path) -> list[Path]:
@@ -19,44 +18,51 @@ def visible(folder: Path) -> list[Path]:
 
 
 def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
-    skipped: list[Path] = []
+    skipped: list[tuple[Path, str]] = []
     splits: dict[str, FileRecords] = {}
-    names: list[str] = []
-    for split, folder in _split_folders(root, skipped, labelled).items():
+    folders = {
+        split: visible(folder) if labelled else [folder]
+        for split, folder in _split_folders(root, skipped, labelled).items()
+    }
+    names = _class_names([[entry for entry in entries if entry.is_dir()] for entries in folders.values()])
+    limits.check_classes(str(root), len(set(names.values())))
+    for split, entries in folders.items():
         records = splits[split] = FileRecords()
-        for entry in visible(folder) if labelled else [folder]:
-            if not entry.is_dir():
-                skipped.append(entry)
-                continue
-            names.append(class_name(entry.name))
+        skipped += [(entry, "not in a class folder") for entry in entries if entry not in names]
+        for entry in filter(names.__contains__, entries):
             for file in _files_below(entry, set()):
-                if _is_image(file):
-                    records.paths.append(file)
-                    records.labels.append(names[-1])
+                if reason := why_not_an_image(file):
+                    skipped.append((file, reason))
                 else:
-                    skipped.append(file)
+                    records.paths.append(file)
+                    records.labels.append(names[entry])
     if not any(records.paths for records in splits.values()):
-        found = f" {len(skipped)} other entries were passed over, such as {skipped[0]}." if skipped else ""
+        found = f" {len(skipped)} other entries were passed over, such as {skipped[0][0]}." if skipped else ""
         raise UsageError(f"No images in class folders under {root}.{found} Arrange them as {root}/<class>/<image>.")
-    if skipped:
-        more = f", and {len(skipped) - _LISTED} more" if len(skipped) > _LISTED else ""
-        listing = ", ".join(str(path.relative_to(root)) for path in skipped[:_LISTED])
-        notify(f"Skipped under {root}, as not images or not in a class folder: {listing}{more}.")
-    return Catalog(
-        {split: opened(records) for split, records in splits.items() if records.paths}, in_natural_order(names)
-    )
+    filled = {split: opened(records) for split, records in splits.items() if records.paths}
+    return Catalog(filled, in_natural_order(names.values()), [(path.relative_to(root), why) for path, why in skipped])
 
 
-def _split_folders(root: Path, skipped: list[Path], labelled: bool) -> dict[str, Path]:
+def _class_names(splits: list[list[Path]]) -> dict[Path, str]:
+    """`train/Cat` and `test/cat` are one class, unless some split has both, as a set of letters would."""
+    names = {folder: class_name(folder.name) for folders in splits for folder in folders}
+    if any(len({names[folder].casefold() for folder in folders}) < len(folders) for folders in splits):
+        return names
+    spellings: dict[str, str] = {}
+    return {folder: spellings.setdefault(name.casefold(), name) for folder, name in names.items()}
+
+
+def _split_folders(root: Path, skipped: list[tuple[Path, str]], labelled: bool) -> dict[str, Path]:
     entries = visible(root)
     named = [entry for entry in entries if entry.is_dir() and entry.name.lower() in SPLITS]
     # A class may itself be called "valid" or "test": a split is a folder that holds class folders.
     if not any(child.is_dir() or not labelled for entry in named for child in visible(entry)):
         return {"train": root}
+    named.sort(key=lambda entry: list(SPLITS).index(entry.name.lower()))
     splits = {SPLITS[entry.name.lower()]: entry for entry in named}
     if len(splits) < len(named):
         raise UsageError(f"Two of {[entry.name for entry in named]} under {root} mean the same split. Merge them.")
-    skipped.extend(entry for entry in entries if entry not in named)
+    skipped.extend((entry, "not in train, val or test") for entry in entries if entry not in named)
     return splits
 
 
@@ -67,17 +73,3 @@ def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield entry
         elif entry.resolve() not in seen:
             yield from _files_below(entry, seen)
-
-
-def _is_image(file: Path) -> bool:
-    """A file named like an image counts as one, so that damage to it is an error and not a silent loss."""
-    kind = Image.registered_extensions().get(file.suffix.lower())
-    if kind in Image.OPEN and kind not in ("EPS", "HDF5", "MPEG", "WMF", "BUFR", "GRIB"):
-        return True
-    if not file.is_file():
-        return False
-    try:
-        with Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")):
-            return True
-    except (OSError, ValueError):
-        return False

@@ -33,7 +33,8 @@ class LazyPixels:
 
 
 def as_floats(pixels: Pixels) -> NDArray[np.float32]:
-    return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    floats = pixels.astype(np.float32)
+    return np.divide(floats, np.float32(255), out=floats) if pixels.dtype == np.uint8 else floats
 
 
 class ImageSet(Dataset[tuple[torch.Tensor, int]]):
@@ -48,6 +49,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         inferred: Sequence[str] = (),
         fingerprints: NDArray[np.uint64] | None = None,
         groups: NDArray[np.uint64] | None = None,
+        sites: NDArray[np.int64] | None = None,
         rows: NDArray[np.int64] | None = None,
     ) -> None:
         self.labels = np.asarray(labels, dtype=np.int64)
@@ -57,6 +59,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         self._pixels = pixels
         self._fingerprints = fingerprints
         self._groups = groups
+        self._sites = sites
         self._rows = np.arange(len(self.labels)) if rows is None else rows
 
     def __len__(self) -> int:
@@ -95,6 +98,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
             inferred=self._inferred,
             fingerprints=None if self._fingerprints is None else self._fingerprints[chosen],
             groups=None if self._groups is None else self._groups[chosen],
+            sites=None if self._sites is None else self._sites[chosen],
             rows=self._rows[chosen],
         )
 
@@ -110,6 +114,11 @@ def fingerprints_of(images: ImageSet) -> NDArray[np.uint64]:
 def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
     """A hash of each image's patient, if patients were given."""
     return images._groups
+
+
+def sites_of(images: ImageSet) -> NDArray[np.int64] | None:
+    """The number of each image's site, if the source names sites."""
+    return images._sites
 
 
 def has_groups(dataset: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_wgt.data import limits
 from lightning_wgt.errors import UsageError, require_count
 
 
@@ -37,6 +38,8 @@ def _size(size: int | Sequence[int] | None) -> tuple[int, int] | None:
         raise UsageError(f"size must be one side, or (height, width), not {size!r}.")
     for side in sides:
         require_count("size", side)
+        if side > limits.SIDE_AFTER_RESIZING:
+            raise UsageError(f"size is {side}, and the limit is {limits.SIDE_AFTER_RESIZING}. Choose a smaller one.")
     return int(sides[0]), int(sides[-1])
 
 

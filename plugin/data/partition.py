@@ -9,10 +9,10 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, sites_of
 from lightning_wgt.errors import UsageError
 
-PARTITIONS = ("shuffled", "sorted", "dirichlet")
+PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 
 
 def _lots(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
@@ -45,9 +45,18 @@ def split_across_sites(
     """Deal each record to one site.
 
     `"shuffled"` gives every site the same mix, `"sorted"` a run of neighbouring labels, and `"dirichlet"` shares of
-    each class drawn from Dirichlet(alpha), which are the more uneven the smaller alpha is.
+    each class drawn from Dirichlet(alpha), which are the more uneven the smaller alpha is. `"site"` follows the
+    source's own sites, in the order of their names and in turn if there are more of them.
     """
     check_partition(partition, alpha)
+    if partition == "site":
+        named = sites_of(images)
+        if named is None or named.max() + 1 < sites:
+            raise UsageError(
+                f"The source names {0 if named is None else named.max() + 1} sites, too few for {sites} ranks. Give "
+                "the CSV a site column, or use fewer devices."
+            )
+        return [images.subset(named % sites == number) for number in range(sites)]
     if partition != "shuffled" and groups_of(images) is not None:
         raise UsageError(f"partition={partition!r} goes by label, which would split patients. Use 'shuffled'.")
     lots = _lots(images, "site", seed)

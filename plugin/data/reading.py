@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from lightning_wgt._progress import progress
-from lightning_wgt.data import arrays
-from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords, Records, class_name
+from lightning_wgt.data import arrays, limits
+from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords, Records, class_name, in_natural_order
 from lightning_wgt.data.datasets import catalog_of_dataset
+from lightning_wgt.data.decoding import decode_all
 from lightning_wgt.data.folders import catalog_of_folders
-from lightning_wgt.data.images import ImageSet, LazyPixels, Pixels, as_floats, fingerprint, groups_of, has_groups
+from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_groups
 from lightning_wgt.data.manifest import catalog_of_manifest
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.pixels import standardize
 from lightning_wgt.errors import UsageError, notify
 
 Source = str | os.PathLike[str] | Dataset[Any]
@@ -26,7 +24,7 @@ Groups = Sequence[Any] | Callable[[Path], Any]
 """Each image's patient, in the order of `read_images`, or a function from an image's path to its patient."""
 
 EMBEDDED_DIGITS = "embedded:digits"
-BYTES_KEPT_IN_MEMORY = 2**30
+_SKIPPED_IN_A_NOTICE = 20
 
 
 def read_images(
@@ -55,9 +53,9 @@ def read_images(
 class Reader:
     """A source whose splits can be read one by one."""
 
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: Source, options: ReadOptions, *, quiet: bool = False) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
-        self._options = options
+        self.options = options
         # What is already read keeps its pixels, and its record of which settings were inferred.
         unchanged = isinstance(source, ImageSet) and options == ReadOptions.checked()
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
@@ -66,11 +64,16 @@ class Reader:
             raise UsageError(
                 "This Dataset wraps images with patients, which would be lost. Use the images' own .subset()."
             )
-        self._catalog = Catalog({}, []) if self._ready is not None else _open(source, options.labelled)
+        self.catalog = Catalog({}, []) if self._ready is not None else _open(source, options.labelled)
+        limits.check_classes(self.name, len(options.classes or self.catalog.classes))
+        if (skipped := self.catalog.skipped) and not quiet:
+            listing = ", ".join(f"{path} ({reason})" for path, reason in skipped[:_SKIPPED_IN_A_NOTICE])
+            more = f" `lightning-wgt inspect` lists all {len(skipped)}." if len(skipped) > _SKIPPED_IN_A_NOTICE else ""
+            notify(f"Skipped under {self.name}: {listing}.{more}")
 
     @property
     def splits(self) -> list[str]:
-        return ["train"] if self._ready is not None else list(self._catalog.splits)
+        return ["train"] if self._ready is not None else list(self.catalog.splits)
 
     def read(self, split: str, groups: Groups | None = None) -> ImageSet:
         if SPLITS.get(str(split).lower()) not in self.splits:
@@ -83,32 +86,42 @@ class Reader:
             ready = self._ready.subset(np.arange(len(self._ready)))
             ready._groups = ready._groups if groups is None else _patients(groups, len(ready), None)
             return ready
-        records = self._catalog.splits[SPLITS[split.lower()]]()
-        classes, labels = self._labels(records)
+        records = self.catalog.splits[SPLITS[split.lower()]]()
+        classes, labels = self.labels_of(records)
         if groups is None and len(records.groups):
             groups = records.groups
         patients = self._inherited_groups if groups is None else _patients(groups, len(labels), records)
-        pixels, fingerprints = _decode_all(records, self._options)
-        if repeats := len(fingerprints) - len(np.unique(fingerprints)):
-            notify(
-                f"{repeats} of the {split} images of {self.name} repeat another one exactly. "
-                "A privacy guarantee covers one image, so it is weaker for a person who is there twice."
-            )
-        settings = ("classes", "size", "channels") if self._options.labelled else ("size", "channels")
-        inferred = [name for name in settings if getattr(self._options, name) is None]
-        return ImageSet(pixels, labels, classes, inferred=inferred, fingerprints=fingerprints, groups=patients)
+        pixels, seen = decode_all(records, self.options)
+        seen.report(f"the {split} images of {self.name}", self.options, grouped=patients is not None)
+        site_numbers = {name: number for number, name in enumerate(in_natural_order(records.sites))}
+        settings = ("classes", "size", "channels") if self.options.labelled else ("size", "channels")
+        inferred = [name for name in settings if getattr(self.options, name) is None]
+        return ImageSet(
+            pixels,
+            labels,
+            classes,
+            inferred=inferred,
+            fingerprints=np.array(seen.fingerprints, np.uint64),
+            groups=patients,
+            sites=np.array([site_numbers[name] for name in records.sites]) if site_numbers else None,
+        )
 
-    def _labels(self, records: Records) -> tuple[list[str], list[int]]:
-        if not self._options.labelled:
+    def labels_of(self, records: Records) -> tuple[list[str], list[int]]:
+        if not self.options.labelled:
             return [UNLABELLED], [0] * len(records.labels)
-        classes = list(self._options.classes or self._catalog.classes)
+        classes = list(self.options.classes or self.catalog.classes)
         numbers = {class_name(name): number for number, name in enumerate(classes)}
         if not any(name.isdecimal() for name in numbers):
             # Numbered labels, as arrays have, index the given names.
             numbers |= {str(number): number for number in range(len(classes))}
-        if unknown := sorted(set(map(class_name, set(records.labels))) - numbers.keys()):
+        in_any_case = {name.casefold(): number for name, number in numbers.items()}
+        found = {
+            label: numbers.get(class_name(label), in_any_case.get(label.casefold(), -1))
+            for label in set(records.labels)
+        }
+        if unknown := sorted(label for label, number in found.items() if number < 0):
             raise UsageError(f"{self.name} has the class {unknown[0]!r}, which is not in classes={classes}. Add it.")
-        return classes, [numbers[class_name(label)] for label in records.labels]
+        return classes, [found[label] for label in records.labels]
 
 
 def _patients(groups: Groups, count: int, records: Records | None) -> NDArray[np.uint64]:
@@ -152,60 +165,9 @@ def _open(source: Source, labelled: bool) -> Catalog:
         if path.suffix.lower() == ".npz":
             return arrays.catalog_of_npz(path, labelled=labelled)
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return catalog_of_manifest(path)
+            return catalog_of_manifest(path, labelled=labelled)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    raise UsageError(f"{path} is not a data source. Give a folder of class folders or IDX files, a .csv or a .npz.")
-
-
-@dataclass(frozen=True)
-class _Decoder:
-    records: Records
-    options: ReadOptions
-
-    def __call__(self, index: int) -> Pixels:
-        return self.with_type(index)[0]
-
-    def with_type(self, index: int) -> tuple[Pixels, np.dtype[Any]]:
-        try:
-            stored = self.records.load(index)
-            return standardize(stored, self.options), stored.dtype
-        except UsageError as error:
-            raise UsageError(f"Cannot use {self.records.describe(index)}: {error}.") from error
-
-
-def _decode_all(records: Records, options: ReadOptions) -> tuple[Pixels | LazyPixels, NDArray[np.uint64]]:
-    decoder = _Decoder(records, options)
-    count = len(records.labels)
-    first = decoder(0)
-    keep = count * first.nbytes <= BYTES_KEPT_IN_MEMORY
-    kept: Pixels = np.empty((count if keep else 0, *first.shape), first.dtype)  # type: ignore[assignment]
-    fingerprints = np.empty(count, np.uint64)
-    channels, darkest, brightest = len(first), 1.0, 0.0
-    for index in progress(range(count), "Checking images"):
-        pixels, stored_type = decoder.with_type(index)
-        # With size= the user has asked for one form, so a colour image among grey ones makes them all colour.
-        if pixels.shape[1:] != first.shape[1:] or (len(pixels) != channels and options.size is None):
-            raise UsageError(
-                f"{records.describe(index)} is {_form(pixels)}, but {records.describe(0)} is {_form(first)}. "
-                "Give all images one form with size= and channels= (--size, --channels)."
-            )
-        if len(pixels) != channels:
-            return _decode_all(records, replace(options, channels=3))
-        if stored_type.kind in "iu" and stored_type.itemsize > 1:
-            darkest, brightest = min(darkest, float(pixels.min())), max(brightest, float(pixels.max()))
-        fingerprints[index] = fingerprint(as_floats(pixels))
-        if keep:
-            if pixels.dtype != kept.dtype and kept.dtype == np.uint8:
-                kept = as_floats(kept)
-            kept[index] = pixels if pixels.dtype == kept.dtype else as_floats(pixels)
-    if options.intensity_range is None and 0 <= brightest - darkest < 0.25:
-        notify(
-            f"The images use only {brightest - darkest:.1%} of their pixel type's range, so they will look flat. "
-            "Set intensity_range=(black, white) (--intensity-range), for example (0, 4095) for 12-bit images."
-        )
-    return kept if keep else LazyPixels(decoder, count, (channels, first.shape[1], first.shape[2])), fingerprints
-
-
-def _form(pixels: Pixels) -> str:
-    return f"{pixels.shape[1]}×{pixels.shape[2]} {'grey' if len(pixels) == 1 else 'colour'}"
+    raise UsageError(
+        f"{path} is not a data source. Give a folder of class folders or IDX files, a .npz, or a table saved as .csv."
+    )

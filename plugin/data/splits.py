@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from lightning_wgt.data.images import ImageSet, groups_of
+from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.errors import UsageError
 
 
 def check_fraction(name: str, fraction: float) -> None:
@@ -47,9 +45,6 @@ class Splits:
                     f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train "
                     f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
-        patients, tested = groups_of(train), groups_of(held["test"])
-        if patients is not None and tested is not None and (both := len(np.intersect1d(patients, tested))):
-            notify(f"{both} patients have images in both train and test, which makes test results look too good.")
         if not len(train):
             raise UsageError(f"{reader.name} has no images left for training after the hold-outs. Add images.")
         return cls(train, held["val"], held["test"])

@@ -1,6 +1,8 @@
 """One DP-SGD run's budget: its plan and ledger at this site, and what a checkpoint says of them."""
 
+import re
 import secrets
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import torch
 
 from lightning_wgt import _peers
+from lightning_wgt.dpsgd import unfinished
 from lightning_wgt.dpsgd.plan import Plan, Sampling
-from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
@@ -24,6 +27,7 @@ class Account:
         self._budget, self._max_grad_norm, self._secure = budget, max_grad_norm, secure
         self._chosen_folder = self._folder = folder
         self._ledger: Ledger | None = None
+        self._marker: unfinished.Marker | None = None
         self._run = ""
         self._plans: list[Plan] = []
         self._steps_at_save, self._spent_before = 0, 0.0
@@ -51,9 +55,48 @@ class Account:
         self._folder = self._folder or default_folder
         self._spent_before = self.spent
 
+    def adopt_an_abandoned_run(self, rank: int, sampling: Sampling, steps: int) -> None:
+        """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
+        if self._plans or self._folder is None:
+            return
+        states = unfinished.abandoned(self._folder, rank)
+        same = [state for state in states if self._would_plan(state, rank, sampling, steps)]
+        runs = _peers.gather_values(same[0]["run"] if same else None)
+        if same and len(set(runs)) == 1:
+            self.load(same[0] | {"ledger_dir": self._folder})
+            notify(
+                f"DPSGD goes on with the ledger of the run {self._run}, which died without a checkpoint. Its steps "
+                "reached the other sites, so they count."
+            )
+        elif states:
+            notify(
+                f"The run {states[0]['run']} in {self._folder} died, and its steps reached the other sites. This run "
+                "cannot go on with its ledger, so their ε add up."
+            )
+
+    def _would_plan(self, state: dict[str, Any], rank: int, sampling: Sampling, steps: int) -> bool:
+        plan = Plan.from_json(state["plans"][rank])
+        theirs = (len(state["plans"]), state["epsilon"], state["delta"], state["secure"])
+        ours = (_peers.world_size(), self._budget.epsilon, self._budget.delta, self._secure)
+        return theirs == ours and (plan.sampling, plan.max_grad_norm, plan.steps) == (
+            sampling,
+            self._max_grad_norm,
+            steps,
+        )
+
+    def mark_unfinished(self, session: ExitStack) -> None:
+        if self._ledger is not None and self._ledger.path is not None:
+            self._marker = unfinished.Marker(self._ledger.path, self.state(), session)
+
+    def mark_finished(self) -> None:
+        if self._marker is not None:
+            self._marker.remove()
+
     def open(self, rank: int, sampling: Sampling, steps: int) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         assert self._folder is not None
+        if not re.fullmatch("[0-9a-f]{12}", self._run):
+            raise UsageError(f"{self._run!r}, from rank 0 or a checkpoint, is not the name of a DP-SGD run.")
         path = self._folder.absolute() / f"{self._run}.rank{rank}.jsonl"
         if not self._plans and self._spent_before:
             raise BudgetExceededError(
@@ -97,7 +140,7 @@ class Account:
             "plans": [asdict(plan) for plan in self._plans],
             "steps": max(self.steps_taken, self._steps_at_save),
             "spent": self.spent,
-            "delta": self._budget.delta,
+            **vars(self._budget),
             "secure": self._secure,
         }
 

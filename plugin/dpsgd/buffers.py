@@ -34,21 +34,26 @@ def statistics_held(module: nn.Module) -> Iterator[list[str]]:
 
 
 class BufferGuard:
-    """Catches a hook that writes to a saved buffer. The probe sees only what `training_step` does."""
+    """Catches a hook that writes to a buffer. The probe sees only what `training_step` does."""
 
-    def __init__(self, module: nn.Module, changing: list[str]) -> None:
-        watched = module.state_dict().keys() - set(changing)
+    def __init__(self, module: nn.Module, changing: list[str], *, averaged: bool) -> None:
         self._module = module
-        self._values = {name: buffer.clone() for name, buffer in module.named_buffers() if name in watched}
+        # Weight averaging rounds constants, and truncates whole numbers.
+        self._tolerance = 1e-3 if averaged else 0.0
+        self._values = {
+            name: buffer.clone()
+            for name, buffer in module.named_buffers()
+            if name not in changing and not (averaged and name.endswith("num_batches_tracked"))
+        }
 
     def check(self) -> None:
         for name, buffer in self._module.named_buffers() if self._values else ():
-            if name in self._values and not same(buffer, self._values[name]):
+            if name in self._values and not same(buffer, self._values[name], self._tolerance):
                 raise UsageError(
                     f"The buffer {name} changed outside training_step, where DPSGD cannot tell whether it learnt from "
-                    "private data. Hold it fixed, or register it with persistent=False to keep it out of the model."
+                    "private data. Hold it fixed. To count or log something, use a torchmetrics metric."
                 )
 
 
-def same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)
+def same(first: torch.Tensor, second: torch.Tensor, tolerance: float = 0.0) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second.to(first), tolerance, 0, equal_nan=True)

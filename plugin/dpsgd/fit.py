@@ -41,6 +41,12 @@ class PrivateFit:
             "batch_to_device": self._transfer,
             "training_step": self._forward,
         }
+        # Buffers leave with checkpoints, and under WGT with every average.
+        wrappers |= {
+            name: self._if_buffers_hold
+            for name in ("lightning_module_state_dict", "_use_average")
+            if hasattr(strategy, name)
+        }
         for name, wrapper in wrappers.items():
             session.enter_context(replaced(strategy, name, partial(wrapper, getattr(strategy, name))))
 
@@ -62,15 +68,23 @@ class PrivateFit:
         trainer_checks.check_optimizers(trainer)
         with _peers.failing_together():
             late = rehearse(trainer, self._loader, self._trained(), at_the_end=True)
-            self._buffers = BufferGuard(trainer.lightning_module, self._rehearse().changing + late.changing)
+            changing = self._rehearse().changing + late.changing
+            averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
+            self._buffers = BufferGuard(trainer.lightning_module, changing, averaged=averaged)
         if trainer.global_step and not self._account.has_begun:
             notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
             steps = max(steps - trainer.global_step, 1)
+        as_sites = trainer.world_size > 1 and not self.shares_data
+        if as_sites:
+            self._account.adopt_an_abandoned_run(trainer.global_rank, self._sampling, int(steps))
         with _peers.failing_together():
             self._plan, ledger = self._account.open(trainer.global_rank, self._sampling, int(steps))
+        if as_sites:
+            self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, ledger, self._noise)
         self._steps_left = min(_peers.gather_values(self._plan.steps - self._account.steps_taken))
         if self._steps_left <= 0 and not trainer.global_step:
+            self._account.mark_finished()
             raise BudgetExceededError(
                 "This DPSGD has spent its budget. Another run needs a new one, and their ε add up."
             )
@@ -107,6 +121,10 @@ class PrivateFit:
     def check_buffers(self) -> None:
         if hasattr(self, "_buffers"):
             self._buffers.check()
+
+    def _if_buffers_hold(self, proceed: Callable[[], Any]) -> Any:
+        self.check_buffers()
+        return proceed()
 
     def _poisson(self, process: Callable[[Any], Any], loader: Any) -> Any:
         trainer = self._trainer

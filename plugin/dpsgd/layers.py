@@ -22,17 +22,43 @@ def row_function(layer: nn.Module) -> RowFunction | None:
         return None
     if "forward" in vars(layer) or not isinstance(layer.weight, nn.Parameter):
         return None
+    if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1:
+        return _by_opacus if isinstance(layer.padding, str) else _by_patches
     opacus_is_right = (
         type(layer) in (nn.Linear, nn.GroupNorm)
-        or (type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and layer.padding_mode == "zeros" and layer.groups == 1)
+        or (type(layer) in (nn.Conv1d, nn.Conv3d) and layer.padding_mode == "zeros" and layer.groups == 1)
         or (type(layer) is nn.LayerNorm and layer.bias is not None)
     )
     return _by_opacus if opacus_is_right else _by_vmap
 
 
 def _by_opacus(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
-    # Opacus unfolds with strides that assume the default memory layout.
-    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], backprops)
+    if isinstance(layer, _ConvNd):  # Opacus unfolds with strides that assume the default memory layout.
+        inputs = inputs.contiguous()
+    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs], backprops)
+
+
+def _by_patches(layer: Any, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
+    """Opacus's formula for `Conv2d`, with channels last, where patches are copied in long runs."""
+    rows: Rows = {}
+    slopes = backprops.flatten(2)
+    if layer.weight.requires_grad:
+        (down, across), (height, width) = layer.padding, layer.kernel_size
+        padded = nn.functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, across, across, down, down))
+        record, line, pixel, channel = padded.stride()
+        steps = [
+            length * step
+            for steps in (layer.stride, layer.dilation)
+            for length, step in zip((line, pixel), steps, strict=True)
+        ]
+        patches = padded.as_strided(
+            (len(inputs), *backprops.shape[2:], height, width, layer.in_channels), (record, *steps, channel)
+        )
+        product = slopes @ patches.reshape(len(inputs), slopes.shape[2], -1)
+        rows[layer.weight] = product.unflatten(2, (height, width, -1)).permute(0, 1, 4, 2, 3)
+    if layer.bias is not None and layer.bias.requires_grad:
+        rows[layer.bias] = slopes.sum(dim=2)
+    return rows
 
 
 def _by_vmap(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:

@@ -29,15 +29,21 @@ class Recording:
 
     Opacus's own module hooks cannot follow in-place operations, and keep every record's gradient at once. So its
     per-layer formulas are fed from tensor hooks here, a few records at a time, which also stays in the CPU's cache.
+    Without `batch_gradient`, the backward pass is spared the parameters' own gradients, which nothing may use.
     """
 
-    def __init__(self, module: nn.Module, parameters: Iterable[torch.Tensor], size: int) -> None:
+    def __init__(
+        self, module: nn.Module, parameters: Iterable[torch.Tensor], size: int, *, batch_gradient: bool = False
+    ) -> None:
         self.parameters = list(parameters)
         self.size = size
         self.widths: list[int] = []
         self._calls: list[_Call] = []
         self._recomputing = False
+        self._spoilt: torch.Tensor | None = None
+        self._hidden: list[torch.Tensor] = []
         self._hooks = ExitStack()
+        self._hooks.callback(self._reveal)
         wanted = set(self.parameters)
         for name, layer in module.named_modules():
             own = [parameter for parameter in layer.parameters(recurse=False) if parameter in wanted]
@@ -45,7 +51,11 @@ class Recording:
             own += [parameter for parameter in parametrized.parameters() if parameter in wanted] if parametrized else []
             if own and "parametrizations" not in name.split("."):
                 hook = partial(self._after_forward, name or "the module", own)
-                self._hooks.enter_context(layer.register_forward_hook(hook, prepend=True))
+                self._hooks.enter_context(layer.register_forward_hook(hook, prepend=True, always_call=True))
+                if row_function(layer) is None:
+                    self._hooks.enter_context(layer.register_forward_pre_hook(self._set_aside_non_finite))
+                elif not batch_gradient and type(layer).__module__.startswith("torch.nn.modules"):
+                    self._hooks.enter_context(layer.register_forward_pre_hook(partial(self._hide, own)))
 
     def close(self) -> None:
         self._hooks.close()
@@ -75,19 +85,19 @@ class Recording:
         on_cpu = self.parameters[0].device.type == "cpu"
         chunk = max(4, _VALUES_IN_A_CHUNK * (1 if on_cpu else 128) // values)
         for start in range(0, self.size, chunk):
-            flat = {
-                parameter: rows.reshape(len(rows), -1).float()
-                for parameter, rows in self.rows(start, start + chunk).items()
-            }
+            found = self.rows(start, start + chunk)
+            flat = {parameter: _in_memory_order(rows).float() for parameter, rows in found.items()}
             if not flat:
                 return
             norms = torch.stack([rows.norm(dim=1) for rows in flat.values()]).norm(dim=0)
+            if self._spoilt is not None:
+                norms = norms.masked_fill(self._spoilt[start : start + chunk], torch.nan)
             # The margin covers the rounding of a 32-bit norm.
             factors = (max_norm * (1 - 1e-5) / norms).clamp(max=scale)
             if not (finite := norms.isfinite()).all():
                 factors, flat = factors[finite], {parameter: rows[finite] for parameter, rows in flat.items()}
             for parameter, rows in flat.items():
-                part = (factors @ rows).view(parameter.shape)
+                part = _shaped_like_a_row(factors @ rows, found[parameter])
                 sums[parameter] = sums[parameter].add_(part) if parameter in sums else part
 
     @contextmanager
@@ -98,10 +108,33 @@ class Recording:
         finally:
             self._recomputing = False
 
+    def _set_aside_non_finite(self, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Autograd tells records apart by multiplying with zero, through which one record's NaN would reach all."""
+        first = inputs[0] if inputs else None
+        if not isinstance(first, torch.Tensor) or not first.is_floating_point() or first.shape[:1] != (self.size,):
+            return None
+        spoilt = ~first.isfinite().reshape(self.size, -1).all(dim=1)
+        self._spoilt = spoilt if self._spoilt is None else self._spoilt | spoilt
+        clean = first.masked_fill(spoilt.view(-1, *[1] * (first.ndim - 1)), 0)
+        return tuple(clean if value is first else value for value in inputs)
+
+    def _hide(self, own: list[torch.Tensor], layer: nn.Module, inputs: Any) -> None:
+        if len(inputs) == 1 and not self._recomputing:
+            self._hidden = [parameter.requires_grad_(False) for parameter in own if parameter.requires_grad]
+
+    def _reveal(self) -> bool:
+        hidden, self._hidden = self._hidden, []
+        for parameter in hidden:
+            parameter.requires_grad_()
+        return bool(hidden)
+
     def _after_forward(self, name: str, own: list[torch.Tensor], layer: nn.Module, inputs: Any, output: Any) -> Any:
+        was_hidden = self._reveal()
         if self._recomputing or not torch.is_grad_enabled():
             return None
         first = output[0] if isinstance(output, tuple) else output
+        if was_hidden and isinstance(first, torch.Tensor) and not first.requires_grad:
+            first = first.requires_grad_().clone()  # The first layer: the backward pass must still come this far.
         if not isinstance(first, torch.Tensor) or not first.requires_grad:
             return None
         if first.ndim == 0 or len(first) != self.size:
@@ -112,7 +145,7 @@ class Recording:
             )
         if first._is_view():  # A later in-place operation would drop a view's hook.
             first = first.clone()
-        if first.ndim == 2:
+        if first.ndim in (2, 4):
             self.widths.append(first.shape[1])
         function = row_function(layer) if len(inputs) == 1 and not isinstance(output, tuple) else None
         call = _Call(layer, function, inputs[0].detach() if function else None)
@@ -130,3 +163,23 @@ class Recording:
         if edge is not None:
             with self._unobserved():
                 call.rows = by_autograd(edge, own, call.backprops)
+            for rows in call.rows.values() if self.size > 1 else ():
+                if not rows.isfinite().reshape(self.size, -1).all(dim=1).any():
+                    raise UsageError(
+                        f"A value became NaN or infinite inside a {type(call.layer).__name__}, where DPSGD cannot keep "
+                        "it to its own record. Check the inputs' range, or lower the learning rate."
+                    )
+
+
+def _memory_order(rows: torch.Tensor) -> list[int]:
+    return sorted(range(1, rows.ndim), key=lambda axis: -rows.stride()[axis])
+
+
+def _in_memory_order(rows: torch.Tensor) -> torch.Tensor:
+    """Each row as a vector, without a copy whatever its layout."""
+    return rows.permute(0, *_memory_order(rows)).reshape(len(rows), -1)
+
+
+def _shaped_like_a_row(vector: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    order = _memory_order(rows)
+    return vector.view([rows.shape[axis] for axis in order]).permute([order.index(axis) for axis in sorted(order)])

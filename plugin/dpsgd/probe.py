@@ -56,9 +56,12 @@ class Probe:
             for parameter in self._parameters.values():
                 if not parameter.any():  # A layer that starts at zero would hide whatever lies behind it.
                     parameter.normal_(std=0.02)
+        self._swaps_labels = False
         self._start = [tensor.clone() for tensor in self._state()]
 
     def run(self) -> Findings:
+        # A trained model may meet a margin for one label, but not for both.
+        self._swaps_labels = not self._try(self._records(0, [0, 1, 0]), 0).first_row.any()
         first = self._try(self._records(0, [0, 1, 0]), 0, explain=True)
         if _differ(first.first_row, self._try(self._records(0, [0, 1, 0]), 0).first_row):
             raise UsageError(
@@ -75,6 +78,7 @@ class Probe:
             )
         changing = self._check_state(first, other)
         self._check_independence(first)
+        self._check_padding(first)
         return Findings(self._loss_is_mean(first.drew_random_numbers), self._penalised(first, other), changing)
 
     def _check_state(self, first: _Outcome, other: _Outcome) -> list[str]:
@@ -112,6 +116,19 @@ class Probe:
                     "class weights with reduction='mean' (use reduction='none', then .mean())."
                 )
 
+    def _check_padding(self, first: _Outcome) -> None:
+        for axes in (1, 2):
+            larger = made_up_like(self._template, np.random.default_rng(1), 0, grow_from=axes)
+            try:
+                beside_it = self._try([*self._records(0, [0, 1]), larger], 0)
+            except UsageError:  # Records of different sizes cannot share a batch at all.
+                continue
+            if not first.drew_random_numbers and _differ(first.first_row, beside_it.first_row):
+                raise UsageError(
+                    "DPSGD cannot train this module: one record's gradient changes with the size of the others, so ε "
+                    "would be false. Pad or resize every record to one fixed size, not to the largest in its batch."
+                )
+
     def _loss_is_mean(self, random: bool) -> bool:
         sizes: list[float] = []
         for size in (_SMALL, _LARGE):
@@ -139,6 +156,7 @@ class Probe:
 
     def _records(self, seed: int, labels: Sequence[int]) -> list[Any]:
         generator = np.random.default_rng(seed)
+        labels = [1 - label if self._swaps_labels and label < 2 else label for label in labels]
         return [made_up_like(self._template, generator, label) for label in labels]
 
     def _state(self) -> list[torch.Tensor]:
@@ -149,7 +167,7 @@ class Probe:
             if tensor.shape == start.shape:
                 tensor.copy_(start)
         self._module.zero_grad()
-        recording = Recording(self._module, self._parameters.values(), len(records))
+        recording = Recording(self._module, self._parameters.values(), len(records), batch_gradient=explain)
         try:
             with seeded(seed), torch.enable_grad():
                 before = _random_position()

@@ -1,7 +1,7 @@
 """Made-up records with the structure of the real ones, for probing a module and for filling an empty batch."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -10,34 +10,44 @@ import torch
 from PIL import Image
 
 
-def made_up_like(record: Any, generator: np.random.Generator, label: int | None = None) -> Any:
+def made_up_like(record: Any, generator: np.random.Generator, label: int | None = None, grow_from: int = 0) -> Any:
     """A record with the types and shapes of `record`, and none of its values.
 
     Real numbers and bytes are random. Other integers may be class indices, so they are 0 or 1: `label`, if given.
+    With `grow_from`, whatever has at least that many axes is wider than in `record`.
     """
+
+    def shape_of(shape: Sequence[int]) -> tuple[int, ...]:
+        if not 0 < grow_from <= len(shape) or max(shape) == 1:
+            return tuple(shape)
+        axis = max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+        return (*shape[:axis], shape[axis] * 3 // 2, *shape[axis + 1 :])
+
     if isinstance(record, torch.Tensor):
         kind = "f" if record.is_floating_point() else "u" if record.dtype == torch.uint8 else "i"
-        values = torch.as_tensor(_values(kind, tuple(record.shape), generator, label)).to(record.dtype)
+        values = torch.as_tensor(_values(kind, shape_of(record.shape), generator, label)).to(record.dtype)
         return values.as_subclass(type(record))
     if isinstance(record, np.ndarray | np.generic) and record.dtype.kind in "biuf":
         kind = "f" if record.dtype.kind == "f" else "u" if record.dtype == np.uint8 else "i"
-        return _values(kind, record.shape, generator, label).astype(record.dtype)[()]
+        return _values(kind, shape_of(record.shape), generator, label).astype(record.dtype)[()]
     if isinstance(record, bool | int | float):
         return type(record)(_values("f" if isinstance(record, float) else "i", (), generator, label))
     if isinstance(record, Image.Image):
-        return Image.fromarray(generator.integers(0, 256, record.size[::-1], dtype=np.uint8)).convert(record.mode)
+        return Image.fromarray(generator.integers(0, 256, shape_of(record.size[::-1]), dtype=np.uint8)).convert(
+            record.mode
+        )
     if isinstance(record, str):
         return "made-up"
     if isinstance(record, Mapping):
-        return {key: made_up_like(value, generator, label) for key, value in record.items()}
+        return {key: made_up_like(value, generator, label, grow_from) for key, value in record.items()}
     if isinstance(record, tuple | list):
-        items = [made_up_like(item, generator, label) for item in record]
+        items = [made_up_like(item, generator, label, grow_from) for item in record]
         return type(record)(*items) if hasattr(record, "_fields") else type(record)(items)
     fields = getattr(record, "__dataclass_fields__", None) or getattr(record, "__dict__", ())
     if fields and not isinstance(record, type | Enum):
         record = copy.copy(record)
         for name in list(fields):
-            object.__setattr__(record, name, made_up_like(getattr(record, name), generator, label))
+            object.__setattr__(record, name, made_up_like(getattr(record, name), generator, label, grow_from))
     return record
 
 

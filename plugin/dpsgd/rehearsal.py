@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_wgt._copying import copy_of
 from lightning_wgt._patching import replaced
 from lightning_wgt.dpsgd.probe import Findings, Probe
 from lightning_wgt.dpsgd.sampling import PoissonLoader
@@ -35,7 +36,7 @@ def rehearse(trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *
     if len(names) < len(wanted):
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
     try:
-        twin = copy.deepcopy(module)
+        twin = copy_of(module)
     except Exception as error:
         raise UsageError(
             f"DPSGD checks a copy of the module before training, and copying it failed: {error!r}."

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,11 @@ def records_and_batch_size(loader: Any) -> tuple[data.Dataset[Any], int]:
             "The training data lists a record more than once, which would multiply its ε. List each once: balance "
             "classes with a weight on each record's loss, and augment inside the data set's __getitem__."
         )
+    if isinstance(dataset, data.ConcatDataset) and len(set(map(len, dataset.datasets))) < len(dataset.datasets):  # type: ignore[arg-type]
+        notify(
+            "The training data joins data sets of equal length. If they are versions of the same images, such as "
+            "plain and flipped, DPSGD's ε is too small. List each image once, and augment in __getitem__."
+        )
     if has_groups(dataset):
         raise UsageError(
             "The images are grouped by patient, but DPSGD's guarantee covers one image and not one patient. Keep one "
@@ -72,10 +78,14 @@ def _origins(dataset: Any) -> NDArray[np.int64]:
         return _origins(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]
     if isinstance(getattr(dataset, "dataset", None), data.Dataset) and len(dataset.dataset) == len(dataset):
         return _origins(dataset.dataset)
-    rows, base = (
-        (dataset._rows, dataset._pixels) if isinstance(dataset, ImageSet) else (np.arange(len(dataset)), dataset)
-    )
-    return np.stack([np.full_like(rows, id(base)), rows], axis=1)
+    rows, base = np.arange(len(dataset)), id(dataset)
+    if isinstance(dataset, ImageSet):
+        rows, base = dataset._rows, id(dataset._pixels)
+    elif isinstance(dataset, data.TensorDataset) and (first := dataset.tensors[0]).stride(0):
+        rows, base = first.data_ptr() + rows * first.stride(0) * first.itemsize, 0
+    elif any(kind.__name__ == "DatasetFolder" for kind in type(dataset).__mro__) and len(dataset.samples) == len(rows):
+        rows, base = np.array([hash(Path(path).resolve()) for path, _ in dataset.samples], dtype=np.int64), 1
+    return np.stack([np.full_like(rows, base), rows], axis=1)
 
 
 def shards(loader: Any) -> bool:
@@ -90,10 +100,10 @@ def check_sites(sizes: list[int], *, shared: bool) -> None:
             f"The ranks have different data ({sizes} records), but Lightning would shard it as if it were one data "
             "set. Pass Trainer(use_distributed_sampler=False) to keep each site's data whole."
         )
-    if not shared and len(sizes) > 1 and len(set(sizes)) == 1:
+    if not shared and len(set(sizes)) < len(sizes):
         notify(
-            f"Every rank has {sizes[0]} records of its own. DPSGD's ε is for a record at one site: if the ranks in "
-            "fact hold the same records, it is too small. Then leave use_distributed_sampler on."
+            f"Some ranks have equally many records ({sizes}). DPSGD's ε is for a record on one rank: if they in fact "
+            "hold the same records, it is too small. Then give each rank its own, or leave use_distributed_sampler on."
         )
 
 

@@ -25,8 +25,7 @@ class PrivateStep:
         if piece.size:
             recording.add_clipped(self._sums, scale, self._plan.max_grad_norm)
         for parameter in recording.parameters:
-            if parameter.grad is not None:
-                parameter.grad.zero_()
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
 
     def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""

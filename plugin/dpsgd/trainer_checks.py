@@ -25,12 +25,16 @@ def check_module(trainer: Any, module: Any) -> None:
             "DPSGD cannot use precision='16-mixed': whether a step is skipped would depend on raw gradients. "
             "Use 'bf16-mixed' or 32 bits."
         )
-    for callback in trainer.callbacks:
-        if type(callback).__name__ in ("GradientAccumulationScheduler", "StochasticWeightAveraging", "BatchSizeFinder"):
+    for name in ("GradientAccumulationScheduler", "StochasticWeightAveraging", "BatchSizeFinder", "LearningRateFinder"):
+        if has_callback(trainer, name):
             raise UsageError(
-                f"DPSGD cannot run with {type(callback).__name__}, which changes the batches that were planned for. "
-                "Remove it. EMAWeightAveraging is safe."
+                f"DPSGD cannot run with {name}, which uses batches that were not planned for. Remove it. "
+                "EMAWeightAveraging is safe."
             )
+
+
+def has_callback(trainer: Any, name: str) -> bool:
+    return any(kind.__name__ == name for callback in trainer.callbacks for kind in type(callback).__mro__)
 
 
 def check_optimizers(trainer: Any) -> None:
@@ -64,7 +68,7 @@ def check_steering(trainer: Any, *, reaches_peers: bool) -> None:
 
 
 @contextmanager
-def metrics_kept_local(trainer: Any, module: torch.nn.Module) -> Iterator[None]:
+def metrics_kept_local(trainer: Any) -> Iterator[None]:
     """Make `sync_dist=True` and torchmetrics compute on this rank alone."""
     strategy = trainer.strategy
     reduce = strategy.reduce
@@ -73,15 +77,16 @@ def metrics_kept_local(trainer: Any, module: torch.nn.Module) -> Iterator[None]:
         votes = int(reduce(torch.tensor(int(decision), device=strategy.root_device), reduce_op="sum"))
         return votes == strategy.world_size if all else votes > 0
 
-    metrics = {metric: metric.distributed_available_fn for metric in module.modules() if isinstance(metric, Metric)}
-    for metric in metrics:
-        metric.distributed_available_fn = bool  # `bool()` is False, and unlike a lambda it can be pickled.
-    try:
-        with (
-            replaced(strategy, "reduce", lambda value, *_, **__: value),
-            replaced(strategy, "reduce_boolean_decision", decide),
-        ):
-            yield
-    finally:
-        for metric, original in metrics.items():
-            metric.distributed_available_fn = original
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UsageError(
+            "all_gather would send values of this site's data to other sites without noise. Remove it, or accept "
+            "that with DPSGD(share_metrics=True)."
+        )
+
+    with (
+        replaced(strategy, "reduce", lambda value, *_, **__: value),
+        replaced(strategy, "reduce_boolean_decision", decide),
+        replaced(strategy, "all_gather", refuse),
+        replaced(Metric, "_sync_dist", lambda *_, **__: None),  # On the class, as a metric may be held anywhere.
+    ):
+        yield

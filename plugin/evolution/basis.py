@@ -16,6 +16,7 @@ class Basis:
     def __init__(self, shape: Sequence[int], size: int) -> None:
         self.shape = tuple(shape)
         self._matrices = [torch.tensor(dct(np.eye(side), axis=0, norm="ortho"), dtype=torch.float32) for side in shape]
+        self.colour_axes = self._matrices[0]
         colour, down, across = (index.flatten() for index in torch.meshgrid(*map(torch.arange, shape), indexing="ij"))
         # Colour varies more slowly over an image than brightness does.
         frequency = (

@@ -2,9 +2,9 @@
 
 import torch
 
+from lightning_wgt._nearest import nearest
 from lightning_wgt.evolution import shrinkage
 from lightning_wgt.evolution.distributions import resample
-from lightning_wgt.evolution.nearest import nearest
 from lightning_wgt.evolution.outline import Outline
 
 _PUBLIC_POINTS = 3000

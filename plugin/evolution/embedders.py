@@ -1,6 +1,8 @@
 """The spaces in which a private image finds its nearest candidate."""
 
+import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,8 +74,11 @@ def _pretrained(name: str) -> nn.Module:
     import timm
 
     try:
-        if timm.is_model(name.removeprefix("timm/")):
-            network: Any = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0)
+        settings = Path(name, "config.json")
+        in_a_timm_folder = settings.is_file() and "architecture" in json.loads(settings.read_bytes())
+        if in_a_timm_folder or timm.is_model(name.removeprefix("timm/")):
+            source = f"local-dir:{name}" if in_a_timm_folder else name.removeprefix("timm/")
+            network: Any = timm.create_model(source, pretrained=True, num_classes=0)
             config = network.pretrained_cfg
             return _Pretrained(network, config["input_size"][-1], config["mean"], config["std"])
         from transformers import AutoImageProcessor, AutoModel
@@ -87,6 +92,6 @@ def _pretrained(name: str) -> nn.Module:
         return _Pretrained(getattr(network, "vision_model", network), side, processor.image_mean, processor.image_std)
     except Exception as error:  # The hub's client raises many unrelated types.
         raise UsageError(
-            f"Cannot load the embedder {name!r} ({str(error).splitlines()[0]}). Use 'dct', 'pixels', a timm name, or "
-            "with transformers installed the name or folder of a Hugging Face vision model."
+            f"Cannot load the embedder {name!r} ({str(error).splitlines()[0]}). Use 'dct', 'pixels', or the name or "
+            "folder of a timm model or, with transformers installed, of a Hugging Face vision model."
         ) from error

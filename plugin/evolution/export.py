@@ -11,7 +11,7 @@ from lightning_wgt._files import replacing
 from lightning_wgt._progress import progress
 from lightning_wgt.data.images import ImageSet
 
-_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. =+@-]|[. ]$|^.(?=.{2,3}$)(?<=[^\s\S])')
+_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|^[. =+@-]|[. ]$')
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 

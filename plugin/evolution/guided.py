@@ -16,12 +16,14 @@ from lightning_wgt.evolution.distributions import resample
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import CENSUS_SHARE, Polls
 from lightning_wgt.evolution.queries import FamilyVotes, GuidedVotes, SecondMoments
+from lightning_wgt.evolution.textures import Textures
 from lightning_wgt.evolution.workshop import Workshop
 
-SHARES = {"candidate moments": 0.16, "mirror": 0.015, "scales": 0.005, "tones": 0.01}
+SHARES = {"candidate moments": 0.13, "mirror": 0.015, "scales": 0.005, "tones": 0.01, "textures": 0.1}
 _ROUNDS_SHARE = 1 - CENSUS_SHARE - sum(outline.SHARES.values()) - sum(SHARES.values())
 # Below this the budget does more for each class's covariance than for clusters within it.
 _WORTH_CLUSTERING = 0.75
+_SPARE_FOR_TEXTURES = 0.5
 _SCALES = (0.03, 0.08, 0.2, 0.35, 0.55)
 
 
@@ -32,6 +34,8 @@ class GuidedPlan:
     coefficients: int
     class_axes: int
     candidate_axes: int
+    texture_cells: int
+    texture_axes: int
 
 
 def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) -> GuidedPlan:
@@ -51,6 +55,8 @@ def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) 
         coefficients=grown(300, 0.35, 32, 700),
         class_axes=grown(80, 0.45, 4, 256),
         candidate_axes=grown(24, 0.45, 2, 64),
+        texture_cells=grown(4, 0.23, 1, 7),
+        texture_axes=grown(24, 0.6, 4, 128),
     )
 
 
@@ -64,6 +70,7 @@ class GuidedEvolution:
         self._clusters: list[Clusters] = []
         self._mirrored = torch.zeros(len(sizes))
         self._scale_weights: torch.Tensor | None = None
+        self._textures: Textures | None = None
         self._tone_curve: tones.ToneCurve | None = None
 
     def rounds(self) -> Iterator[None]:
@@ -84,12 +91,14 @@ class GuidedEvolution:
         yield
         weights = [number**2 for number in range(1, self.plan.rounds + 1)]
         shares = [_ROUNDS_SHARE * weight / sum(weights) for weight in weights]
+        spare = 0.0
         for number in progress(range(1, self.plan.rounds + 1), "Private Evolution"):
             signal_to_noise = self._move(number, shares[number - 1])
             yield
             if number == 2 < self.plan.rounds and self._may_give_up_clusters and signal_to_noise < _WORTH_CLUSTERING:
                 self.plan = replace(self.plan, rounds=number, populations=[1] * len(self._sizes))
-                self._survey.refine(sum(shares[number:]) + SHARES["candidate moments"])
+                spare = sum(shares[number:]) + SHARES["candidate moments"]
+                self._survey.refine((1 - _SPARE_FOR_TEXTURES) * spare)
                 self._place_candidates()
                 break
         else:
@@ -97,6 +106,7 @@ class GuidedEvolution:
         self._vote_on_mirroring()
         self._vote_on_scales()
         self._match_tones()
+        self._match_textures(SHARES["textures"] + _SPARE_FOR_TEXTURES * spare)
         yield
 
     def preview(self, label: int, count: int) -> torch.Tensor:
@@ -112,7 +122,8 @@ class GuidedEvolution:
             chosen = resample(self._scale_weights, count)
             for index in chosen.unique().tolist():
                 images[chosen == index] = self._varied(images[chosen == index], _SCALES[index], label)
-        return images if self._tone_curve is None else self._tone_curve(images)
+        images = images if self._tone_curve is None else self._tone_curve(images)
+        return images if self._textures is None else self._textures(images, label)
 
     def _place_candidates(self) -> None:
         found = self._survey.outline()
@@ -195,6 +206,12 @@ class GuidedEvolution:
         one_group = torch.zeros(tones.BINS, dtype=torch.int64)
         self._tone_curve = tones.ToneCurve(
             examples, (own + shrinkage.shrink(found.offsets, found.variances, one_group))[0]
+        )
+
+    def _match_textures(self, share: float) -> None:
+        examples = [self.draw(label, 1500) for label in range(len(self._sizes))]
+        self._textures = Textures(
+            self._polls, share, self._sizes, examples, self.plan.texture_cells, self.plan.texture_axes
         )
 
     def _varied(self, images: torch.Tensor, scale: float, label: int) -> torch.Tensor:

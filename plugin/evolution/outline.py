@@ -20,7 +20,7 @@ SHARES = {
     "means": 0.04,
     "spectrum": 0.02,
     "shared moment": 0.11,
-    "class moments": 0.21,
+    "class moments": 0.19,
 }
 
 Observed = tuple[torch.Tensor, torch.Tensor]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.queries import Query, Votes
 from lightning_wgt.privacy.accounting import calibrate, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
@@ -47,7 +48,13 @@ class Polls:
     def ask(self, name: str, query: Query, event: Event) -> list[torch.Tensor]:
         """One noisy sum for each class, or a single one if the query is pooled."""
         shapes = [query.shape(group) for group in range(1 if query.pooled else self.classes)]
-        parts = self.answer(name, query, event).split([math.prod(shape) for shape in shapes])
+        answer, sizes = self.answer(name, query, event), [math.prod(shape) for shape in shapes]
+        if len(answer) != sum(sizes):
+            raise UsageError(
+                f"The stored answer {name!r} does not fit this run, so another version of lightning-wgt began it. "
+                "Finish it with that version, or choose another cache_dir, whose ε adds to this one's."
+            )
+        parts = answer.split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def census(self) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_wgt.evolution.nearest import nearest
+from lightning_wgt._nearest import nearest
 
 # How a guided vote's unit length is shared between its count, its distance and its offset.
 COUNT_PART, DISTANCE_PART, OFFSET_PART = math.sqrt(0.06), math.sqrt(0.01), math.sqrt(0.93)
@@ -92,12 +92,16 @@ class GuidedVotes(Query):
     clips: list[float]
     absolute: bool = False
     """Sum the sizes of the offset's entries, which gives their spread."""
+    projection: torch.Tensor | None = None
+    """Applied to the offset before it is clipped."""
 
     def shape(self, group: int) -> tuple[int, ...]:
-        return len(self.candidates[group]), 2 + self.candidates[group].shape[1]
+        columns = self.candidates[group] if self.projection is None else self.projection
+        return len(self.candidates[group]), 2 + columns.shape[1]
 
     def total(self, group: int, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         chosen, offsets = self._offsets(group, rows)
+        offsets = offsets if self.projection is None else offsets @ self.projection.double()
         offsets = (offsets.abs() if self.absolute else offsets) / self.clips[group]
         distances = (offsets.norm(dim=1, keepdim=True) / DISTANCE_CAP).nan_to_num().clamp(0, 1)
         terms = torch.cat(

@@ -103,7 +103,8 @@ class Release(ImageSet):
             raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
 
 
-def require_room_for_release(folder: Path, *, create: bool = True) -> None:
+def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapping[str, bytes] | None = None) -> None:
+    """A file that equals the one in `writing` is from a save of the same release that was killed."""
     if (folder / MANIFEST).exists():
         raise UsageError(
             f"{folder} already holds a release, and nothing was changed. Use that one, or choose another folder: "
@@ -112,14 +113,14 @@ def require_room_for_release(folder: Path, *, create: bool = True) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Choose a folder.")
     for name in (_IMAGES, _LEDGER, _CARD):
-        if (folder / name).exists():
+        if (folder / name).exists() and not (writing and (folder / name).read_bytes() == writing[name]):
             raise UsageError(f"{folder} already has a file {name}, and nothing was changed. Choose another folder.")
     if create:
         make_folder(folder if folder.exists() else folder.absolute().parent)
 
 
 def _write_new(folder: Path, files: dict[str, bytes]) -> None:
-    require_room_for_release(folder)
+    require_room_for_release(folder, writing=files)
     if not folder.exists():
         write_folder(folder, files)
         return

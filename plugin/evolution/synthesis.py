@@ -175,7 +175,7 @@ class Job:
 
     def _voters(self, images: ImageSet, workshop: Workshop, ledger: Ledger, rank: int) -> Voters:
         if isinstance(self.method.generator, Pool):
-            self.method.generator.require_none_of(images)
+            self.method.generator._require_none_of(images)
         if inferred := list(inferred_settings(images)):
             notify(
                 f"Read off the private files, and treated as public: {inferred_in_words(inferred)}. "

@@ -7,6 +7,7 @@ import torch
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution import tones
+from lightning_wgt.evolution.bands import Bands
 from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.embedders import Embedder, build_embedder
 from lightning_wgt.evolution.generators.base import conform
@@ -77,6 +78,7 @@ class Workshop:
 
     def view_named(self, name: str) -> Embedder:
         """How a query sees the private images. Never shared out between ranks."""
-        if name.startswith("basis "):
-            return Basis(self.shape, int(name.split()[1]))
+        kind, _, size = name.partition(" ")
+        if size:
+            return Basis(self.shape, int(size)) if kind == "basis" else Bands(self.shape, int(size))
         return {"embedder": self._embedder, "tones": tones.histograms}[name]

@@ -30,6 +30,8 @@ class Checkpoints:
     def agree_on(self, path: str | None) -> str | None:
         """Rank 0's file name in this rank's folder. Names that hold an unsynced metric differ between ranks."""
         first = _peers.broadcast_value(path)
+        if path is None and first is not None and "://" in first:
+            raise UsageError(f"Rank 0 resumes from {first}, but this rank was given no checkpoint. Give all the same.")
         return first if path is None or first is None else _beside(path, first)
 
     def save(self, checkpoint: dict[str, Any], own: dict[str, Any] | None, path: str, options: Any) -> None:

@@ -11,6 +11,7 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -166,7 +167,7 @@ class WGTStrategy(DDPStrategy):
         def resume(path: Any = None, weights_only: bool | None = None) -> None:
             assert self._checkpoints is not None
             with self._waiting():
-                resume_start(self._checkpoints.agree_on(str(path) if path else None), weights_only)
+                resume_start(self._checkpoints.agree_on(str(path) if path else None), weights_only if path else True)
 
         def start(fetcher: Any) -> None:
             self._data_order.start_epoch(start_epoch, fetcher, loop.batch_progress.current.ready)
@@ -253,8 +254,17 @@ class WGTStrategy(DDPStrategy):
                 averaging.take_average(self._module)
             self._resumed = None
 
+    def _all_stop_on(self, exception: BaseException) -> bool:
+        return isinstance(exception, SIGTERMException) and self._run is not None and self._run.should_stop
+
+    def _cancel_saving_on(self, exception: BaseException) -> None:
+        """A save needs all ranks, and after one rank's failure the others will not come."""
+        if self._session is not None and self.world_size > 1 and not self._all_stop_on(exception):
+            for callback in self._module.trainer.checkpoint_callbacks:
+                self._session.enter_context(replaced(callback, "save_on_exception", False))
+
     def on_exception(self, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException) and self._run is not None and self._run.should_stop:
+        if self._all_stop_on(exception):
             return
         self._failed = True
         if self._watchdog is None or isinstance(exception, PeerError):
@@ -331,6 +341,10 @@ class WGTStrategy(DDPStrategy):
                 self._run.check_divergence()
             with self._waiting():
                 self._own_weights = averaging.take_average(self._module)
+                # The mean of the ranks' running averages is the running average of their mean.
+                for callback in self._module.trainer.callbacks:  # type: ignore[attr-defined]
+                    if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+                        averaging.take_average(callback._average_model.module)
 
     def _use_own_weights(self) -> None:
         averaging.put_back(self._module, self._own_weights or {})
@@ -461,6 +475,9 @@ class _Hooks(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._strategy._finish_tracking()
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._strategy._cancel_saving_on(exception)
 
 
 WGTStrategy.register_strategies(StrategyRegistry)

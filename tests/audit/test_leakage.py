@@ -92,10 +92,11 @@ def attack(rank, digits, arm):
     return leakage.results["inversion"]
 
 
-def test_plain_tracking_falls_to_both_attacks_and_decay_hinders_only_dlg(digits):
+def test_plain_tracking_falls_to_both_attacks_and_decay_stops_only_dlg(digits):
     plain, decayed = (on_ranks(2, attack, digits, arm)[0] for arm in ("plain", "decayed"))
     assert min(plain["dlg"]["psnr"], plain["scale_free"]["psnr"], decayed["scale_free"]["psnr"]) > 30
-    assert decayed["dlg"]["psnr"] < plain["dlg"]["psnr"] - 5
+    assert decayed["dlg"]["psnr"] < 15
+    assert decayed["gradient_cosine"] > 0.999
     assert decayed["scale_free"]["label_accuracy"] == 1
     assert max(decayed["scale_free"]["held_out_psnr"], decayed["scale_free"]["guess_psnr"]) < 20
 
@@ -114,7 +115,7 @@ def test_dpsgd_under_wgt_gives_the_attack_nothing(digits):
 def fit_with_dropout(rank, audited, folder):
     torch.manual_seed(0)
     module = Net(nn.Sequential(nn.Flatten(), nn.Linear(144, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)))
-    callbacks = [Leakage(3, 1)] if audited else []
+    callbacks = [Leakage(3, 2)] if audited else []
     fitting = trainer(
         strategy="wgt",
         devices=2,
@@ -138,14 +139,18 @@ def test_membership_catches_an_overfitted_model_and_not_one_that_never_learnt():
     members, outsiders = (TensorDataset(torch.rand(300, 1, 8, 8), torch.randint(4, (300,))) for _ in range(2))
     found = {}
     for rate in (0.01, 0.0):
-        leakage = Leakage(seconds=0.01, held_out=outsiders)
+        leakage = Leakage(seconds=8, max_images=1, held_out=outsiders)
         network = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 4))
         trainer(max_epochs=120, callbacks=[leakage]).fit(
             Net(network, lambda p, rate=rate: torch.optim.Adam(p, rate)), loader(members, 100)
         )
         found[rate] = leakage.results["membership"]
-    assert found[0.01]["auc_interval"][0] > 0.7
-    assert found[0.0]["auc_interval"][0] < 0.5 < found[0.0]["auc_interval"][1]
+    for caught, innocent in (
+        (found[0.01], found[0.0]),
+        (found[0.01]["likelihood_ratio"], found[0.0]["likelihood_ratio"]),
+    ):
+        assert caught["auc_interval"][0] > 0.7
+        assert abs(innocent["auc"] - 0.5) < 0.07
 
 
 def test_the_summary_agrees_with_scikit_learn_and_theory():

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def comparison(tmp_path_factory):
         "--out",
         f"{folder}/out",
     ]
-    flags += ["--arms", ",".join(ARMS), "--recipes", recipes, "--attack-seconds", "2"]
+    flags += ["--recipes", recipes, "--attack-seconds", "2"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub"), "TORCH_HOME": str(folder / "torch")}
     done = subprocess.run([COMMAND, *flags], env=offline, cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -62,6 +63,8 @@ def test_results_follow_the_contract(comparison):
         assert run["accuracy"] > 0.9
         assert run["seconds"] > 0
         assert 0.3 < run["leakage"]["membership"]["auc"] < 0.7
+        assert 0.3 < run["leakage"]["membership"]["likelihood_ratio"]["auc"] < 0.7
+        assert (run["leakage"]["release"] is not None) == (run["arm"] == "pe_wgt")
         assert all(0 < run["leakage"]["inversion"][attack]["psnr"] <= 100 for attack in ("dlg", "scale_free"))
         assert f"\n{run['arm']} " in done.stdout
     assert 6 * 3**0.5 < results["total_epsilon"] < 18
@@ -83,6 +86,20 @@ def test_each_arm_s_weights_are_kept(comparison):
         assert accuracy(model, bars(seed=1)) > 0.9
 
 
+def test_each_arm_s_model_runs_without_this_package(comparison):
+    images = bars((4, 3), seed=1)
+    np.save("images.npy", images.take(range(7)).numpy())
+    script = (
+        "import sys; sys.modules.update(lightning_wgt=None, lightning=None); import numpy, torch\n"
+        "for path in sys.argv[1:]:\n"
+        "    print(torch.export.load(path).module()(torch.tensor(numpy.load('images.npy'))).argmax(1).tolist())"
+    )
+    files = list(comparison[0].glob("private/*/model.pt2"))
+    printed = subprocess.check_output([sys.executable, "-c", script, *files], text=True)
+    assert printed.splitlines() == [str(images.labels.tolist())] * 5
+    assert b"site-packages" not in files[0].read_bytes()
+
+
 def test_a_second_call_is_refused_and_a_resume_spends_nothing(comparison, capsys):
     out, _, flags = comparison
     ledgers, before = {file: file.read_bytes() for file in out.rglob("*.jsonl")}, results_in(out)
@@ -102,16 +119,18 @@ def test_the_verdict_follows_the_results(comparison):
     results = results_in(comparison[0])
     results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd"]
     leakage = results["runs"][0]["leakage"]
-    leakage["membership"]["auc_interval"] = [0.45, 0.55]
-    assert "rebuilt" not in " ".join(verdict(results))
-    leakage["inversion"]["dlg"]["psnr"], leakage["membership"]["auc_interval"] = 40, [0.6, 0.7]
+    leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55]}
+    assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies"))
+    leakage["inversion"]["dlg"]["psnr"], leakage["release"] = 40, {"copied": True}
+    leakage["membership"]["likelihood_ratio"] = {"auc": 0.65, "auc_interval": [0.6, 0.7]}
+    assert "near copies of private images" in " ".join(verdict(results))
     assert "rebuilt from the messages of dpsgd at ε = 6" in " ".join(verdict(results))
     assert "better than chance for dpsgd" in " ".join(verdict(results))
 
 
 @pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium on PATH")
-@pytest.mark.parametrize("width", [1200, 375])
-def test_the_report_in_a_browser(comparison, width):
+@pytest.mark.parametrize(("width", "media"), [(1200, "screen"), (375, "screen"), (680, "print")])
+def test_the_report_in_a_browser(comparison, width, media):
     requests, dialogs = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -119,6 +138,7 @@ def test_the_report_in_a_browser(comparison, width):
         page.on("request", lambda request: requests.append(request.url))
         page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         page.goto((comparison[0] / "report.html").as_uri())
+        page.emulate_media(media=media)
         text = page.inner_text("body")
         assert page.locator("#results tbody th").all_inner_texts() == list(ARMS)
         assert page.locator("script").count() == 0
@@ -126,12 +146,15 @@ def test_the_report_in_a_browser(comparison, width):
             "document.images.length > 15 && [...document.images].every(image => image.naturalWidth > 0)"
         )
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert media == "screen" or page.pdf(format="A4").startswith(b"%PDF")
     assert (dialogs, [url for url in requests if not url.startswith(("file:", "data:"))]) == ([], [])
     for words in (
         CLASSES[0],
         "Do not publish",
         "WGT alone is no privacy guarantee",
         "FID is left out",
+        "Likelihood ratio",
+        "Near copies",
         ARMS["pe_wgt"].may_publish,
     ):
         assert words in text

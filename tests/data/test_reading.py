@@ -12,7 +12,7 @@ from support import bars, write_folders
 from torch.utils.data import TensorDataset
 
 from lightning_wgt import Notice, UsageError, read_images
-from lightning_wgt.data import reading
+from lightning_wgt.data import decoding
 from lightning_wgt.data.images import LazyPixels
 
 IMAGES = bars((3, 2))
@@ -184,7 +184,7 @@ def test_litter_is_ignored_and_other_files_are_listed(tmp_path):
     ):
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_bytes(b"litter")
-    with pytest.warns(Notice, match=r"class folder: class1/notes\.txt\.$"):
+    with pytest.warns(Notice, match=r"data: class1/notes\.txt \(not an image\)\.$"):
         assert_same(read_images(root))
 
 
@@ -211,7 +211,7 @@ def test_the_same_image_twice_gets_a_notice(tmp_path):
 
 
 def test_images_too_many_for_memory_stream_from_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "BYTES_KEPT_IN_MEMORY", 10)
+    monkeypatch.setattr(decoding, "BYTES_KEPT_IN_MEMORY", 10)
     found = read_images(write_folders(tmp_path / "data", IMAGES))
     assert isinstance(found._pixels, LazyPixels)
     assert_same(found)

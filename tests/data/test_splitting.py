@@ -14,7 +14,7 @@ def members(parts):
     return [set(part._rows.tolist()) for part in parts]
 
 
-@pytest.mark.parametrize("partition", PARTITIONS)
+@pytest.mark.parametrize("partition", PARTITIONS[:3])
 def test_a_record_goes_to_one_site_whatever_the_others_do(digits, partition):
     whole = members(split_across_sites(digits, 4, partition))
     assert sorted(row for site in whole for row in site) == list(range(5000))

@@ -66,6 +66,12 @@ def odd_layers():
 
 NETWORKS = {
     "odd layers": odd_layers,
+    "strides and dilation": lambda: nn.Sequential(
+        nn.Conv2d(3, 4, (3, 2), (2, 3), (0, 2), (2, 1)),
+        nn.Conv2d(4, 3, 2, padding="valid"),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    ),
     "channels last": lambda: small_cnn((3, 32, 32), 3).to(memory_format=torch.channels_last),
     "torchvision resnet18": lambda: torchvision.models.resnet18(num_classes=3),
     "torchvision mobilenet": lambda: torchvision.models.mobilenet_v3_small(num_classes=3, dropout=0),
@@ -88,8 +94,23 @@ def test_the_clipped_sum_equals_one_backward_pass_for_each_record(name):
         assert (clipped_sum(network, images, labels, bound) - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_a_record_that_is_not_finite_counts_as_zero():
-    network, (inputs, labels) = Net().network, points(8).tensors
+class Scale(nn.Module):
+    def __init__(self, function=torch.clone):
+        super().__init__()
+        self.factor, self.function = nn.Parameter(torch.ones(4)), function
+
+    def forward(self, inputs):
+        return self.function(inputs) * self.factor
+
+
+def test_a_nan_that_cannot_be_kept_to_its_record_stops_the_run():
+    with pytest.raises(UsageError, match="inside a Scale"):
+        clipped_sum(nn.Sequential(Scale(torch.sqrt), nn.Linear(4, 3)), *points(8).tensors, 1.0)
+
+
+@pytest.mark.parametrize("first", [nn.Identity, Scale])
+def test_a_record_that_is_not_finite_counts_as_zero(first):
+    network, (inputs, labels) = nn.Sequential(first(), Net().network), points(8).tensors
     expected = clipped_sum(network, inputs[1:], labels[1:], 0.5)
     inputs[0, 0] = math.nan
     torch.testing.assert_close(clipped_sum(network, inputs, labels, 0.5), expected)
@@ -187,7 +208,7 @@ def test_steps_lost_in_a_crash_still_count(tmp_path):
     assert fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt", max_epochs=9)[:2] == (spent, 54)
     next(tmp_path.rglob("*.jsonl")).unlink()
     with pytest.raises(UsageError, match=r"ledger .* is missing"):
-        fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt")
+        fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt", max_epochs=9)
 
 
 def test_one_seed_gives_fresh_noise(tmp_path):

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
-from support import Net, loader, points, trainer
+from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, GradientAccumulationScheduler, LearningRateFinder
+from support import Net, bars, loader, points, trainer, write_folders
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils import data
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 from lightning_wgt import ImageDataModule, Notice, UsageError
 from lightning_wgt.callbacks import DPSGD
@@ -41,9 +43,9 @@ def learning_a_buffer(module, inputs, labels):
     return cross_entropy(module(inputs), labels)
 
 
-def with_buffer():
+def with_buffer(persistent=True):
     network = nn.Linear(4, 3)
-    network.register_buffer("seen", torch.zeros(()))
+    network.register_buffer("seen", torch.zeros(()), persistent)
     return network
 
 
@@ -110,6 +112,7 @@ def test_a_buffer_that_learns():
 
     refused(stepping(learning_a_buffer, with_buffer()), "network.seen learns")
     refused(InHook(with_buffer()), "network.seen changed")
+    refused(InHook(with_buffer(persistent=False)), "network.seen changed")
     refused(Net(nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3))), "track_running_stats")
 
 
@@ -129,6 +132,7 @@ POINTS = points()
         (loader(data.Subset(POINTS, [0, 0, 1, 2])), "more than once"),
         (loader(data.ConcatDataset([POINTS, data.Subset(POINTS, [5])])), "more than once"),
         (loader(sampler=data.SubsetRandomSampler([1, 1, 2])), "more than once"),
+        (loader(POINTS + data.TensorDataset(*(tensor[3:5] for tensor in POINTS.tensors))), "more than once"),
         ([loader(), loader()], "one DataLoader"),
     ],
 )
@@ -159,6 +163,7 @@ def test_trainer_settings():
     refused(Net(optimizer=torch.optim.LBFGS), "LBFGS")
     refused(Net(), "length of the run", max_epochs=-1)
     refused(Net(), "GradientAccumulationScheduler", callbacks=[GradientAccumulationScheduler({0: 2})])
+    refused(Net(), "LearningRateFinder", callbacks=[type("Mine", (LearningRateFinder,), {})()])
 
 
 @pytest.mark.parametrize(
@@ -195,3 +200,51 @@ def test_the_optimiser_never_sees_the_raw_loss():
         Net(optimizer=lambda parameters: Curious(parameters, 0.1)), loader()
     )
     assert seen == [None, None]
+
+
+def convolutional(classes):
+    return nn.Sequential(nn.Conv2d(1, classes, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def test_one_folder_under_two_transforms(tmp_path):
+    root = write_folders(tmp_path / "scans", bars())
+    refused(
+        Net(convolutional(2)), "more than once", loader(ImageFolder(root, ToTensor()) + ImageFolder(root, ToTensor()))
+    )
+
+
+def test_padding_to_the_largest_record_of_a_batch():
+    def padded(width_of):
+        def collate(records):
+            width = width_of(image.shape[2] for image, _ in records)
+            return data.default_collate([(nn.functional.pad(x, (0, width - x.shape[2])), y) for x, y in records])
+
+        return loader(bars(), collate_fn=collate)
+
+    refused(Net(convolutional(2)), "size of the others", padded(max))
+    trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(Net(convolutional(2)), padded(lambda widths: 20))
+
+
+def test_class_weights_behind_a_convolutional_head():
+    module = stepping(lambda m, x, y: cross_entropy(m(x), y, weight=torch.tensor([1.0, 1, 50])), convolutional(3))
+    refused(module, "class weights", loader(bars((9, 9, 9))))
+
+
+def test_a_margin_that_is_met_and_a_kept_loss_do_not_stop_a_run():
+    def hinge(module, inputs, labels):
+        module.last = nn.functional.multi_margin_loss(module(inputs), labels)
+        return module.last
+
+    module, private = stepping(hinge), DPSGD(8.0)
+    module.network[2].bias.data[0] = 50
+    trainer(max_epochs=2, callbacks=[private]).fit(module, loader())
+    assert private.spent > 7.9
+
+
+def test_weight_averaging_with_pretrained_batch_norm():
+    network = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
+    for _ in range(7):
+        network(torch.randn(9, 4))
+    mean = network[0].running_mean.clone()
+    trainer(max_epochs=3, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(Net(network), loader())
+    torch.testing.assert_close(network[0].running_mean, mean)

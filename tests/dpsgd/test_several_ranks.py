@@ -18,7 +18,7 @@ from lightning_wgt.dpsgd.step import PrivateStep
 class Logging(Net):
     def __init__(self):
         super().__init__(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
-        self.mean = MeanMetric()
+        self.mean, self.hidden = MeanMetric(), {"from Lightning": MeanMetric()}
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -28,6 +28,8 @@ class Logging(Net):
         return loss
 
     def validation_step(self, batch, batch_idx):
+        self.hidden["from Lightning"].update(batch[0])
+        self.hidden["from Lightning"].compute()
         self.log("val", batch[0].mean(), sync_dist=True)
 
 
@@ -151,3 +153,34 @@ def fit_twice_by_forking(rank):
 
 def test_a_process_that_forks_the_ranks_knows_what_they_spent():
     assert_all_refused(on_ranks(1, fit_twice_by_forking, may_fail=True), "already spent")
+
+
+def fit_sites(rank, folder, hook):
+    class Hooked(Net):
+        def on_train_batch_end(self, *args):
+            if hook == "crash" and self.global_step == 3:
+                raise MemoryError
+            if hook == "gather":
+                self.all_gather(args[1][0].mean())
+
+        def on_train_epoch_end(self):
+            self.seen += hook == "buffer"
+
+    module, private = Hooked(), DPSGD(1.0, ledger_dir=folder)
+    module.register_buffer("seen", torch.zeros(()))
+    fitting = trainer(strategy="wgt", devices=2, max_epochs=1, use_distributed_sampler=False, callbacks=[private])
+    fitting.fit(module, loader(points(63 + rank)))
+    return fitting.global_step, private.spent
+
+
+def test_sites_that_die_before_any_checkpoint_get_no_second_budget(tmp_path):
+    on_ranks(2, fit_sites, tmp_path, "crash", may_fail=True)
+    for steps, spent in on_ranks(2, fit_sites, tmp_path, None):
+        assert (steps, spent) == (8 - 3, pytest.approx(1, abs=0.01))
+    assert len(list(tmp_path.glob("*.jsonl"))) == 2
+    assert on_ranks(2, fit_sites, tmp_path, None)[0][0] == 8, "a run that has ended is not adopted"
+
+
+@pytest.mark.parametrize(("hook", "message"), [("gather", "share_metrics"), ("buffer", "seen changed")])
+def test_a_site_s_raw_values_are_stopped_before_they_leave(tmp_path, hook, message):
+    assert_all_refused(on_ranks(2, fit_sites, tmp_path, hook, may_fail=True), message)

@@ -11,10 +11,10 @@ from scipy.optimize import linprog, minimize
 from scipy.spatial.distance import cdist
 from support import assert_noise_level
 
+from lightning_wgt._nearest import nearest
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.evolution import distributions, queries
 from lightning_wgt.evolution.basis import Basis
-from lightning_wgt.evolution.nearest import nearest
 from lightning_wgt.evolution.voters import Voters
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
@@ -34,6 +34,7 @@ def every_query(count, pooled=False):
         queries.FamilyVotes("pixels", candidates, pooled, families=2),
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0]),
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], absolute=True),
+        queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], projection=10 * torch.randn(6, 4)),
         queries.SecondMoments("pixels", candidates, pooled, [scale * torch.randn(6, 4) for scale in (0.1, 1, 100)]),
     ]
 

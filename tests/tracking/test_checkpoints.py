@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from support import Net, assert_all_refused, bars, flat, loader, on_ranks, points, trainer
 from torch import nn
 
-from lightning_wgt import Notice, WGTStrategy
+from lightning_wgt import ImageDataModule, Notice, WGTStrategy
+from lightning_wgt.models import Classifier
 
 
 class Noisy(Net):
@@ -151,3 +152,32 @@ def resume_from_ddp(rank, folder):
 
 def test_a_ddp_checkpoint_resumes_with_a_notice(tmp_path):
     assert on_ranks(2, resume_from_ddp, tmp_path) == [15, 15]
+
+
+def fail_with_saving_on(rank, folder):
+    class Failing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if rank == 1 and self.global_step == 2:
+                raise ZeroDivisionError
+
+    callbacks = [ModelCheckpoint(folder, save_on_exception=True)]
+    trainer(strategy="wgt", devices=2, max_epochs=1, enable_checkpointing=True, callbacks=callbacks).fit(
+        Failing(), loader()
+    )
+
+
+def test_one_rank_s_exception_does_not_wait_for_a_save(tmp_path):
+    other, failing = on_ranks(2, fail_with_saving_on, tmp_path, may_fail=True, seconds=60)
+    assert (other.kind, failing.kind) == ("PeerError", "ZeroDivisionError")
+
+
+def fit_with_weight_averaging(rank):
+    module = Classifier()
+    fitting = trainer(strategy="wgt", devices=3, max_epochs=1, callbacks=[EMAWeightAveraging(decay=0.8)])
+    fitting.fit(module, ImageDataModule(bars(), 4))
+    return flat(module).tolist()
+
+
+def test_weight_averaging_leaves_one_model_on_all_ranks():
+    first, *others = on_ranks(3, fit_with_weight_averaging)
+    assert others == [first, first]

@@ -33,7 +33,7 @@ class Pool(Generator):
         self._basis = Basis(image_shape, _COEFFICIENTS)
         self._points = torch.cat([self._basis.low(batch) for batch in self._images.batches()])
 
-    def require_none_of(self, private: ImageSet) -> None:
+    def _require_none_of(self, private: ImageSet) -> None:
         if shared := len(np.intersect1d(fingerprints_of(self._images), fingerprints_of(private))):
             raise UsageError(
                 f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."

@@ -1,0 +1,45 @@
+"""Test accuracy of the `dpsgd` arm's recipe, or of changes to it."""
+
+import argparse
+import json
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+from lightning_wgt import read_images
+from lightning_wgt.cli import console
+from lightning_wgt.cli.arms import recipes_for
+from lightning_wgt.cli.training import Task, accuracy, fit_arm
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.privacy.events import Budget
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a source with a test split")
+    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3])
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--recipe", type=json.loads, default={}, help="changes, such as '{\"epochs\": 20}'")
+    parser.add_argument("--validation", action="store_true", help="score on a tenth of the training split, for tuning")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    console.quiet_lightning()
+    torch.set_num_threads(1)
+    train = read_images(options.data)
+    train, test = hold_out(train, 0.1, "tuning") if options.validation else (train, read_images(options.data, "test"))
+    recipe = recipes_for(["dpsgd"], {"dpsgd": options.recipe})["dpsgd"]
+    for epsilon in options.epsilon:
+        for run in range(options.runs):
+            with tempfile.TemporaryDirectory() as folder:
+                task = Task("dpsgd", run, Budget(epsilon, 1e-5), recipe, "cnn", 1, "cpu", 0, Path(folder))
+                start = time.monotonic()
+                model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
+            print(f"ε = {epsilon:g}: {100 * accuracy(model, test):.2f} in {time.monotonic() - start:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

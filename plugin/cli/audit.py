@@ -1,0 +1,130 @@
+"""`lightning-wgt audit`: the installed mechanisms, run on canaries that are as visible as their sensitivity allows."""
+
+import tempfile
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_wgt.audit.canaries import lower_bound
+from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.cli import console
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.errors import Notice, UsageError
+from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.queries import GuidedVotes, Query, SecondMoments, Votes
+from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.noise import NoiseSource
+
+CANARIES = 4096
+_FAR_PAST_THE_CLIP = 20.0
+_ROUNDS, _STEPS, _EPOCHS = 4, 4, 4
+_SIDE = 64
+_OFFSET = 0.25 / _SIDE
+
+Included = NDArray[np.bool_]
+
+
+def _votes(
+    ask: Callable[[list[torch.Tensor]], Query],
+    score: Callable[[torch.Tensor], torch.Tensor],
+    budget: Budget,
+    seed: int | None,
+    included: Included,
+) -> NDArray[np.floating]:
+    """Each canary is an image of two pixels, just beside a candidate of its own."""
+    candidates = torch.cartesian_prod(*[torch.arange(_SIDE) / _SIDE] * 2)
+    pixels = (candidates + torch.tensor([_OFFSET, 0.0]))[torch.from_numpy(included)]
+    images = ImageSet(pixels.view(-1, 1, 1, 2).numpy(), np.zeros(len(pixels)), ["canaries"])
+    voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
+    polls = Polls(voters.answer, budget, "gaussian", classes=1)
+    answers = [
+        polls.ask(f"round {number}", ask([candidates]), polls.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)
+    ]
+    return score(torch.stack(answers).sum(dim=0)).numpy()
+
+
+class _OneWeightEach(Dataset[torch.Tensor]):
+    """A canary that is left out is a record without a gradient, since DP-SGD treats the count as public."""
+
+    def __init__(self, included: Included) -> None:
+        self._included = included
+
+    def __len__(self) -> int:
+        return len(self._included)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return (torch.arange(len(self)) == index) * float(self._included[index])
+
+
+class _Weights(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(CANARIES, 1, bias=False)
+
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return -_FAR_PAST_THE_CLIP * self.layer(batch).mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+def _dpsgd(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    module = _Weights()
+    start = module.layer.weight.detach().clone()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Notice)
+        private = DPSGD(budget.epsilon, budget.delta, ledger_dir=folder, insecure_seed=seed)
+        trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
+        trainer.fit(module, DataLoader(_OneWeightEach(included), CANARIES // _STEPS))
+    return (module.layer.weight.detach() - start)[0].numpy()
+
+
+MECHANISMS: dict[str, Callable[..., Any]] = {
+    "count votes": partial(_votes, lambda candidates: Votes("", candidates, False), torch.clone),
+    "guided votes": partial(
+        _votes,
+        lambda candidates: GuidedVotes("", candidates, False, [_OFFSET / _FAR_PAST_THE_CLIP]),
+        lambda sums: sums[:, 2] + sums[:, 0] / 4,
+    ),
+    "second moments": partial(
+        _votes,
+        lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _FAR_PAST_THE_CLIP / _OFFSET]),
+        lambda sums: sums[:, 0, 0],
+    ),
+    "DP-SGD": _dpsgd,
+}
+
+
+def bound_for(mechanism: str, budget: Budget, confidence: float, insecure_seed: int | None = None) -> float:
+    coins = np.random.default_rng(None if insecure_seed is None else [insecure_seed, 1])
+    return lower_bound(partial(MECHANISMS[mechanism], budget, insecure_seed), CANARIES, budget.delta, confidence, coins)
+
+
+def run(options: Namespace) -> int:
+    budget = Budget(options.epsilon, options.delta)
+    if not 0.5 <= options.confidence < 1:
+        raise UsageError(f"--confidence must be at least 0.5 and below 1, not {options.confidence:g}.")
+    console.quiet_lightning()
+    print(
+        f"Lower bounds on ε at δ = {budget.delta:g}, from {CANARIES} canaries, with {options.confidence:.0%} confidence"
+    )
+    exceeded = False
+    for mechanism in MECHANISMS:
+        bound = bound_for(mechanism, budget, options.confidence)
+        exceeded |= bound > budget.epsilon
+        print(
+            f"  {mechanism:15} {bound:5.2f}  {'ABOVE' if bound > budget.epsilon else 'within'} the claim of "
+            f"{budget.epsilon:g}"
+        )
+    print("A bound above the claim shows a fault. One below it does not prove the claim.")
+    return int(exceeded)

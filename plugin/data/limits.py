@@ -1,0 +1,37 @@
+"""Bounds on what a source may ask of memory. Each is checked on a header, before anything is unpacked."""
+
+from lightning_wgt.errors import UsageError
+
+PIXELS_IN_A_FILE = 80_000_000
+SIDE_AFTER_RESIZING = 4096
+CLASSES = 10_000
+ARRAY_BYTES = 2**35
+TEXT_BYTES = 2**29
+# Real images shrink a few times, and masks a few dozen times. Deflate can reach a thousand.
+_HARMLESS_BYTES, _EXPANSION = 2**28, 200
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > PIXELS_IN_A_FILE:
+        raise UsageError(f"it has {height}×{width} pixels, and the limit is {PIXELS_IN_A_FILE:,}. Shrink or tile it")
+
+
+def check_array(origin: str, unpacked: int, packed: int) -> None:
+    if unpacked > ARRAY_BYTES:
+        raise UsageError(
+            f"{origin} would take {unpacked / 2**30:,.0f} GiB, and the limit is {ARRAY_BYTES // 2**30} GiB. Store the "
+            "images as files, which stream from disk."
+        )
+    if unpacked > max(_HARMLESS_BYTES, _EXPANSION * packed):
+        raise UsageError(
+            f"{origin} would expand to {unpacked / 2**20:,.0f} MiB, which passes the limit of {_EXPANSION} times its "
+            "stored size. If that is right, save it without compression."
+        )
+
+
+def check_classes(origin: str, count: int) -> None:
+    if count > CLASSES:
+        raise UsageError(
+            f"{origin} has {count:,} classes, and the limit is {CLASSES:,}. Check that the labels are classes, and "
+            "not names of images or patients."
+        )

@@ -1,0 +1,76 @@
+"""The rows of a text table, however a spreadsheet saved it or a person typed it."""
+
+import codecs
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lightning_wgt.data import limits
+from lightning_wgt.errors import UsageError
+
+Spellings = Mapping[str, Sequence[str]]
+"""For each column, the headings that mean it, in lower case and letters only. The earlier ones win."""
+
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f\x1a"))
+
+
+def read_text(path: Path, most_bytes: int = limits.TEXT_BYTES) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, without the characters that programs pad or mark text with."""
+    if path.stat().st_size > most_bytes:
+        raise UsageError(
+            f"{path} is larger than the limit of {most_bytes // 2**20} MiB. Check that it is the right file."
+        )
+    return _decoded(path.read_bytes()).translate(_INVISIBLE)
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return content.decode("utf-32", errors="replace")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    even, odd = (content[start:400:2].count(0) for start in (0, 1))
+    if abs(even - odd) > len(content[:400]) / 8:  # UTF-16 without a mark: every Latin letter has a zero byte.
+        return content.decode("utf-16-le" if odd > even else "utf-16-be", errors="replace")
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
+    """The numbered lines below the header, which is the first line that names the `required` columns."""
+    text = read_text(path)
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+        try:
+            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            continue
+        for position, (_, header) in enumerate(lines):
+            names = ["".join(filter(str.isalpha, cell)).lower() for cell in header]
+            found = {column: [name for name in own if name in names] for column, own in spellings.items()}
+            if all(found[column] for column in required):
+                columns = {column: _place(path, names, own[0]) for column, own in found.items() if own}
+                body = [(line, cells) for line, cells in lines[position + 1 :] if cells != header and _has_data(cells)]
+                return [(line, _row(path, line, cells, len(header), columns)) for line, cells in body]
+    raise UsageError(f"{path} has no header line with the columns {' and '.join(required)}. Add one.")
+
+
+def _has_data(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return bool(filled) and not (len(filled) == 1 and filled[0].startswith("#"))
+
+
+def _place(path: Path, names: list[str], name: str) -> int:
+    if names.count(name) > 1:
+        raise UsageError(f"{path} has {names.count(name)} columns called {name}. Keep one, and rename the others.")
+    return names.index(name)
+
+
+def _row(path: Path, line: int, cells: list[str], width: int, columns: dict[str, int]) -> dict[str, str]:
+    if any(cells[width:]):
+        raise UsageError(
+            f"Line {line} of {path} has more cells than the header. Put quotes around a name that holds the separator."
+        )
+    return {column: cells[place] if place < len(cells) else "" for column, place in columns.items()}

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from lightning_wgt.audit.canaries import bound_from_guesses, lower_bound
+from lightning_wgt.cli import audit
+from lightning_wgt.cli.main import main
+from lightning_wgt.dpsgd.per_sample import Recording
+from lightning_wgt.evolution import queries
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.noise import NoiseSource
+
+
+def bound(mechanism):
+    return audit.bound_for(mechanism, Budget(1.0, 1e-5), 0.95, insecure_seed=0)
+
+
+def quarter_the_noise(monkeypatch):
+    normal = NoiseSource.normal
+    monkeypatch.setattr(NoiseSource, "normal", lambda source, sigma, shape: normal(source, sigma / 4, shape))
+
+
+def test_without_delta_the_bound_is_clopper_and_pearson_s():
+    assert bound_from_guesses(80, 100, 100, 0.0, 0.05) == pytest.approx(
+        special.logit(stats.beta.ppf(0.05, 80, 21)), abs=1e-3
+    )
+    assert 0 < bound_from_guesses(80, 100, 10_000, 1e-5, 0.05) < bound_from_guesses(80, 100, 100, 0.0, 0.05)
+    assert bound_from_guesses(0, 100, 100, 1e-5, 0.05) == bound_from_guesses(50, 100, 100, 1e-5, 0.05) == 0
+
+
+def test_the_bound_is_tight_for_randomised_response_and_rarely_too_high():
+    generator = np.random.default_rng(0)
+
+    def respond(included):
+        return (included ^ (generator.random(len(included)) > special.expit(1.0))).astype(float)
+
+    bounds = np.array([lower_bound(respond, 2000, 0.0, 0.9, generator) for _ in range(40)])
+    assert np.mean(bounds > 1) <= 0.15
+    assert np.median(bounds) > 0.8
+
+
+@pytest.mark.parametrize("mechanism", audit.MECHANISMS)
+def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not(mechanism, monkeypatch):
+    assert 0.1 < bound(mechanism) < 1
+    quarter_the_noise(monkeypatch)
+    assert bound(mechanism) > 1
+
+
+@pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "DP-SGD"])
+def test_missing_clipping_is_caught(mechanism, monkeypatch):
+    add_clipped = Recording.add_clipped
+    monkeypatch.setattr(
+        Recording, "add_clipped", lambda recording, sums, scale, _: add_clipped(recording, sums, scale, 1e9)
+    )
+    monkeypatch.setattr(queries, "_within_unit_ball", lambda vectors: vectors)
+    assert bound(mechanism) > 1
+
+
+def test_the_command_fails_when_a_bound_passes_the_claim(monkeypatch, capsys):
+    assert main(["audit", "--confidence", "0.999999"]) == 0
+    assert capsys.readouterr().out.count("within the claim") == 4
+    quarter_the_noise(monkeypatch)
+    assert main(["audit"]) == 1
+    assert "ABOVE" in capsys.readouterr().out

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from PIL import Image
+from support import bars, write_folders
+
+from lightning_wgt.cli.inspect import SHEET
+from lightning_wgt.cli.main import main
+
+
+def test_it_lists_all_that_is_wrong_and_spends_nothing(tmp_path, capsys):
+    images = bars((3, 2))
+    images.classes = ["$\\frac{$ 图", "\x1b[2Jred"]
+    train = write_folders(tmp_path / "data/train", images) / images.classes[0]
+    write_folders(tmp_path / "data/test", images.subset([0]))
+    for number in range(25):
+        (train / f"note{number}.txt").write_text("text")
+    for name in ("half.jpg", "empty.png"):
+        (train / name).write_bytes(b"\xff\xd8")
+    Image.new("RGB", (9, 7)).save(train / "other.png")
+    assert main(["inspect", "--data", str(tmp_path / "data")]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(": not an image") == 25
+    for words in (
+        "train: 6 images",
+        "half.jpg",
+        "empty.png",
+        "7×9 colour: 1",
+        "1 identical",
+        "--size",
+        "\\x1b[2Jred: 2",
+    ):
+        assert words in printed
+    assert "\x1b" not in printed
+    assert [file.name for file in Path().iterdir()] == [SHEET]
+    assert Image.open(SHEET).width > 900
+
+
+def test_a_good_manifest_is_ready(tmp_path, capsys):
+    root = write_folders(tmp_path / "data", bars((1, 1)))
+    (root / "list.csv").write_text("path,label,patient,site\nclass0/0000.png,a,1,north\nclass1/0001.png,b,2,north\n")
+    assert main(["inspect", "--data", str(root / "list.csv"), "--out", "sheets"]) == 0
+    printed = capsys.readouterr().out
+    assert "train: 2 images, 2 patients, 1 sites" in printed
+    assert "Ready for training" in printed
+    assert main(["inspect", "--data", "nowhere"]) == 2

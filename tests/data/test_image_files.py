@@ -1,0 +1,159 @@
+import contextlib
+import io
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom.pixels import apply_color_lut
+from support import bars, write_folders
+
+from lightning_wgt import Notice, UsageError, read_images
+
+SHIPPED = Path(pydicom.__file__).parent / "data" / "test_files"
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "data/a").mkdir(parents=True)
+    return tmp_path / "data/a"
+
+
+def first(folder, **options):
+    return read_images(folder.parent, **options)[0][0].numpy()
+
+
+def tiff(payload, bits, order="<", sample_format=1, photometric=1):
+    """Pillow reads more kinds of TIFF than it writes."""
+    tags = {256: 8, 257: 8, 258: bits, 259: 1, 262: photometric, 273: 8, 277: 1, 279: len(payload), 339: sample_format}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(payload))
+    return start + payload + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def ramp_as(dtype):
+    return (np.iinfo(dtype).min + RAMP * (2 ** (8 * np.dtype(dtype).itemsize) - 1)).round().astype(dtype).tobytes()
+
+
+TWELVE_BITS = bytes.fromhex("".join(f"{round(4095 * value):03x}" for value in RAMP.flat))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        tiff(ramp_as("i1"), 8, sample_format=2),
+        tiff(TWELVE_BITS, 12),
+        tiff(ramp_as(">u2"), 16, ">"),
+        tiff(ramp_as("<i2"), 16, sample_format=2),
+        tiff(ramp_as(">i2"), 16, ">", sample_format=2),
+        tiff(ramp_as("<u4"), 32),
+        tiff(RAMP.astype(">f4").tobytes(), 32, ">", sample_format=3),
+        tiff((1 - RAMP).astype("<f4").tobytes(), 32, sample_format=3, photometric=0),
+        tiff((65535 * (1 - RAMP)).astype("<u2").tobytes(), 16, photometric=0),
+        tiff((255 * (1 - RAMP)).round().astype("u1").tobytes(), 8, photometric=0),
+        b"P5 8 8 4095 " + (4095 * RAMP).astype(">u2").tobytes(),
+    ],
+    ids=range(11),
+)
+def test_every_depth_sign_polarity_and_byte_order_gives_the_same_ramp(folder, content):
+    (folder / "ramp.tif").write_bytes(content)
+    np.testing.assert_allclose(first(folder)[0], RAMP, atol=3e-3)
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_white_is_white_in_every_mode(mode):
+    if mode.startswith(("I", "F")):
+        image = Image.new(mode, (8, 8), 1 if mode == "F" else 65535)
+    else:
+        image = (
+            Image.new("RGB", (8, 8), "white")
+            .convert({"La": "LA", "RGBa": "RGBA", "PA": "P"}.get(mode, mode))
+            .convert(mode)
+        )
+    assert read_images([(image, 0)])[0][0].min() > 0.98
+
+
+def test_a_transparent_value_of_a_palette_or_a_deep_image_is_black(folder):
+    Image.new("I;16", (8, 8), 60000).save(folder / "deep.png", transparency=60000)
+    Image.new("L", (8, 8), 200).convert("P").save(folder / "palette.png", transparency=200)
+    assert read_images(folder.parent).take([0, 1]).max() == 0
+
+
+def test_further_frames_get_a_notice(folder):
+    Image.new("L", (8, 8), 255).save(folder / "stack.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
+    with pytest.warns(Notice, match="several frames"):
+        assert first(folder).min() == 1
+
+
+def test_class_folders_match_across_splits_in_any_case(tmp_path):
+    write_folders(tmp_path / "data/train", bars((2, 2)))
+    shutil.copytree(tmp_path / "data/train/class1", tmp_path / "data/Test/CLASS1")
+    images = read_images(tmp_path / "data", "test")
+    assert (images.classes, images.labels.tolist()) == (["class0", "class1"], [1, 1])
+
+
+@given(st.sampled_from(["PNG", "TIFF", "JPEG", "GIF", "BMP"]), st.integers(0, 150), st.binary(min_size=1, max_size=3))
+def test_a_damaged_file_is_read_in_range_or_named(tmp_path_factory, kind, at, damage):
+    content, folder = io.BytesIO(), tmp_path_factory.mktemp("damaged") / "a"
+    Image.fromarray((255 * RAMP).astype("u1")).save(content, kind)
+    content.seek(at)
+    content.write(damage)
+    folder.mkdir()
+    (folder / "scan.png").write_bytes(content.getvalue())
+    with contextlib.suppress(UsageError):
+        assert 0 <= first(folder).min() <= first(folder).max() <= 1
+
+
+def test_ct_is_in_hounsfield_units(folder):
+    shutil.copy(SHIPPED / "CT_small.dcm", folder / "IM0001")
+    hounsfield = pydicom.dcmread(SHIPPED / "CT_small.dcm").pixel_array - 1024.0
+    np.testing.assert_allclose(first(folder)[0], (hounsfield + 1024) / 4095, atol=1e-6)
+    windowed = first(folder, intensity_range=(-160, 240))[0]
+    np.testing.assert_allclose(windowed, ((hounsfield + 160) / 400).clip(0, 1), atol=1e-6)
+
+
+def test_monochrome1_is_inverted_and_the_stored_bits_set_the_range(folder):
+    file = pydicom.dcmread(SHIPPED / "examples_overlay.dcm")
+    file.PhotometricInterpretation = "MONOCHROME1"
+    file.save_as(folder / "scan.dcm")
+    np.testing.assert_allclose(first(folder)[0], 1 - file.pixel_array / 4095, atol=1e-6)
+
+
+def test_transfer_syntaxes_agree_and_a_shared_patient_gets_a_notice(folder):
+    for suffix in ("", "_RLE", "_bigendian", "_implicit", "_jp2klossless", "_padded"):
+        shutil.copy(SHIPPED / f"MR_small{suffix}.dcm", folder)
+    with pytest.warns(Notice, match="Up to 6 .* one DICOM PatientID"):
+        images = read_images(folder.parent, intensity_range=(0, 2145)).take(range(6))
+    assert images.max() == 1
+    assert torch.equal(images, images[:1].expand_as(images))
+
+
+def test_colour_dicom(folder):
+    shutil.copy(SHIPPED / "SC_ybr_full_422_uncompressed.dcm", folder / "scan.dcm")
+    np.testing.assert_allclose(first(folder)[:, 4, 50], [1, 0, 0], atol=0.02)
+    shutil.copy(SHIPPED / "examples_palette.dcm", folder / "scan.dcm")
+    file = pydicom.dcmread(folder / "scan.dcm")
+    np.testing.assert_allclose(
+        first(folder).transpose(1, 2, 0), apply_color_lut(file.pixel_array, file) / 65535, atol=1e-6
+    )
+
+
+def test_every_file_that_pydicom_ships_is_read_or_named(folder):
+    read, refused = 0, {}
+    for file in SHIPPED.glob("*.dcm"):
+        shutil.copy(file, folder / "scan.dcm")
+        try:
+            read += first(folder, size=16, channels=3).shape == (3, 16, 16)
+        except UsageError as error:
+            refused[file.name] = str(error)
+    assert read >= 48
+    assert all("scan.dcm" in message for message in refused.values())
+    assert "passed over" in refused["rtplan.dcm"]
+    assert "cannot be read" in refused["MR_truncated.dcm"]

@@ -1,0 +1,108 @@
+"""The manual's examples run, its links lead somewhere, and its reference is the public surface."""
+
+import ast
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import bars, on_ranks, write_folders
+
+import lightning_wgt
+from lightning_wgt import callbacks, models
+from lightning_wgt.cli import arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+# As printed, but on this one machine, and with features that need no download.
+ON_ONE_MACHINE = {
+    "devices=4": "devices=2, accelerator='cpu'",
+    "num_nodes=4": "num_nodes=1",
+    "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
+    "Leakage()": "Leakage(seconds=1)",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def script_of(page):
+    images = bars()
+    images.classes = ["benign", "malignant"]
+    write_folders("scans", images)
+    script = "".join(blocks(page, "python"))
+    for printed, used in ON_ONE_MACHINE.items():
+        script = script.replace(printed, used)
+    Path("example.py").write_text(script)
+    return script
+
+
+def execute(rank, script):
+    exec(script, {"__name__": "example"})
+    return "ran"
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p.name != "README.md"], ids=lambda p: p.name
+)
+def test_a_page_s_python_runs(page):
+    assert on_ranks(1, execute, script_of(page)) == ["ran"]
+
+
+def test_the_readme_s_python_runs():
+    script_of(ROOT / "README.md")
+    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert len(list(Path().rglob("release.json"))) == 1
+    # Both processes go on to the baseline, and each must keep a whole ledger of its own.
+    assert [len(file.read_text().splitlines()) for file in Path().glob("privacy_ledgers/*.jsonl")] == [11, 11]
+
+
+def test_every_printed_command_is_valid():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match("lightning-wgt (?!fit)", line)]
+    assert {arguments.parse(words).command for words in commands} == {"compare", "synthesize", "inspect", "audit"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def signature_of(thing):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
+    return ast.unparse(ast.parse(f"def f{inspect.Signature(parameters)}: ...").body[0].args)
+
+
+def test_the_reference_holds_every_public_name_with_its_signature():
+    """Programs rely on these, so a line of the reference may gain keyword arguments and must lose nothing."""
+    documented = {
+        name: ast.unparse(ast.parse(f"def f({parameters}): ...").body[0].args)
+        for block in blocks(ROOT / "docs/reference.md", "text")
+        for name, parameters in re.findall(r"^(\w+)\((.*?)\)$", block, re.MULTILINE | re.DOTALL)
+    }
+    public = {
+        name: getattr(package, name) for package in (lightning_wgt, callbacks, models) for name in package.__all__
+    }
+    for name, thing in public.items():
+        if name == "Release" or (inspect.isclass(thing) and issubclass(thing, Exception)):
+            assert f"`{name}`" in REFERENCE
+        else:
+            assert documented.pop(name) == signature_of(thing)
+    assert not documented
+
+
+def test_the_reference_holds_every_flag():
+    (commands,) = arguments._parser()._subparsers._group_actions
+    flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}
+    assert set(re.findall(r"`(--[\w-]+)", REFERENCE)) >= flags - {"-h", "--help"}
