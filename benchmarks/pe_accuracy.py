@@ -15,7 +15,7 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.models.networks import small_cnn
 
-WIDTH, STEPS, BATCH = 24, 1600, 96
+WIDTH, STEPS, BATCH = 32, 1600, 96
 
 
 def train_on(images: ImageSet, seed: int, steps: int = STEPS, width: int = WIDTH) -> torch.nn.Module:

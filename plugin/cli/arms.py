@@ -50,7 +50,7 @@ class Arm:
         return self.synthetic or self.dpsgd
 
 
-_DPSGD_RECIPE = Recipe(default_epochs=12, fewest_steps=300, batch_size=None, lr=1e-2, averaged_share=0.05)
+_DPSGD_RECIPE = Recipe(default_epochs=12, fewest_steps=300, batch_size=None, lr=6e-3, averaged_share=0.05)
 ARMS = {
     "nonprivate": Arm(
         "DDP on real images", "ddp", False, False,

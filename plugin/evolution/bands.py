@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from lightning_wgt.evolution.basis import Basis
 
+SMALLEST_SIDE = 8
 LAYOUT_COEFFICIENTS = 40
 _ORIENTATIONS = 4
 _FINEST, _FEWEST_CYCLES = 0.42, 3.3
@@ -39,6 +40,7 @@ class Bands:
 
     def __init__(self, shape: Sequence[int], cells: int) -> None:
         channels, *sides = shape
+        self.name = f"bands {cells}"
         self._basis = Basis(shape, LAYOUT_COEFFICIENTS)
         self.layout_size = self._basis.size
         self._margin = min(sides) // 8

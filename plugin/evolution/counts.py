@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median_low
 
 import torch
 
@@ -79,13 +80,9 @@ class CountEvolution:
         if count <= len(self.populations[label]):
             return self.preview(label, count)
         pool = torch.cat(self._late[label])
-        parents = pool[distributions.resample(torch.ones(len(pool)), count)].tensor_split(len(self.plan.scales))
-        varied = [
-            self._workshop.vary(part, scale, label)
-            for part, scale in zip(parents, self.plan.scales, strict=True)
-            if len(part)
-        ]
-        return self._workshop.render(torch.cat(varied))
+        parents = pool[distributions.resample(torch.ones(len(pool)), count)]
+        # No vote follows, so the coarse scales would stray, and the fine ones would only repeat.
+        return self._workshop.render(self._workshop.vary(parents, median_low(self.plan.scales), label))
 
     def _embed(self, samples: torch.Tensor, label: int) -> torch.Tensor:
         """With look-ahead, a candidate stands at the mean of its next variations."""

@@ -12,6 +12,9 @@ from lightning_wgt.evolution.polls import Polls
 
 _SPREAD_OF_LOG_LENGTH = 0.3
 
+Observed = tuple[torch.Tensor, torch.Tensor]
+"""Noisy estimates, one a row, and the variance of each one's noise."""
+
 
 @dataclass(frozen=True)
 class MeanOffsets:
@@ -68,6 +71,11 @@ def covariances(
         unit = _undo_clipping(0.8 + trust * (kept - 0.8)) / count
         estimates.append(Covariances((sums + sums.mT) / 2 * unit[:, None, None], (spread * unit) ** 2 / 2))
     return estimates
+
+
+def joined(found: list[MeanOffsets] | list[Covariances], field: str) -> Observed:
+    """Over all classes."""
+    return torch.cat([getattr(own, field) for own in found]), torch.cat([own.variances for own in found])
 
 
 def _undo_clipping(kept: float) -> float:

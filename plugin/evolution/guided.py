@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from lightning_wgt._progress import progress
 from lightning_wgt.evolution import estimates, outline, shrinkage, tones
+from lightning_wgt.evolution.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.clusters import Clusters
 from lightning_wgt.evolution.distributions import resample
@@ -36,6 +37,8 @@ class GuidedPlan:
     candidate_axes: int
     texture_cells: int
     texture_axes: int
+    texture_examples: int
+    """Synthetic images of each class."""
 
 
 def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) -> GuidedPlan:
@@ -57,6 +60,7 @@ def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) 
         candidate_axes=grown(24, 0.45, 2, 64),
         texture_cells=grown(4, 0.23, 1, 7),
         texture_axes=grown(24, 0.6, 4, 128),
+        texture_examples=max(round(min(4 * signal, 1500, max(3000, 2**26 / values) / len(sizes))), 20),
     )
 
 
@@ -90,15 +94,18 @@ class GuidedEvolution:
         self._place_candidates()
         yield
         weights = [number**2 for number in range(1, self.plan.rounds + 1)]
-        shares = [_ROUNDS_SHARE * weight / sum(weights) for weight in weights]
+        # A slow generator cannot make enough examples, and one that is worth its time draws textures itself.
+        textured = not workshop.is_slow and min(workshop.shape[1:]) >= SMALLEST_SIDE
+        shares = [(_ROUNDS_SHARE + SHARES["textures"] * (not textured)) * weight / sum(weights) for weight in weights]
         spare = 0.0
         for number in progress(range(1, self.plan.rounds + 1), "Private Evolution"):
             signal_to_noise = self._move(number, shares[number - 1])
             yield
             if number == 2 < self.plan.rounds and self._may_give_up_clusters and signal_to_noise < _WORTH_CLUSTERING:
                 self.plan = replace(self.plan, rounds=number, populations=[1] * len(self._sizes))
-                spare = sum(shares[number:]) + SHARES["candidate moments"]
-                self._survey.refine((1 - _SPARE_FOR_TEXTURES) * spare)
+                unused = sum(shares[number:]) + SHARES["candidate moments"]
+                spare = _SPARE_FOR_TEXTURES * unused * textured
+                self._survey.refine(unused - spare)
                 self._place_candidates()
                 break
         else:
@@ -106,7 +113,8 @@ class GuidedEvolution:
         self._vote_on_mirroring()
         self._vote_on_scales()
         self._match_tones()
-        self._match_textures(SHARES["textures"] + _SPARE_FOR_TEXTURES * spare)
+        if textured:
+            self._match_textures(SHARES["textures"] + spare)
         yield
 
     def preview(self, label: int, count: int) -> torch.Tensor:
@@ -209,10 +217,13 @@ class GuidedEvolution:
         )
 
     def _match_textures(self, share: float) -> None:
-        examples = [self.draw(label, 1500) for label in range(len(self._sizes))]
-        self._textures = Textures(
-            self._polls, share, self._sizes, examples, self.plan.texture_cells, self.plan.texture_axes
-        )
+        bands = Bands(self._workshop.shape, self.plan.texture_cells)
+        counts = [len(part) for part in torch.arange(self.plan.texture_examples).split(4 * self._workshop.chunk)]
+        examples = [
+            torch.cat([bands(self.draw(label, count)) for count in counts])
+            for label in progress(range(len(self._sizes)), "Measuring textures")
+        ]
+        self._textures = Textures(self._polls, share, self._sizes, bands, examples, self.plan.texture_axes)
 
     def _varied(self, images: torch.Tensor, scale: float, label: int) -> torch.Tensor:
         return self._workshop.render(self._workshop.vary(images, scale, label))

@@ -11,6 +11,7 @@ import torch
 
 from lightning_wgt.evolution import estimates, shrinkage
 from lightning_wgt.evolution.basis import Basis
+from lightning_wgt.evolution.estimates import Observed
 from lightning_wgt.evolution.polls import Polls
 from lightning_wgt.evolution.queries import GuidedVotes, SecondMoments
 
@@ -22,9 +23,6 @@ SHARES = {
     "shared moment": 0.11,
     "class moments": 0.19,
 }
-
-Observed = tuple[torch.Tensor, torch.Tensor]
-"""A noisy estimate for each class, and the variance of its noise."""
 
 
 @dataclass
@@ -79,13 +77,13 @@ class Survey:
         classes = len(self._sizes)
         query = GuidedVotes(self._view, [self._centre[None]] * classes, False, [self._distance] * classes)
         by_class = estimates.mean_offsets(self._polls, name, share, query, self._sizes)
-        return torch.cat([found.offsets for found in by_class]), torch.cat([found.variances for found in by_class])
+        return estimates.joined(by_class, "offsets")
 
     def _ask_for_moments(self, name: str, share: float) -> Observed:
         projections = [self._axes[:, : self._leading] * self._factors] * len(self._sizes)
         query = SecondMoments(self._view, list((self._means() @ self._axes.T)[:, None]), False, projections)
         by_class = estimates.covariances(self._polls, name, share, query, list(self._sizes[:, None]))
-        return torch.cat([found.matrices for found in by_class]), torch.cat([found.variances for found in by_class])
+        return estimates.joined(by_class, "matrices")
 
 
 def _combined(first: Observed, second: Observed) -> Observed:
@@ -112,7 +110,7 @@ def _spectrum(
     padded = torch.nn.functional.pad(means, (0, len(basis.high_band_sizes)))
     query = GuidedVotes(f"basis {basis.size}", list(padded[:, None]), False, [1.15 * clip] * len(sizes), absolute=True)
     by_class = estimates.mean_offsets(polls, "spectrum", SHARES["spectrum"], query, sizes)
-    observed, noise = (torch.cat([getattr(found, field) for found in by_class]) for field in ("offsets", "variances"))
+    observed, noise = estimates.joined(by_class, "offsets")
     low_sizes = basis.low_bands.bincount()
     low = torch.zeros(len(sizes), len(low_sizes)).index_add_(1, basis.low_bands, observed[:, : basis.size]) / low_sizes
     levels = torch.cat([low, observed[:, basis.size :] / basis.high_band_sizes.sqrt()], dim=1)

@@ -1,0 +1,69 @@
+"""Files that earlier releases wrote, from `scans.npz` beside them. They are never edited, and must always open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import Net, flat, on_ranks, trainer
+
+from lightning_wgt import ImageDataModule, Release, synthesize
+from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.cli import results
+from lightning_wgt.cli.main import main
+from lightning_wgt.cli.verdict import verdict
+from lightning_wgt.models import Classifier
+
+COMPARE = "compare --epsilon 4 --devices 1 --arms pe_wgt,dpsgd --model lenet --fid-features none --attack-seconds 1"
+COMPARE += ' --votes counts --rounds 1 --images 40 --recipes {"pe_wgt":{"epochs":2},"dpsgd":{"epochs":2}}'
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("formats") / "version1", tmp_path / "stored")
+
+
+def test_a_release(stored):
+    release = Release.load(stored / "comparison/release")
+    assert (release.epsilon, release.delta, release.private, release.classes) == (4, 1e-5, True, ["0", "1"])
+    assert (len(release), release.image_shape, len(release.rounds)) == (40, (1, 8, 8), 2)
+    assert "ε = 4" in release.statement
+
+
+def test_a_cache_gives_its_release_and_spends_nothing(stored):
+    (cache,) = stored.glob("comparison/private/pe_wgt*/evolution")
+    ledger = (cache / "ledger.jsonl").read_bytes()
+    release = synthesize(stored / "scans.npz", 4, votes="counts", rounds=1, images=40, cache_dir=cache)
+    assert torch.equal(release.take(range(40)), Release.load(stored / "comparison/release").take(range(40)))
+    assert (cache / "ledger.jsonl").read_bytes() == ledger
+
+
+def test_results_and_a_comparison_that_is_resumed(stored):
+    before = json.loads((stored / "comparison/results.json").read_text())
+    assert "pe_wgt" in results.as_text(before)
+    assert "ε = 4" in verdict(before)[0]
+    assert main([*COMPARE.split(), "--data", f"{stored}/scans.npz", "--out", f"{stored}/comparison", "--resume"]) == 0
+    after = json.loads((stored / "comparison/results.json").read_text())
+    assert (after["runs"], after["total_epsilon"]) == (before["runs"], before["total_epsilon"])
+
+
+def fit_sites(rank, folder, resume, callbacks=()):
+    model = Net(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2)), torch.optim.Adam)
+    private = DPSGD(2.0, ledger_dir=folder / "ledgers")
+    data = ImageDataModule(folder / "scans.npz", 8, partition="shuffled", val_fraction=0)
+    fitting = trainer(strategy="wgt", devices=2, max_steps=6, callbacks=[private, *callbacks])
+    fitting.fit(model, data, ckpt_path=resume)
+    return fitting.global_step, private.spent, flat(model)
+
+
+def test_a_checkpoint_of_two_sites_under_dpsgd_and_their_ledgers(stored):
+    """It was saved after step 3 of 6, and the run died after step 4."""
+    first, second = on_ranks(2, fit_sites, stored, stored / "sites.ckpt")
+    assert first[:2] == (5, pytest.approx(2, abs=0.01))
+    assert np.array_equal(first[2], second[2])
+
+
+def test_a_classifier_s_checkpoint(stored):
+    assert Classifier.load_from_checkpoint(stored / "classifier.ckpt")(torch.zeros(1, 1, 8, 8)).shape == (1, 2)
