@@ -6,7 +6,6 @@ import os
 import tempfile
 import warnings
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -76,7 +75,7 @@ def report(name: str, views: list[dict[str, Any]]) -> None:
             for key in ("psnr", "held_out_psnr", "guess_psnr", "ssim", "label_accuracy")
         }
         print(
-            f"  {attack_name:16} {mean['psnr']:5.1f} dB {[round(run['psnr']) for run in runs]}, worst image "
+            f"  {attack_name:10} {mean['psnr']:5.1f} dB {[round(run['psnr']) for run in runs]}, worst image "
             f"{max(run['worst_psnr'] for run in runs):.1f}, held-out {mean['held_out_psnr']:.1f}, guess "
             f"{mean['guess_psnr']:.1f}, SSIM {mean['ssim']:.2f}, labels {mean['label_accuracy']:.0%}",
             flush=True,
@@ -88,19 +87,16 @@ def main() -> None:
     parser.add_argument("data", help="MNIST")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10, help="for each attack")
-    parser.add_argument("--line-search", action="store_true", help="also run DLG with a line search")
+    parser.add_argument("--seconds", type=float, default=24, help="for the attacks on one transcript")
     parser.add_argument("--pictures", type=Path, help="a folder for originals above the scale-free attack's results")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     console.quiet_lightning()
     torch.set_num_threads(1)
-    if options.line_search:
-        inversion.ATTACKS["dlg, line search"] = partial(inversion.dlg, line_search="strong_wolfe")
     images, found = read_images(options.data).subset(range(10_000)), multiprocessing.get_context("fork").Queue()
     for name in options.cases:
         case, views = CASES[name], []
-        seconds = options.seconds * len(inversion.ATTACKS) * (2 if case.ranks > 2 else 1)
+        seconds = options.seconds * (2 if case.ranks > 2 else 1)
         for seed in range(options.runs):
             with tempfile.TemporaryDirectory() as folder:
                 arguments = (case, images, seed, seconds, folder, found)

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_wgt._randomness import seeded
 from lightning_wgt.data.datasets import image_and_label
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, sites_of
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release import Release
 
@@ -29,16 +29,26 @@ def real_images(trainer: L.Trainer, split: str) -> Any:
     module = trainer.datamodule  # type: ignore[attr-defined]
     if hasattr(module, "private_images_for_audit"):
         try:
-            return module.private_images_for_audit(split)
+            return _of_the_same_sites(module.private_images_for_audit(split), module.private_images_for_audit("train"))
         except UsageError:  # No test images, or a rank that has the release but not its source.
             return None
     if split == "train":
         return None if synthetic_images(trainer) else training_dataset(trainer)
     if module is not None and is_overridden("test_dataloader", module):
         with seeded(0):
-            module.setup("test")
-            return getattr(module.test_dataloader(), "dataset", None)
+            try:
+                return getattr(module.test_dataloader(), "dataset", None)
+            except AttributeError:  # Only if need be: a second setup may split the data anew.
+                module.setup("test")
+                return getattr(module.test_dataloader(), "dataset", None)
     return getattr(trainer.val_dataloaders, "dataset", None)
+
+
+def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
+    """Another site's scanner would pass for a leak."""
+    own, wanted = sites_of(images), sites_of(trained_on)
+    same = None if own is None or wanted is None else np.isin(own, wanted)
+    return images.subset(same) if same is not None and same.sum() > 1 else images
 
 
 def sample(dataset: Any, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,6 +11,7 @@ from lightning_wgt._copying import copy_of
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit import membership, references
 from lightning_wgt.callbacks import _audit_data
+from lightning_wgt.data.images import ImageSet, one_for_each_patient
 from lightning_wgt.errors import notify
 
 _MOST_VALUES = 2**27
@@ -28,6 +29,10 @@ def untrained_copy(module: nn.Module, *, resumed: bool) -> nn.Module:
 
 class MembershipAudit:
     def __init__(self, network: nn.Module, members: Any, outsiders: Any, count: int) -> None:
+        members, outsiders = (
+            images.subset(one_for_each_patient(images)) if isinstance(images, ImageSet) else images
+            for images in (members, outsiders)
+        )
         count = min(count, max(_MOST_VALUES // _audit_data.sample(members, 1)[0].numel(), 1))
         inside, outside = membership.with_equal_label_shares(
             *(_audit_data.sample(dataset, count) for dataset in (members, outsiders))

@@ -100,7 +100,12 @@ def test_audits_log_scalars_and_pictures_to_tensorboard_and_csv(root):
     for name in ("fid/adaptiveavgpool2d", "leakage/inversion/dlg/psnr", "leakage/membership/likelihood_ratio/auc"):
         assert name in tags["scalars"]
         assert name in columns
-    assert sorted(tags["images"]) == ["PRIVATE/dlg", "PRIVATE/real_above_training", "PRIVATE/scale_free"]
+    assert sorted(tags["images"]) == [
+        "PRIVATE/dlg",
+        "PRIVATE/real_above_training",
+        "PRIVATE/scale_free",
+        "PRIVATE/soft_dlg",
+    ]
 
 
 def without_internet(rank, root, folder):

@@ -30,6 +30,11 @@ def lower_bound(run: Run, canaries: int, delta: float, confidence: float, coins:
     return max(bounds)
 
 
+def highest_bound(canaries: int, delta: float, confidence: float) -> float:
+    """What a run without any noise would get. A claim above it cannot be refuted."""
+    return lower_bound(lambda included: included * 1.0, canaries, delta, confidence, np.random.default_rng(0))
+
+
 def bound_from_guesses(right: int, guesses: int, canaries: int, delta: float, risk: float) -> float:
     """The largest ε under which `right` or more right guesses have a chance of at most `risk`."""
 

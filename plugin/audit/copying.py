@@ -9,45 +9,54 @@ from scipy import stats
 from lightning_wgt._nearest import nearest
 from lightning_wgt._progress import progress
 from lightning_wgt.audit import membership
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, one_for_each_patient
 
 _THUMBNAIL_VALUES = 100
 _PICTURED = 8
+_BLANK = 0.01
 
 
 def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> tuple[dict[str, Any], torch.Tensor]:
     """The findings, and the rows of a picture: the closest private images above their synthetic matches, then the
     same for held-out images. Every private image is looked at, so that a single copy shows."""
     thumbnails = torch.cat([_thumbnails(batch) for batch in release.batches()])
-    (inside, inside_matches), (outside, outside_matches) = (
-        _closest(images, release, thumbnails) for images in (private, held_out)
-    )
-    # Plain images, such as blank slices, are close to any release, so what counts as a copy is set by the control.
-    limit = max(float(outside.quantile(0.01)) / 2, 0.5 / 255)
-    copies, false_copies = (int((distances < limit).sum()) for distances in (inside, outside))
+    inside, inside_matches, blank_inside = _closest(private, release, thumbnails)
+    outside, outside_matches, blank_outside = _closest(held_out, release, thumbnails)
+    # A blank image is close to any release that has one, and tells nothing of anybody.
+    telling = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
+    limit = min(max(float(telling[1].quantile(0.01)) / 2, 0.5 / 255), 0.1)
+    copies, false_copies = (int((distances < limit).sum()) for distances in telling)
     by_chance = stats.binom.sf(copies - 1, copies + false_copies, len(private) / (len(private) + len(held_out)))
     findings = {
         "private_distance": float(inside.median()),
         "held_out_distance": float(outside.median()),
+        "private_images": len(private),
+        "held_out_images": len(held_out),
         "near_copies": copies,
         "held_out_near_copies": false_copies,
         "copied": bool(copies and (not false_copies or by_chance < 0.001)),
-        "membership": membership.summarize(-inside.double().numpy(), -outside.double().numpy()),
+        "membership": membership.summarize(
+            *(
+                -distances[one_for_each_patient(images)].double().numpy()
+                for distances, images in ((inside, private), (outside, held_out))
+            )
+        ),
     }
     shown, rows = min(_PICTURED, len(private), len(held_out)), []
-    for images, distances, matches in ((private, inside, inside_matches), (held_out, outside, outside_matches)):
+    for images, distances, matches in zip((private, held_out), telling, (inside_matches, outside_matches), strict=True):
         closest = distances.argsort()[:shown]
         rows += [images.take(closest), release.take(matches[closest])]
     return findings, torch.stack(rows)
 
 
-def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each image's match, found among thumbnails, and the root mean square difference of their full pixels."""
-    distances, matches = [], []
+def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Each image's root mean square distance to its match, the match, found among thumbnails, and if it is blank."""
+    distances, matches, blank = [], [], []
     for batch in progress(images.batches(), "Looking for copies"):
         matches.append(nearest(_thumbnails(batch), thumbnails)[:, 0])
         distances.append((batch - release.take(matches[-1])).square().flatten(1).mean(dim=1).sqrt())
-    return torch.cat(distances), torch.cat(matches)
+        blank.append(batch.flatten(2).std(dim=2, correction=0).amax(dim=1) < _BLANK)
+    return torch.cat(distances), torch.cat(matches), torch.cat(blank)
 
 
 def _thumbnails(images: torch.Tensor) -> torch.Tensor:

@@ -80,6 +80,18 @@ class _Search:
     def lowest_loss(self) -> float:
         return math.inf if self._best is None else self._best[0]
 
+    def noise(self) -> torch.Tensor:
+        return torch.randn(self.task.images, *self.task.image_shape).to(self.like).requires_grad_()
+
+    def best_of_several(self, attempt: Callable[[], None]) -> Reconstruction:
+        """A search from noise often goes astray, so it starts anew until it matches."""
+        for _ in range(_DLG_STARTS):
+            with contextlib.suppress(_SearchEndedError):
+                attempt()
+            if self.share_of_time_left() <= 0 or self.lowest_loss < 1e-7 * self.target.square().sum():
+                break
+        return self.result()
+
     def share_of_time_left(self) -> float:
         return (self._deadline - time.monotonic()) / self.task.seconds
 
@@ -107,13 +119,30 @@ def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor]
     optimizer.step(closure)
 
 
-def dlg(task: Task, transcript: Transcript, line_search: str | None = None) -> Reconstruction:
-    """Deep Leakage from Gradients as published (Zhu, Liu and Han): L-BFGS with unit steps on the squared distance,
-    from noise and soft labels. It often goes astray, so it starts anew until it matches."""
+def dlg(task: Task, transcript: Transcript) -> Reconstruction:
+    """Deep Leakage from Gradients (Zhu, Liu and Han): L-BFGS on the squared distance, from noise.
+
+    The labels are read off the last layer first, after Zhao, Mopuri and Bilen. This is the attack that λ defeats.
+    """
+    search = _Search(task, transcript)
+
+    def distance(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return (search.gradient(images, labels) - search.target).square().sum()
+
+    def attempt() -> None:
+        images = search.noise()
+        labels = _recover_labels(search, transcript, images, distance)
+        _by_lbfgs([images], lambda: search.descend(distance(images, labels), [images], images, labels), 2 * _ITERATIONS)
+
+    return search.best_of_several(attempt)
+
+
+def soft_dlg(task: Task, transcript: Transcript) -> Reconstruction:
+    """DLG as first published, with unit steps and soft labels that are searched for too. Those can absorb λ."""
     search = _Search(task, transcript)
 
     def attempt() -> None:
-        images = torch.randn(task.images, *task.image_shape).to(search.like).requires_grad_()
+        images = search.noise()
         with torch.no_grad():
             logits = torch.randn_like(task.network(images)).requires_grad_()
 
@@ -122,19 +151,14 @@ def dlg(task: Task, transcript: Transcript, line_search: str | None = None) -> R
             loss = (search.gradient(images, labels) - search.target).square().sum()
             return search.descend(loss, [images, logits], images, labels)
 
-        optimizer, earlier = torch.optim.LBFGS([images, logits], line_search_fn=line_search), math.inf
+        optimizer, earlier = torch.optim.LBFGS([images, logits]), math.inf
         for _ in range(_DLG_ROUNDS):
             loss = float(optimizer.step(closure).detach())
             if loss == earlier:
                 return
             earlier = loss
 
-    for _ in range(_DLG_STARTS):
-        with contextlib.suppress(_SearchEndedError):
-            attempt()
-        if search.share_of_time_left() <= 0 or search.lowest_loss < 1e-7 * search.target.square().sum():
-            break
-    return search.result()
+    return search.best_of_several(attempt)
 
 
 def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
@@ -209,4 +233,6 @@ def _recover_labels(
     return torch.tensor(labels, device=images.device)
 
 
-ATTACKS = {"dlg": dlg, "scale_free": scale_free}
+ATTACKS = {"dlg": dlg, "soft_dlg": soft_dlg, "scale_free": scale_free}
+TITLES = {"dlg": "DLG", "soft_dlg": "DLG with soft labels", "scale_free": "Scale-free"}
+SHARES_OF_TIME = {"dlg": 0.25, "soft_dlg": 0.25, "scale_free": 0.5}

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_wgt._progress import progress
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit import scoring
-from lightning_wgt.audit.inversion import ATTACKS, Reconstruction, Task
+from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
 from lightning_wgt.data.images import ImageSet
@@ -50,7 +50,8 @@ def audit_step(
     pictures: dict[str, torch.Tensor] = {}
     jobs = [(transcript, name) for transcript in recorded.transcripts for name in ATTACKS]
     for transcript, name in progress(jobs, "Gradient inversion"):
-        task = Task(network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), seconds / len(jobs))
+        allowed = seconds * SHARES_OF_TIME[name] / len(recorded.transcripts)
+        task = Task(network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed)
         with seeded(0), torch.enable_grad():
             found = ATTACKS[name](task, transcript)
         scores, rows = _score(found, recorded, controls, low, high)
@@ -107,15 +108,18 @@ def _score(
 
     rows, columns = scoring.pair_up(found.images, recorded.images.float())
     guesses, originals = unit(found.images[rows]), unit(recorded.images[columns])
-    scores = scoring.similarity(guesses, originals) | {"held_out_psnr": None, "batch_psnr": None}
+    scores = scoring.similarity(guesses, originals) | dict.fromkeys(
+        ("held_out_psnr", "held_out_worst_psnr", "batch_psnr")
+    )
     if controls.private_and_held_out is not None:
         private, held_out = (scoring.nearest(guesses, images.batches()) for images in controls.private_and_held_out)
         scores = scoring.similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
-        scores["held_out_psnr"], originals = float(scoring.psnr(guesses, held_out).mean()), private
+        scores, originals = scores | _as_control(scoring.psnr(guesses, held_out)), private
     elif controls.held_out is not None:
-        scores["held_out_psnr"] = _against_stand_ins(
+        stand_ins = _against_stand_ins(
             unit(found.images), unit(controls.held_out[0]), controls.held_out[1], recorded.labels
         )
+        scores |= _as_control(stand_ins)
     # Without a transcript, the guess with the least squared error is the mean image.
     mean_image = (
         torch.full_like(originals, 0.5) if controls.held_out is None else unit(controls.held_out[0]).mean(dim=0)
@@ -126,15 +130,19 @@ def _score(
     return scores, torch.stack([originals[worst], guesses[worst]])
 
 
+def _as_control(decibels: torch.Tensor) -> dict[str, float]:
+    return {"held_out_psnr": float(decibels.mean()), "held_out_worst_psnr": float(decibels.max())}
+
+
 def _against_stand_ins(
     guesses: torch.Tensor, images: torch.Tensor, labels: torch.Tensor, wanted: torch.Tensor
-) -> float:
-    """The mean score against held-out batches with the attacked batch's labels."""
+) -> torch.Tensor:
+    """The scores against held-out batches with the attacked batch's labels."""
     generator = torch.Generator().manual_seed(0)
     chances = (wanted[:, None] == labels).float() + 1e-9
     scores = []
     for _ in range(20):
         stand_ins = images[torch.multinomial(chances, 1, generator=generator)[:, 0]]
         rows, columns = scoring.pair_up(guesses, stand_ins)
-        scores.append(scoring.psnr(guesses[rows], stand_ins[columns]).mean())
-    return float(torch.stack(scores).mean())
+        scores.append(scoring.psnr(guesses[rows], stand_ins[columns]))
+    return torch.cat(scores)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,6 +11,9 @@ from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.data.reading import EMBEDDED_DIGITS
 from lightning_wgt.errors import UsageError
+
+_SWITCHES = ("--resume", "--unlabelled")
+_LISTS_OF_NUMBERS = ("--epsilon", "--size", "--intensity-range")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,7 +25,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     finder = _Parser(prog="lightning-wgt", add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     if (config := finder.parse_known_args(words)[0].config) is not None:
-        words = [*words[:1], *_as_flags(read_config(config)), *words[1:]]
+        words = [*words[:1], *_as_flags(read_config(config, as_text=True)), *words[1:]]
     return _parser().parse_args(words)
 
 
@@ -29,13 +33,23 @@ def _as_flags(config: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in config.items():
         flag = "--" + str(name).strip().lower().replace("_", "-")
-        if value is True:
+        if value is None or (flag in _SWITCHES and str(value).lower() in ("false", "no", "off")):
+            continue
+        if flag in _SWITCHES and str(value).lower() in ("true", "yes", "on"):
             flags.append(flag)
         elif isinstance(value, list):
             flags += [flag, *map(str, value)]
-        elif value is not None and value is not False:
+        elif flag in _LISTS_OF_NUMBERS:
+            if re.search(r"\d,\d", str(value)) and flag == "--epsilon":
+                raise UsageError(f"epsilon: {value} could be one number or two. Write a decimal point, or a space.")
+            flags += [flag, *re.split(r"[\s,x×]+", str(value).strip("() "))]
+        else:
             flags.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
     return flags
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 class _CommaSeparated(argparse.Action):
@@ -104,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--data", required=True, help="the images")
     inspect.add_argument("--unlabelled", action="store_true", help="read the images as one class")
     inspect.add_argument(
-        "--out", type=Path, default=Path(), help="the folder for the contact sheet (default: this one)"
+        "--out", type=_path, default=Path(), help="the folder for the contact sheet (default: this one)"
     )
     _add_reading(inspect)
 
@@ -118,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, required=True, help="the folder to write")
+    parser.add_argument("--out", type=_path, required=True, help="the folder to write")
     parser.add_argument("--delta", type=float, default=1e-5, help="the δ at which ε is stated (default: 1e-5)")
     _add_reading(parser)
     _add_evolution(parser)

@@ -98,14 +98,12 @@ def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
 def _changed(recipe: Recipe, changes: Any) -> Recipe:
     names = [field.name for field in fields(Recipe)]
     try:
-        # YAML reads 1e-3 as text.
-        numbers = {
-            name: float(changes[name])
-            for name in ("lr", "label_smoothing", "max_grad_norm", "averaged_share")
-            if name in changes
+        # A config gives text.
+        kinds: dict[str, Any] = {
+            field.name: float if field.type is float else str if field.type is str else int for field in fields(Recipe)
         }
-        recipe = replace(recipe, **(changes | numbers))
-    except (TypeError, ValueError) as error:
+        recipe = replace(recipe, **{n: kinds[n](v) if isinstance(v, str) else v for n, v in changes.items()})
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise UsageError(f"A recipe sets some of {', '.join(names)}, which {changes!r} does not.") from error
     for name in ("epochs", "default_epochs", "fewest_steps", "batch_size"):
         require_count(name, 1 if getattr(recipe, name) is None else getattr(recipe, name))

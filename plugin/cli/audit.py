@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_wgt.audit.canaries import lower_bound
+from lightning_wgt.audit.canaries import highest_bound, lower_bound
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli import console
 from lightning_wgt.data.images import ImageSet
@@ -114,6 +114,11 @@ def run(options: Namespace) -> int:
     budget = Budget(options.epsilon, options.delta)
     if not 0.5 <= options.confidence < 1:
         raise UsageError(f"--confidence must be at least 0.5 and below 1, not {options.confidence:g}.")
+    if budget.epsilon > (testable := 0.5 * highest_bound(CANARIES, budget.delta, options.confidence)):
+        raise UsageError(
+            f"At this δ and confidence, the canaries could hardly refute an ε above {testable:.1f}, so the audit would "
+            "say nothing. Lower --epsilon or --delta: the same code runs at every budget."
+        )
     console.quiet_lightning()
     print(
         f"Lower bounds on ε at δ = {budget.delta:g}, from {CANARIES} canaries, with {options.confidence:.0%} confidence"

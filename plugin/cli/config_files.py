@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from importlib.resources import as_file, files
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -17,14 +17,23 @@ _MOST_BYTES, _MOST_VALUES = 2**20, 100_000
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """YAML would keep the last of two `epsilon:` lines without a word."""
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        keys = [key.value.lower().replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is set twice")
         return super().construct_mapping(node, deep)
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """A file, or the name of a config that comes with the package."""
+class _TextLoader(_Loader):
+    """YAML would read the class `no` as False, and `064` as 52."""
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def read_config(name: str, *, as_text: bool = False) -> dict[str, Any]:
+    """A file, or the name of a config that comes with the package. `as_text` leaves every value as it was typed."""
     bundled = {
         file.name.removesuffix(".yaml"): file
         for file in files("lightning_wgt.configs").iterdir()
@@ -36,9 +45,13 @@ def read_config(name: str) -> dict[str, Any]:
         raise UsageError(f"The config {name!r} is not a file. Check the path, or use a ready one: {', '.join(close)}.")
     try:
         with as_file(file) as path:
-            content = yaml.load(read_text(path, _MOST_BYTES).replace("\u00a0", " ").expandtabs(2), _Loader)
+            content = yaml.load(
+                read_text(path, _MOST_BYTES).replace("\u00a0", " ").expandtabs(2), _TextLoader if as_text else _Loader
+            )
         _count_values(content, iter(range(_MOST_VALUES)))
-    except (yaml.YAMLError, OSError, RecursionError) as error:
+    except UsageError:
+        raise
+    except (yaml.YAMLError, OSError, RecursionError, ValueError) as error:
         raise UsageError(f"Cannot read the config {name}: {' '.join(str(error).split())}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"The config {name} must hold lines of the form `name: value`.")

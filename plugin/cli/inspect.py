@@ -28,6 +28,8 @@ class _Findings:
     forms: Counter[str] = field(default_factory=Counter)
     unreadable: list[str] = field(default_factory=list)
     examples: defaultdict[str, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
+    has_colour: set[bool] = field(default_factory=set)
+    """Of each split. With a size, one colour image makes its whole split colour."""
     seen: dict[str, Observations] = field(default_factory=dict)
 
 
@@ -45,8 +47,7 @@ def run(options: Namespace) -> None:
         write_file(options.out / SHEET, _sheet(findings))
         print(f"\nContact sheet, with private images: {options.out / SHEET}")
     cures = ["repair or remove the unreadable files"] if findings.unreadable else []
-    sizes = {form.split()[0] for form in findings.forms}
-    if len(sizes) > 1 or (len(findings.forms) > 1 and options.size is None):
+    if len(findings.forms) > 1 and (options.size is None or len(findings.has_colour) > 1):
         cures.append("give all images one form with --size and --channels")
     if reader.options.labelled and len(options.classes or reader.catalog.classes) < 2:
         cures.append("add a second class")
@@ -59,6 +60,7 @@ def _inspect_split(reader: Reader, split: str, findings: _Findings) -> None:
     records = reader.catalog.splits[split]()
     classes, labels = reader.labels_of(records)
     decoder, counts = Decoder(records, reader.options), Counter[int]()
+    channels = 1
     seen = findings.seen[split] = Observations()
     for index in progress(range(len(labels)), f"Checking {split}"):
         try:
@@ -68,12 +70,14 @@ def _inspect_split(reader: Reader, split: str, findings: _Findings) -> None:
             continue
         seen.add(pixels, stored)
         counts[labels[index]] += 1
+        channels = max(channels, len(pixels))
         findings.forms[form_of(pixels)] += 1
         if labels[index] < _CLASSES_SHOWN and len(shown := findings.examples[classes[labels[index]]]) < _EXAMPLES:
             shown.append(conform(torch.from_numpy(as_floats(pixels))[None], (3, _SIDE, _SIDE))[0])
     _list(f"{split}: {_extent(records, counts.total())}", [f"{name}: {counts[n]}" for n, name in enumerate(classes)])
     seen.report(f"the {split} images", reader.options, grouped=bool(len(records.groups)))
     seen.patients.update(records.groups)
+    findings.has_colour.add(channels > 1)
 
 
 def _extent(records: Records, count: int) -> str:

@@ -5,6 +5,7 @@ import io
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.results import Row
 
@@ -49,7 +50,7 @@ def accuracy_against_leakage(rows: list[Row]) -> bytes:
     axes = _axes("Best inversion above its control, dB", "Test accuracy, %")
     axes.axvline(0, color="#bbbbbb", linewidth=1)
     for row in rows:
-        attacks = [scores for attack in ("dlg", "scale_free") for scores in row.values("leakage", "inversion", attack)]
+        attacks = [scores for attack in ATTACKS for scores in row.values("leakage", "inversion", attack)]
         if attacks:
             excess = max(scores["psnr"] - scores["held_out_psnr"] for scores in attacks)
             axes.errorbar(

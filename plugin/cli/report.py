@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from lightning_wgt.audit.inversion import TITLES
 from lightning_wgt.audit.transcript import ADVERSARIES
 from lightning_wgt.cli import plots, results
 from lightning_wgt.cli.arms import ARMS
@@ -31,18 +32,19 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
     )
     rows = results.rows(outcome)
     firsts = list(zip(rows, [task for task in tasks if task.repeat == 0], strict=True))
-    attacks = dict.fromkeys(attack for row in rows for attack in row.membership_attacks())
+    kinds = dict.fromkeys(attack for row in rows for attack in row.membership_attacks())
     return template.render(
         outcome=outcome,
         verdict=verdict(outcome),
         table=results.table(outcome),
         rows=rows,
         arms={row.arm: ARMS[row.arm] for row in rows},
+        attacks=TITLES.items(),
         adversaries=ADVERSARIES,
         inferred=inferred_in_words(outcome["data"]["inferred"]),
         by_epsilon=plots.accuracy_against_epsilon(rows) if any(row.epsilon for row in rows) else None,
         by_leakage=plots.accuracy_against_leakage(rows),
-        rocs={attack: plots.membership_roc(rows, attack) for attack in attacks},
+        rocs={attack: plots.membership_roc(rows, attack) for attack in kinds},
         real=_sheet(private),
         releases=[(row, _sheet(Release.load(task.release_folder))) for row, task in firsts if task.release_folder],
         attacked=[(row, {file.stem: file.read_bytes() for file in task.folder.glob("*.png")}) for row, task in firsts],

@@ -61,7 +61,7 @@ def _total_epsilon(tasks: list[Task]) -> float | None:
     budgets, out = [task.budget for task in tasks if task.budget], tasks[0].out
     if not budgets:
         return None
-    shared = Counter(event for ledger in out.glob("release*/ledger.jsonl") for event in _events(ledger))
+    shared = Counter(event for ledger in out.glob("private/*/evolution/ledger.jsonl") for event in _events(ledger))
     by_site: defaultdict[str, Counter[Event]] = defaultdict(Counter)
     for result in out.glob("private/*/result.json"):
         if state := json.loads(result.read_bytes())["dpsgd"]:

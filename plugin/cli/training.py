@@ -76,10 +76,11 @@ def train(task: Task, splits: Splits) -> None:
     for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained)):
         for attack, picture in leakage.pictures.items():
             write_file(task.folder / f"{prefix}-{attack}.png", as_png(picture))
-    save_model(model, splits.train.image_shape, task.folder)
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
     result |= {"accuracy": accuracy(model, splits.test), "leakage": as_trained.results | inversions}
     write_file(task.result_file, json.dumps(result, allow_nan=False).encode())
+    # After the result, which makes it count in the total ε.
+    save_model(model, splits.train.image_shape, task.folder)
 
 
 def fit_arm(

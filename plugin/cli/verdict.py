@@ -4,6 +4,7 @@ from typing import Any
 
 from scipy import stats
 
+from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli.results import Row, rows
 
 _CLEARLY_ABOVE_CONTROL = 5.0
@@ -11,19 +12,30 @@ _CLEARLY_ABOVE_CONTROL = 5.0
 
 def rebuilt_images(row: Row, setting: str) -> bool:
     """Whether some attack came clearly closer to the private images than to held-out ones, and than a blind guess."""
-    for attack in ("dlg", "scale_free"):
+    for attack in ATTACKS:
         for scores in row.values("leakage", setting, attack):
-            control = max(scores["held_out_psnr"] or 0.0, scores["guess_psnr"])
-            if scores["psnr"] > control + _CLEARLY_ABOVE_CONTROL:
-                return True
+            for score, control in (("psnr", "held_out_psnr"), ("worst_psnr", "held_out_worst_psnr")):
+                if scores[score] > max(scores[control] or 0.0, scores["guess_psnr"]) + _CLEARLY_ABOVE_CONTROL:
+                    return True
     return False
 
 
 def revealed_members(row: Row, tests: int) -> bool:
-    """The 95% intervals are widened for the number of `tests`, or one of them would often pass by luck."""
-    widening = stats.norm.isf(0.025 / tests) / stats.norm.isf(0.025)
+    """By the AUC, or by the share that is caught with few false alarms, which shows a leak of only a few images.
+
+    The 95% intervals are widened for the number of `tests`, or one of them would often pass by luck.
+    """
+    widening = stats.norm.isf(0.025 / tests / 3) / stats.norm.isf(0.025)
+
+    def above(chance: float, value: float, lowest: float) -> bool:
+        return value - widening * (value - lowest) > chance
+
     return any(
-        found["auc"] - widening * (found["auc"] - found["auc_interval"][0]) > 0.5
+        above(0.5, found["auc"], found["auc_interval"][0])
+        # A rate that rests on a handful of outsiders is rough, so it must be well above chance.
+        or any(
+            above(3 * float(rate), tpr["value"], tpr["interval"][0]) for rate, tpr in found["tpr_at_fpr"].items() if tpr
+        )
         for repeats in row.membership_attacks().values()
         for found in repeats
     )
@@ -62,6 +74,11 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
         sentences.append("Membership inference did no better than chance against any trained model.")
     if copying := [row for row in everything if any(row.values("leakage", "release", "copied"))]:
         sentences.append(f"The release of {_listed(copying)} holds near copies of private images. Do not publish it.")
+    elif doubtful := [row for row in everything if any(row.values("leakage", "release", "near_copies"))]:
+        sentences.append(
+            f"The release of {_listed(doubtful)} comes very close to some private images, but also to held-out ones. "
+            "Look at the closest pairs."
+        )
     elif any(row.values("leakage", "release") for row in everything):
         sentences.append("No release was found to copy a private image.")
     if sum(len(row.runs) for row in private) > 1:

@@ -72,11 +72,17 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def spelling_key(text: str) -> str:
+    """Equal for what people and spreadsheets write for one value: Cat and cat, or 7, 007 and 7.0."""
+    whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
+    return whole[1] if whole else class_name(" ".join(text.split())).casefold()
+
+
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Distinct names, sorted so that 2 comes before 10."""
+    """Distinct names, sorted so that 2 comes before 10 and letter case does not matter."""
 
     def key(name: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"(\d+)", name)
+        parts = re.split(r"(\d+)", name.casefold())
         return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
 
     return sorted(set(names), key=key)

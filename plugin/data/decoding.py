@@ -50,12 +50,14 @@ class Observations:
     _brightest: float = 0.0
     _ranges: set[tuple[float, float]] = field(default_factory=set)
     _with_more_frames: int = 0
+    _translucent: int = 0
 
     def add(self, pixels: Pixels, stored: Stored) -> None:
         floats = as_floats(pixels)
         self.fingerprints.append(fingerprint(floats))
         self.patients.update([stored.patient] if stored.patient else [])
         self._with_more_frames += stored.frames > 1
+        self._translucent += len(stored.values) in (2, 4) and bool(stored.values[-1].min() < stored.values[-1].max())
         if stored.values.itemsize > 1 and (stored.full_range or stored.values.dtype.kind in "iu"):
             self._darkest, self._brightest = min(self._darkest, floats.min()), max(self._brightest, floats.max())
             self._ranges.update([stored.full_range] if stored.full_range else [])
@@ -73,6 +75,10 @@ class Observations:
             )
         if self._with_more_frames:
             notify(f"{self._with_more_frames} of {origin} have several frames, of which only the first is read.")
+        if self._translucent:
+            notify(
+                f"The last channel of {self._translucent} of {origin} is read as transparency, on a black background."
+            )
         cure = "Set intensity_range=(black, white) (--intensity-range), for example (0, 4095) for 12-bit images."
         if options.intensity_range is None and 0 <= (used := self._brightest - self._darkest) < 0.25:
             notify(f"The images use only {used:.1%} of their pixel type's range, so they will look flat. {cure}")

@@ -1,12 +1,13 @@
 """One folder for each class, with or without `train/`, `val/` and `test/` above them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_wgt.data import limits
 from lightning_wgt.data.catalog import SPLITS, Catalog, FileRecords, class_name, in_natural_order, opened
 from lightning_wgt.data.image_files import why_not_an_image
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 
@@ -25,6 +26,8 @@ def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
         for split, folder in _split_folders(root, skipped, labelled).items()
     }
     names = _class_names([[entry for entry in entries if entry.is_dir()] for entries in folders.values()])
+    if labelled:
+        _warn_of_splits_as_classes(root, list(names))
     limits.check_classes(str(root), len(set(names.values())))
     for split, entries in folders.items():
         records = splits[split] = FileRecords()
@@ -52,18 +55,32 @@ def _class_names(splits: list[list[Path]]) -> dict[Path, str]:
     return {folder: spellings.setdefault(name.casefold(), name) for folder, name in names.items()}
 
 
+def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
+    kinds = {kind for folder in folders for kind in ("train", "test") if folder.name.lower().startswith(kind)}
+    if len(kinds) == 2 and len(folders) <= 3:
+        notify(
+            f"The folders {', '.join(folder.name for folder in folders)} under {root} are read as classes. If they are "
+            "splits, name them train, val and test, and give each one folder for each class."
+        )
+
+
 def _split_folders(root: Path, skipped: list[tuple[Path, str]], labelled: bool) -> dict[str, Path]:
     entries = visible(root)
-    named = [entry for entry in entries if entry.is_dir() and entry.name.lower() in SPLITS]
+    named = [entry for entry in entries if entry.is_dir() and _split_of(entry)]
     # A class may itself be called "valid" or "test": a split is a folder that holds class folders.
     if not any(child.is_dir() or not labelled for entry in named for child in visible(entry)):
         return {"train": root}
-    named.sort(key=lambda entry: list(SPLITS).index(entry.name.lower()))
-    splits = {SPLITS[entry.name.lower()]: entry for entry in named}
+    splits: dict[str, Path] = {
+        split: entry for split in ("train", "val", "test") for entry in named if _split_of(entry) == split
+    }
     if len(splits) < len(named):
         raise UsageError(f"Two of {[entry.name for entry in named]} under {root} mean the same split. Merge them.")
     skipped.extend((entry, "not in train, val or test") for entry in entries if entry not in named)
     return splits
+
+
+def _split_of(folder: Path) -> str | None:
+    return SPLITS.get(re.sub(r"[ _-]?(set|data|images)$", "", folder.name.lower()))
 
 
 def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -49,7 +49,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         inferred: Sequence[str] = (),
         fingerprints: NDArray[np.uint64] | None = None,
         groups: NDArray[np.uint64] | None = None,
-        sites: NDArray[np.int64] | None = None,
+        sites: NDArray[np.str_] | None = None,
         rows: NDArray[np.int64] | None = None,
     ) -> None:
         self.labels = np.asarray(labels, dtype=np.int64)
@@ -116,8 +116,13 @@ def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
     return images._groups
 
 
-def sites_of(images: ImageSet) -> NDArray[np.int64] | None:
-    """The number of each image's site, if the source names sites."""
+def one_for_each_patient(images: ImageSet) -> NDArray[np.int64]:
+    """Indices of independent images. A patient's images are alike, and counting them all would narrow an interval."""
+    return np.arange(len(images)) if images._groups is None else np.unique(images._groups, return_index=True)[1]
+
+
+def sites_of(images: ImageSet) -> NDArray[np.str_] | None:
+    """The name of each image's site, if the source names sites."""
     return images._sites
 
 

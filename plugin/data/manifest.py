@@ -1,19 +1,18 @@
 """A CSV file of paths and labels, and optionally splits, patients and sites."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_wgt.data.catalog import SPLITS, Catalog, FileRecords, class_name, in_natural_order, opened
+from lightning_wgt.data.catalog import SPLITS, Catalog, FileRecords, class_name, in_natural_order, opened, spelling_key
 from lightning_wgt.data.table import read_rows
 from lightning_wgt.errors import UsageError, notify
 
 _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "filename", "imagefile", "file", "image"),
     "label": ("label", "class", "classname", "labels", "category"),
-    "split": ("split", "subset"),
-    "patient": ("patient", "patientid", "subject", "subjectid"),
+    "split": ("split", "subset", "set", "partition"),
+    "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
     "site": ("site", "siteid", "hospital", "centre", "center"),
 }
 _SEVERAL = {
@@ -26,47 +25,45 @@ def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
     rows = read_rows(path, _COLUMNS, ("path", "label") if labelled else ("path",))
     if not rows:
         raise UsageError(f"{path} lists no images. Add a line with a path and a label for each.")
-    names = _one_spelling_each(path, [row.get("label", "") for _, row in rows])
-    files, labels = _Files(path.parent), dict[Path, str]()
+    files, listed = _Files(path.parent), dict[Path, tuple[str, str]]()
     splits: defaultdict[str, FileRecords] = defaultdict(FileRecords)
     for line, row in rows:
         where = f"Line {line} of {path}"
         for column, value in row.items():
             if not value and (labelled or column != "label"):
                 raise UsageError(f"{where} has no {column}. Fill it in or delete the line.")
-        if (split := SPLITS.get(_key(row.get("split", "train")))) is None:
+        if (split := SPLITS.get(spelling_key(row.get("split", "train")))) is None:
             raise UsageError(f"{where} has the split {row['split']!r}. Use train, val or test.")
-        row["split"], file, label = split, files.find(row["path"], where), names[row.get("label", "")]
-        if labels.setdefault(file, label) != label:
-            raise UsageError(f"{where} labels {file.name} {label!r}, and an earlier line {labels[file]!r}. Keep one.")
+        row["split"], file, label = split, files.find(row["path"], where), _tidied(row.get("label", ""))
+        earlier_label, earlier_split = listed.setdefault(file, (label, split))
+        if spelling_key(earlier_label) != spelling_key(label):
+            raise UsageError(f"{where} labels {file.name} {label!r}, and an earlier line {earlier_label!r}. Keep one.")
+        if earlier_split != split:
+            notify(f"{path} lists the same files under {earlier_split} and {split}, so results will look too good.")
         splits[split].paths.append(file)
         splits[split].labels.append(label)
         for column, values in (("patient", splits[split].groups), ("site", splits[split].sites)):
-            values.extend([_key(row[column])] if column in row else [])
+            values.extend([spelling_key(row[column])] if column in row else [])
     _report_spread_patients(path, [row for _, row in rows])
-    return Catalog({split: opened(records) for split, records in splits.items()}, in_natural_order(names.values()))
+    classes = _classes(path, (label for records in splits.values() for label in records.labels))
+    return Catalog({split: opened(records) for split, records in splits.items()}, classes)
 
 
 def _tidied(cell: str) -> str:
     return class_name(" ".join(cell.split()))
 
 
-def _key(cell: str) -> str:
-    """Equal for what people and spreadsheets write for one value: Cat and cat, or 7, 007 and 7.0."""
-    whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", cell)
-    return whole[1] if whole else _tidied(cell).casefold()
-
-
-def _one_spelling_each(path: Path, labels: list[str]) -> dict[str, str]:
-    variants: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for label, count in Counter(labels).items():
-        variants[_key(label)][_tidied(label)] += count
-    if mixed := [sorted(own) for own in variants.values() if len(own) > 1]:
-        notify(f"{path} spells labels in several ways, such as {mixed[0]}. They are read as one class.")
-    chosen = {key: own.most_common(1)[0][0] for key, own in variants.items()}
-    if all(key.isdecimal() for key in chosen):
-        chosen = {key: name if name.isdecimal() else key for key, name in chosen.items()}
-    return {label: chosen[_key(label)] for label in set(labels)}
+def _classes(path: Path, labels: Iterable[str]) -> list[str]:
+    """One spelling for each class. Records keep their own, so that no row's label depends on another row."""
+    variants = defaultdict(set)
+    for label in set(labels):
+        variants[spelling_key(label)].add(label)
+    if mixed := sorted(sorted(own) for own in variants.values() if len(own) > 1):
+        notify(
+            f"{path} spells labels in several ways, such as {mixed[0]}. They are one class, unless classes= lists both."
+        )
+    numbered = all(key.isdecimal() for key in variants)
+    return in_natural_order(key if numbered and not max(own).isdecimal() else max(own) for key, own in variants.items())
 
 
 def _report_spread_patients(path: Path, rows: Iterable[dict[str, str]]) -> None:
@@ -74,7 +71,7 @@ def _report_spread_patients(path: Path, rows: Iterable[dict[str, str]]) -> None:
         places = defaultdict(set)
         for row in rows:
             if "patient" in row and column in row:
-                places[_key(row["patient"])].add(_key(row[column]))
+                places[spelling_key(row["patient"])].add(spelling_key(row[column]))
         if spread := {patient: own for patient, own in places.items() if len(own) > 1}:
             patient, own = next(iter(spread.items()))
             notify(

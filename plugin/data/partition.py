@@ -9,8 +9,9 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_wgt.data.catalog import in_natural_order
 from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, sites_of
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 
 PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 
@@ -50,13 +51,7 @@ def split_across_sites(
     """
     check_partition(partition, alpha)
     if partition == "site":
-        named = sites_of(images)
-        if named is None or named.max() + 1 < sites:
-            raise UsageError(
-                f"The source names {0 if named is None else named.max() + 1} sites, too few for {sites} ranks. Give "
-                "the CSV a site column, or use fewer devices."
-            )
-        return [images.subset(named % sites == number) for number in range(sites)]
+        return _by_name(images, sites)
     if partition != "shuffled" and groups_of(images) is not None:
         raise UsageError(f"partition={partition!r} goes by label, which would split patients. Use 'shuffled'.")
     lots = _lots(images, "site", seed)
@@ -69,3 +64,17 @@ def split_across_sites(
         site = (lots[:, None] >= shares.cumsum(axis=1)[images.labels]).sum(axis=1)
     chosen = np.minimum(site.astype(np.int64), sites - 1)
     return [images.subset(chosen == number) for number in range(sites)]
+
+
+def _by_name(images: ImageSet, ranks: int) -> list[ImageSet]:
+    """A new name can move whole sites to other ranks, so the set of names must be public."""
+    sites = sites_of(images)
+    names = [] if sites is None else in_natural_order(sites.tolist())
+    if sites is None or len(names) < ranks:
+        raise UsageError(
+            f"The source names {len(names)} sites, too few for {ranks} ranks. Give the CSV a site column, or use "
+            "fewer devices."
+        )
+    dealt = "; ".join(f"rank {rank} has {', '.join(names[rank::ranks])}" for rank in range(ranks))
+    notify(f"The names of the sites are read off the private files, and treated as public: {dealt}.")
+    return [images.subset(np.isin(sites, names[rank::ranks])) for rank in range(ranks)]

@@ -19,6 +19,8 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
     if values.dtype.kind not in "buif" or values.size == 0:
         raise UsageError("it holds no numeric pixels")
     has_alpha = len(values) in (2, 4)
+    if has_alpha and values.dtype.kind in "iu" and values.itemsize > 1:
+        raise UsageError(f"it has {len(values)} deep channels. Only grey and colour are read, so choose one or three")
     pixels = _scaled(values[:-1] if has_alpha else values, options.intensity_range or stored.full_range)
     if stored.low_is_white:
         pixels = 1 - as_floats(pixels)

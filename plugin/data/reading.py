@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from lightning_wgt.data import arrays, limits
-from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords, Records, class_name, in_natural_order
+from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords, Records, class_name, spelling_key
 from lightning_wgt.data.datasets import catalog_of_dataset
 from lightning_wgt.data.decoding import decode_all
 from lightning_wgt.data.folders import catalog_of_folders
@@ -93,7 +93,6 @@ class Reader:
         patients = self._inherited_groups if groups is None else _patients(groups, len(labels), records)
         pixels, seen = decode_all(records, self.options)
         seen.report(f"the {split} images of {self.name}", self.options, grouped=patients is not None)
-        site_numbers = {name: number for number, name in enumerate(in_natural_order(records.sites))}
         settings = ("classes", "size", "channels") if self.options.labelled else ("size", "channels")
         inferred = [name for name in settings if getattr(self.options, name) is None]
         return ImageSet(
@@ -103,7 +102,7 @@ class Reader:
             inferred=inferred,
             fingerprints=np.array(seen.fingerprints, np.uint64),
             groups=patients,
-            sites=np.array([site_numbers[name] for name in records.sites]) if site_numbers else None,
+            sites=np.array(records.sites) if len(records.sites) else None,
         )
 
     def labels_of(self, records: Records) -> tuple[list[str], list[int]]:
@@ -114,9 +113,9 @@ class Reader:
         if not any(name.isdecimal() for name in numbers):
             # Numbered labels, as arrays have, index the given names.
             numbers |= {str(number): number for number in range(len(classes))}
-        in_any_case = {name.casefold(): number for name, number in numbers.items()}
+        in_any_spelling = {spelling_key(name): number for name, number in numbers.items()}
         found = {
-            label: numbers.get(class_name(label), in_any_case.get(label.casefold(), -1))
+            label: numbers.get(class_name(label), in_any_spelling.get(spelling_key(label), -1))
             for label in set(records.labels)
         }
         if unknown := sorted(label for label, number in found.items() if number < 0):

@@ -3,11 +3,13 @@
 import codecs
 import csv
 import io
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_wgt.data import limits
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 
 Spellings = Mapping[str, Sequence[str]]
 """For each column, the headings that mean it, in lower case and letters only. The earlier ones win."""
@@ -52,14 +54,32 @@ def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list
             found = {column: [name for name in own if name in names] for column, own in spellings.items()}
             if all(found[column] for column in required):
                 columns = {column: _place(path, names, own[0]) for column, own in found.items() if own}
+                _check_quotes(path, lines[position:], delimiter)
+                if unused := [cell for place, cell in enumerate(header) if cell and place not in columns.values()]:
+                    notify(
+                        f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(spellings)}."
+                    )
                 body = [(line, cells) for line, cells in lines[position + 1 :] if cells != header and _has_data(cells)]
                 return [(line, _row(path, line, cells, len(header), columns)) for line, cells in body]
     raise UsageError(f"{path} has no header line with the columns {' and '.join(required)}. Add one.")
 
 
 def _has_data(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return bool(filled) and not (len(filled) == 1 and filled[0].startswith("#"))
+    """A file's name may begin with #, but hardly with # and a space."""
+    return any(cells) and not (cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:])))
+
+
+def _check_quotes(path: Path, lines: list[tuple[int, list[str]]], delimiter: str) -> None:
+    """A quote that is left open swallows the rows after it. `lines` starts with the header."""
+    separators = max(len(lines[0][1]) - 1, 1)
+    for (before, _), (line, cells) in itertools.pairwise(lines):
+        swallowed = [part for cell in cells for part in cell.splitlines()[1:]]
+        if line > before + 1 and any(
+            re.search(r"\w\.[a-zA-Z]{3,4}\b", p) or p.count(delimiter) >= separators > 1 for p in swallowed
+        ):
+            raise UsageError(
+                f"Line {before + 1} of {path} opens a quote that takes in later rows. Remove it, or close it."
+            )
 
 
 def _place(path: Path, names: list[str], name: str) -> int:

@@ -57,7 +57,8 @@ def test_missing_clipping_is_caught(mechanism, monkeypatch):
 
 
 def test_the_command_fails_when_a_bound_passes_the_claim(monkeypatch, capsys):
-    assert main(["audit", "--confidence", "0.999999"]) == 0
+    assert main(["audit", "--epsilon", "8"]) == 2, "a claim that no result could refute"
+    assert main(["audit", "--confidence", "0.9999", "--delta", "1e-8"]) == 0
     assert capsys.readouterr().out.count("within the claim") == 4
     quarter_the_noise(monkeypatch)
     assert main(["audit"]) == 1

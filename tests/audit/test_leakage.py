@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, UsageError, WGTStrategy
 from lightning_wgt.audit import membership
+from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.callbacks import DPSGD, Leakage, _step_recorder
 from lightning_wgt.models import Classifier
 
@@ -79,7 +80,7 @@ def test_secret_weights_leave_the_gradient_in_a_small_span():
 
 def attack(rank, digits, arm):
     torch.manual_seed(0)
-    leakage = Leakage(30, 60 if rank == 0 else 0.01, membership_images=0)
+    leakage = Leakage(30, 30 if rank == 0 else 0.01, membership_images=0)
     data = (
         PEDataModule(digits, 1.0, batch_size=1, method={"images": 100})
         if arm == "pe"
@@ -109,7 +110,7 @@ def test_a_release_gives_the_attack_nothing_private(digits):
 
 def test_dpsgd_under_wgt_gives_the_attack_nothing(digits):
     found = on_ranks(2, attack, digits.subset(range(200)), "dpsgd")[0]
-    assert all(found[name]["psnr"] < found[name]["held_out_psnr"] + 3 for name in ("dlg", "scale_free"))
+    assert all(found[name]["psnr"] < found[name]["held_out_psnr"] + 3 for name in ATTACKS)
 
 
 def fit_with_dropout(rank, audited, folder):
@@ -131,7 +132,7 @@ def fit_with_dropout(rank, audited, folder):
 
 def test_training_is_bit_for_bit_unchanged_and_pictures_are_marked(tmp_path):
     assert on_ranks(2, fit_with_dropout, True, tmp_path) == on_ranks(2, fit_with_dropout, False, tmp_path)
-    assert [picture.name.startswith("PRIVATE") for picture in tmp_path.rglob("*.png")] == [True] * 4
+    assert [picture.name.startswith("PRIVATE") for picture in tmp_path.rglob("*.png")] == [True] * 6
     assert any("leakage/inversion/scale_free/psnr" in file.read_text() for file in tmp_path.rglob("metrics.csv"))
 
 

@@ -51,3 +51,12 @@ def test_a_release_that_copies_is_caught(parts, copies, noise):
     assert findings["copied"]
     assert copies <= findings["near_copies"] <= 1.01 * copies
     assert (rows[0, 0] - rows[1, 0]).abs().max() <= 5 * noise
+
+
+@pytest.mark.parametrize("copies", [0, 25])
+def test_blank_images_neither_hide_copies_nor_pass_for_them(parts, copies):
+    release, private, held_out = (images.take(range(len(images))) for images in parts)
+    release[0] = private[:70] = held_out[: 30 if copies else 0] = 0
+    release[1 : copies + 1] = private[100 : 100 + copies]
+    findings, _ = audit_release(*(ImageSet(x.numpy(), np.zeros(len(x)), ["a"]) for x in (release, private, held_out)))
+    assert (findings["copied"], findings["near_copies"]) == (bool(copies), copies)

@@ -5,6 +5,8 @@ import pytest
 from support import COMMAND, bars, write_folders
 
 from lightning_wgt import Release
+from lightning_wgt.cli import arguments
+from lightning_wgt.cli.arms import recipes_for
 from lightning_wgt.cli.main import main
 
 
@@ -90,8 +92,25 @@ def test_a_config_holds_flags_and_flags_override_it(scans, tmp_path, encoding):
     assert (facts["epsilon"], facts["delta"]) == (3, 1e-7)
 
 
+def test_a_config_s_values_are_read_as_typed(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "data: 2024_01\nout: 2024-13-01\nclasses: [no, yes]\nsize: 064\nepsilon: 1, 3\nintensity-range: (-160, 240)\n"
+        "resume: Yes\nrecipes: {dpsgd: {lr: 1e-3, epochs: 7}}\n"
+    )
+    options = arguments.parse(["compare", "--config", str(tmp_path / "run.yaml")])
+    assert (options.data, options.out.name, options.classes, options.size) == (
+        "2024_01",
+        "2024-13-01",
+        ["no", "yes"],
+        [64],
+    )
+    assert (options.epsilon, options.intensity_range, options.resume) == ([1, 3], [-160, 240], True)
+    recipe = recipes_for(["dpsgd"], options.recipes)["dpsgd"]
+    assert (recipe.lr, recipe.epochs) == (0.001, 7)
+
+
 def test_a_setting_given_twice_is_refused(tmp_path, capsys):
-    (tmp_path / "run.yaml").write_text("epsilon: 1\nepsilon: 10\n")
+    (tmp_path / "run.yaml").write_text("epsilon: 1\nEpsilon: 10\n")
     assert main(f"synthesize --config {tmp_path}/run.yaml".split()) == 2
     assert "epsilon is set twice" in capsys.readouterr().err
 

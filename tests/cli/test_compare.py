@@ -119,10 +119,14 @@ def test_the_verdict_follows_the_results(comparison):
     results = results_in(comparison[0])
     results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd"]
     leakage = results["runs"][0]["leakage"]
-    leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55]}
+    leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55], "tpr_at_fpr": {}}
     assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies"))
+    leakage["membership"]["tpr_at_fpr"] = {"0.001": {"value": 0.021, "interval": [0.017, 0.026]}}
+    leakage["inversion_as_trained"]["scale_free"]["worst_psnr"] = 50
+    assert all(words in " ".join(verdict(results)) for words in ("chance for", "really used, private images"))
+    leakage["membership"]["tpr_at_fpr"] = {}
     leakage["inversion"]["dlg"]["psnr"], leakage["release"] = 40, {"copied": True}
-    leakage["membership"]["likelihood_ratio"] = {"auc": 0.65, "auc_interval": [0.6, 0.7]}
+    leakage["membership"]["likelihood_ratio"] = {"auc": 0.65, "auc_interval": [0.6, 0.7], "tpr_at_fpr": {}}
     assert "near copies of private images" in " ".join(verdict(results))
     assert "rebuilt from the messages of dpsgd at ε = 6" in " ".join(verdict(results))
     assert "better than chance for dpsgd" in " ".join(verdict(results))

@@ -157,3 +157,18 @@ def test_every_file_that_pydicom_ships_is_read_or_named(folder):
     assert all("scan.dcm" in message for message in refused.values())
     assert "passed over" in refused["rtplan.dcm"]
     assert "cannot be read" in refused["MR_truncated.dcm"]
+
+
+def test_splits_with_longer_names_are_splits_and_flat_ones_get_a_notice(tmp_path):
+    for name in ("training_set", "Test set"):
+        write_folders(tmp_path / "data" / name, bars((2, 2)))
+    assert read_images(tmp_path / "data", "test").classes == ["class0", "class1"]
+    flat = bars((2, 2))
+    flat.classes = ["train", "test"]
+    with pytest.warns(Notice, match="read as classes"):
+        read_images(write_folders(tmp_path / "flat", flat))
+
+
+def test_four_deep_channels_are_not_taken_for_transparency():
+    with pytest.raises(UsageError, match="4 deep channels"):
+        read_images([(np.ones((8, 8, 4), "u2"), 0)], intensity_range=(0, 4095))

@@ -31,7 +31,7 @@ def manifest(tmp_path):
         PLAIN.encode("utf-32"),
         unicodedata.normalize("NFD", PLAIN).replace("\n", "\r").encode(),
         PLAIN.replace("1.png,größer", "1.PNG,Größer\u00a0").replace("class1", "CLASS1").encode(),
-        (PLAIN + "# checked in March\n").encode(),
+        (PLAIN + "# checked, March\n").encode(),
         ("sep=;\n" + PLAIN.replace(",", ";")).encode(),
         ("Scans, March\n\n" + PLAIN.replace("\n", "\r\n,\r\n")).encode(),
         PLAIN.replace("path,label", "File Name,CLASS").replace(",", " , ").replace("/", "\\").encode(),
@@ -52,6 +52,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, content):
         ("path,label\nnone.png,a\n", "Line 2 .*none.png"),
         ("path,label,split\nclass0/0000.png,a,later\n", "later"),
         ("path,label\nclass0/0000.png,a\nclass0/0000.png,b\n", "Line 3 .* earlier line"),
+        ('path,label,note\nclass0/0000.png,a,"dark\nclass0/0001.png,a,\n', "Line 2 .* opens a quote"),
+        ('path,label,note\nclass0/0000.png,a,"\nclass0/0001.png,a,"\n', "Line 2 .* opens a quote"),
         ("path,label,Label\nclass0/0000.png,a,b\n", "2 columns called label"),
         ("path,label\nclass0/0000.png,mild,left\n", "Line 2 .* more cells"),
     ],
@@ -116,3 +118,12 @@ def test_any_bytes_in_a_manifest_are_read_or_refused(folder, content):
     (folder / "list.csv").write_bytes(b"path,label\nclass0/0000.png,a\n" + content)
     with contextlib.suppress(UsageError):
         assert "a" in read_images(folder / "list.csv").classes
+
+
+def test_no_row_s_label_depends_on_how_other_rows_are_spelt(manifest):
+    manifest.write_text(
+        'path,label,note\nclass0/0000.png,dog,"two\nlines"\nclass0/0001.png,Dog,\nclass1/0002.png,cat,\n'
+    )
+    with pytest.warns(Notice, match="not used: note"):
+        assert read_images(manifest).labels.tolist() == [1, 1, 0]
+    assert read_images(manifest, classes=["dog", "Dog", "CAT"]).labels.tolist() == [0, 1, 2]
