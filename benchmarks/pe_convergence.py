@@ -85,6 +85,8 @@ def curve(axes: Any, trial: Trial, runs: int, name: str, values: Sequence[float]
         label += f", slope {np.polyfit(np.log(values), np.log(errors), 1)[0]:.2f}"
     axes.plot(values, errors, marker="o", label=label)
     axes.set(xlabel=name, xscale="linear" if name == "start" else "log", yscale="log")
+    for which in ("major", "minor"):
+        getattr(axes.yaxis, f"set_{which}_formatter")(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "1235" else "")
     axes.legend(frameon=False, fontsize=8)
     print(name, label, {value: round(float(error), 3) for value, error in zip(values, errors, strict=True)}, flush=True)
 
@@ -98,7 +100,7 @@ def mark(axes: Any, default: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("digits", help="MNIST, for the experiments on images")
-    parser.add_argument("--runs", type=int, default=6)
+    parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--plot", type=Path, default=Path("pe-convergence.png"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", Notice)
@@ -115,7 +117,7 @@ def main() -> None:
     ):
         fixed = {"scales": scales and scales * len(plan.scales), "population": plan.populations[0]}
         curve(by_rounds, trial, runs, "rounds", [2, 4, 7, 14, 28, 100, 400], label, **fixed)
-        curve(by_start, trial, runs, "start", [0.2, 0.4, 0.6, 0.8, 1.0], label, **fixed)
+        curve(by_start, trial, runs, "start", [0.2, 0.4, 0.6, 0.8, 1.0], f"{label}, 3 rounds", rounds=3, **fixed)
     mark(by_rounds, plan.rounds)
     curve(by_n, trial, runs, "n", [250, 1000, 4000, 16000], "default rules")
     curve(by_population, trial, runs, "population", [2, 4, 10, 30, 200, 1000], "n = 1000")

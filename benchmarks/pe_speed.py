@@ -44,16 +44,16 @@ def voting() -> None:
 def _synthesize(source: Path) -> tuple[float, int]:
     warnings.simplefilter("ignore", Notice)
     torch.set_num_threads(1)
-    start = time.perf_counter()
+    start = time.process_time()
     synthesize(source, 1.0)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _measure(title: str, source: Path) -> float:
     """In a process of its own, for a true peak of memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         seconds, kilobytes = pool.submit(_synthesize, source).result()
-    print(f"{title}: {seconds:.0f} s, {kilobytes / 2**20:.1f} GB", flush=True)
+    print(f"{title}: {seconds:.0f} s of one core, {kilobytes / 2**20:.1f} GB", flush=True)
     return seconds
 
 

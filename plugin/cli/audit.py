@@ -83,6 +83,7 @@ def _dpsgd(budget: Budget, seed: int | None, included: Included) -> NDArray[np.f
     start = module.layer.weight.detach().clone()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", Notice)
+        warnings.filterwarnings("ignore", ".*barebones")
         private = DPSGD(budget.epsilon, budget.delta, ledger_dir=folder, insecure_seed=seed)
         trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
         trainer.fit(module, DataLoader(_OneWeightEach(included), CANARIES // _STEPS))

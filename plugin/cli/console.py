@@ -16,7 +16,6 @@ _NOT_ACTIONABLE = (
     ".*LightningCLI's args parameter is intended.*",
     ".*Metric `.*` will save all extracted features.*",
     ".*Glyph .* missing from font.*",
-    ".*Trainer.barebones=True.` is configured.*",
     ".*No seed found.*",
     ".*GPU available but not used.*",
 )

@@ -46,15 +46,16 @@ def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+            as_read = [(reader.line_num, cells) for cells in reader]
         except csv.Error:
             continue
+        lines = [(line, [cell.strip() for cell in cells]) for line, cells in as_read]
         for position, (_, header) in enumerate(lines):
             names = ["".join(filter(str.isalpha, cell)).lower() for cell in header]
             found = {column: [name for name in own if name in names] for column, own in spellings.items()}
             if all(found[column] for column in required):
                 columns = {column: _place(path, names, own[0]) for column, own in found.items() if own}
-                _check_quotes(path, lines[position:], delimiter)
+                _check_quotes(path, as_read[position:], delimiter)
                 if unused := [cell for place, cell in enumerate(header) if cell and place not in columns.values()]:
                     notify(
                         f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(spellings)}."

@@ -9,9 +9,10 @@ from torch.nn import functional
 from lightning_wgt.evolution.basis import Basis
 
 SMALLEST_SIDE = 8
-LAYOUT_COEFFICIENTS = 40
+_LAYOUT_COEFFICIENTS = 40
 _ORIENTATIONS = 4
 _FINEST, _FEWEST_CYCLES = 0.42, 3.3
+_LARGEST_SIDE = 80
 _FLOOR = 1e-4
 _PASSES = 3
 _VALUES_IN_THE_CACHE = 2**19
@@ -36,12 +37,16 @@ class _Grid:
 
 
 class Bands:
-    """Three scales in four orientations for brightness, and two scales for each axis of colour."""
+    """Three scales in four orientations for brightness, and two scales for each axis of colour.
+
+    Large images are seen shrunk, which bounds the cost. Their finest detail is left as it is.
+    """
 
     def __init__(self, shape: Sequence[int], cells: int) -> None:
-        channels, *sides = shape
+        channels, shrink = shape[0], math.ceil(min(shape[1:]) / _LARGEST_SIDE)
+        self._sides = sides = [side // shrink for side in shape[1:]]
         self.name = f"bands {cells}"
-        self._basis = Basis(shape, LAYOUT_COEFFICIENTS)
+        self._basis = Basis(shape, _LAYOUT_COEFFICIENTS)
         self.layout_size = self._basis.size
         self._margin = min(sides) // 8
         self._padded = [side + 2 * self._margin for side in sides]
@@ -65,25 +70,32 @@ class Bands:
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """The lowest cosine coefficients, which give the layout, and then the logarithm of each strength."""
-        strengths = [self._strengths(self._split(part)) for part in images.split(self._chunk)]
+        strengths = [self._strengths(self._split(part)) for part in self._shrunk(images).split(self._chunk)]
         return torch.cat([self._basis.low(images), torch.cat(strengths)], dim=1)
 
     def impose(self, images: torch.Tensor, wanted: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Scale each band, region by region, towards the strengths that `wanted` gives for the image's own view."""
-        changed = []
-        for part in images.split(self._chunk):
+        changed, small = [], self._shrunk(images)
+        for part, layout in zip(small.split(self._chunk), self._basis.low(images).split(self._chunk), strict=True):
             for number in range(_PASSES):
                 bands = self._split(part)
                 strengths = self._strengths(bands)
                 if number == 0:
-                    targets = wanted(torch.cat([self._basis.low(part), strengths], dim=1))
+                    targets = wanted(torch.cat([layout, strengths], dim=1))
                 # The bands overlap, so each pass gets only part of the way.
                 steps = (1.2 * (targets - strengths)).clamp(-1, 1).split([grid.size for grid in self._grids], dim=1)
                 gains = torch.cat([grid.spread(step) for grid, step in zip(self._grids, steps, strict=True)], dim=1)
                 change = self._colours[self._channels].T @ gains.exp_().sub_(1).mul_(bands).flatten(2)
                 part = (part + change.view_as(part)).clamp_(0, 1)
             changed.append(part)
-        return torch.cat(changed)
+        if small is images:
+            return torch.cat(changed)
+        return (images + functional.interpolate(torch.cat(changed) - small, images.shape[2:], mode="bilinear")).clamp(
+            0, 1
+        )
+
+    def _shrunk(self, images: torch.Tensor) -> torch.Tensor:
+        return images if list(images.shape[2:]) == self._sides else functional.adaptive_avg_pool2d(images, self._sides)  # type: ignore[arg-type]
 
     def _split(self, images: torch.Tensor) -> torch.Tensor:
         margin, (height, width) = self._margin, images.shape[2:]

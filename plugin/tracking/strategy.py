@@ -21,7 +21,6 @@ from lightning_wgt._patching import replaced
 from lightning_wgt.errors import PeerError, UsageError
 from lightning_wgt.tracking import agreement, averaging, loaders, rendezvous
 from lightning_wgt.tracking.agent import Site
-from lightning_wgt.tracking.bucket import Listener
 from lightning_wgt.tracking.checkpoints import Checkpoints
 from lightning_wgt.tracking.data_order import DataOrder
 from lightning_wgt.tracking.decay import resolve_decay
@@ -92,7 +91,6 @@ class WGTStrategy(DDPStrategy):
         self._limit = timeout
         # A part of the timeout is kept back for finding the culprit and ending the process.
         self._patience = timeout - min(timeout * 0.4, timedelta(seconds=10))
-        self._listeners: list[Listener] = []
         self._run: Run | None = None
         self._watchdog: Watchdog | None = None
         self._session: ExitStack | None = None
@@ -223,7 +221,6 @@ class WGTStrategy(DDPStrategy):
             mixing_seed=saved.get("mixing_seed") or self._settings.draw_mixing_seed(),
             weight=sizes[self.global_rank] * len(sizes) / sum(sizes),
             in_use=set(saved.get("in_use", ())),
-            listeners=self._listeners,
         )  # fmt: skip
         control = GlooTransport(self._patience, self._control_group) if self.world_size > 1 else None
         loop = trainer.fit_loop.epoch_loop

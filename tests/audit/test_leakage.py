@@ -80,14 +80,14 @@ def test_secret_weights_leave_the_gradient_in_a_small_span():
 
 def attack(rank, digits, arm):
     torch.manual_seed(0)
-    leakage = Leakage(30, 30 if rank == 0 else 0.01, membership_images=0)
+    leakage = Leakage(30, (12 if arm == "dpsgd" else 40) if rank == 0 else 0.01, membership_images=0)
     data = (
-        PEDataModule(digits, 1.0, batch_size=1, method={"images": 100})
+        PEDataModule(digits, 1.0, batch_size=1, method={"images": 100}, insecure_seed=0)
         if arm == "pe"
         else ImageDataModule(digits, 1, partition="shuffled")
     )
     strategy = WGTStrategy(decay=1.0 if arm == "plain" else PowerDecay(0.8))
-    callbacks = [leakage, *([DPSGD(1.0)] if arm == "dpsgd" else [])]
+    callbacks = [leakage, *([DPSGD(1.0, insecure_seed=0)] if arm == "dpsgd" else [])]
     module = Classifier("lenet", optimizer="sgd", lr=1e-3, schedule="constant")
     trainer(strategy=strategy, devices=2, max_steps=45, limit_val_batches=0, callbacks=callbacks).fit(module, data)
     return leakage.results["inversion"]

@@ -47,3 +47,10 @@ def test_a_class_that_has_either_of_two_textures_gets_both_apart(monkeypatch):
     matched = imbalance()
     monkeypatch.setattr(Textures, "__call__", lambda textures, images, label: images)
     assert matched > 3 * imbalance()
+
+
+def test_a_large_image_is_changed_at_its_own_size():
+    bands, images = Bands((1, 170, 170), cells=1), waves(0, 0.03, 170)
+    stronger = bands.impose(images, lambda rows: rows[:, bands.layout_size :] + 0.4)
+    assert stronger.shape == images.shape
+    assert float(stronger.std() / images.std()) == pytest.approx(np.exp(0.4), rel=0.15)

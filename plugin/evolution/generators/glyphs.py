@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators.base import Generator
+from lightning_wgt.evolution.generators.pen import pen_paths
 from lightning_wgt.evolution.generators.warp import Warp, sampling_grid, smooth_fields
 
 _BUNDLED = (
@@ -33,7 +34,7 @@ class Glyphs(Generator):
     """For digits, letters and other signs. A sample is a font, a deformation, a stroke width and two colours.
 
     Args:
-        fonts: Font files. By default those that matplotlib ships.
+        fonts: Font files. By default those that matplotlib ships, and for digits a font of pen strokes.
         texts: What to draw for each class. By default its name.
     """
 
@@ -47,9 +48,8 @@ class Glyphs(Generator):
         texts = classes if self.texts is None else self.texts
         if len(texts) != len(classes):
             raise UsageError(f"Glyphs has {len(texts)} texts for {len(classes)} classes. Give one for each.")
-        self._shapes = [
-            _distance_maps(text, [Path(font) for font in self._fonts or _bundled_fonts()]) for text in texts
-        ]
+        fonts = [Path(font) for font in self._fonts or _bundled_fonts()]
+        self._shapes = [_distance_maps(text, fonts, with_pen=not self._fonts) for text in texts]
 
     def random(self, label: int, n: int) -> torch.Tensor:
         choices = [torch.full((n,), label), torch.randint(len(self._shapes[label]), (n,)), torch.randint(2, (n,))]
@@ -79,7 +79,7 @@ class Glyphs(Generator):
         edge = _CANVAS / min(sides) / 4 * (0.25 * softness).exp()
         cover = ((depth + (1.2 * width + 0.5).clamp(-1, 5)[..., None, None]) / edge[..., None, None]).sigmoid()
         light, dark = (
-            (base + 0.2 * shade[:, :channels, None, None]).clamp(0, 1) for base, shade in ((1.1, ink), (-0.1, paper))
+            (base + 0.2 * shade[:, :channels, None, None]).clamp(0, 1) for base, shade in ((1.2, ink), (-0.2, paper))
         )
         cover = torch.where(samples[:, _DARK, None, None, None] > 0, 1 - cover, cover)
         return dark + (light - dark) * cover
@@ -106,7 +106,7 @@ def _skeleton(shape: np.ndarray) -> np.ndarray:
     return shape
 
 
-def _distance_maps(text: str, fonts: list[Path]) -> torch.Tensor:
+def _distance_maps(text: str, fonts: list[Path], *, with_pen: bool) -> torch.Tensor:
     """For each font that has the text's characters, how far each pixel lies inside the strokes.
 
     Each font gives its own shape, and the path of its main strokes as an even pen would draw it.
@@ -134,6 +134,9 @@ def _distance_maps(text: str, fonts: list[Path]) -> torch.Tensor:
         inside = np.asarray(canvas) > 100
         maps.append(np.where(inside, distance_transform_edt(inside) - 0.5, 0.5 - distance_transform_edt(~inside)))
         maps.append(_PEN_RADIUS - distance_transform_edt(~_skeleton(maps[-1] > 0.15 * maps[-1].max())))
+    if with_pen and (paths := pen_paths(text, _GLYPH - round(2 * _PEN_RADIUS), _CANVAS)):
+        # A random sample is as likely written as printed.
+        maps += [_PEN_RADIUS - distance_transform_edt(~path) for path in paths] * (len(maps) // len(paths))
     if not maps:
         raise UsageError(f"No font can draw {text!r}. Pass Glyphs(fonts=[...]) or Glyphs(texts=[...]).")
     return torch.tensor(np.stack(maps), dtype=torch.float32)
