@@ -106,7 +106,8 @@ class DPSGD(L.Callback):
         self._running.end_batch()
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        pl_module.log("epsilon", self.spent, prog_bar=True, rank_zero_only=True)
+        # ε follows from the public plan alone, so syncing it sends nothing private.
+        pl_module.log("epsilon", self.spent, prog_bar=True, sync_dist=True, reduce_fx="max")
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.check_buffers()

@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--fid-weights", help="a local file with the weights of --fid-features")
     compare.add_argument("--fid-images", type=int, default=2000, help="the most images on each side of FID")
     compare.add_argument(
-        "--attack-seconds", type=float, default=20.0, help="the time for each of an arm's three attacks"
+        "--attack-seconds", type=float, default=12.0, help="the time for each of an arm's three attacks"
     )
     _add_shared(compare)
 

@@ -1,5 +1,6 @@
 """One gradient for each record, for one call of one layer."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ Rows = dict[torch.Tensor, torch.Tensor]
 """For each parameter, its gradient for each record, stacked."""
 RowFunction = Callable[[nn.Module, torch.Tensor, torch.Tensor], Rows]
 
+_PATCH_VALUES_IN_THE_CACHE = 2**17
 _PER_RECORD_LAYERS = (_ConvNd, nn.Linear, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _NormBase, nn.PReLU)
 
 
@@ -30,6 +32,23 @@ def row_function(layer: nn.Module) -> RowFunction | None:
         or (type(layer) is nn.LayerNorm and layer.bias is not None)
     )
     return _by_opacus if opacus_is_right else _by_vmap
+
+
+def free_to_go_channels_last(module: nn.Module) -> set[nn.Module]:
+    """Convolutions whose output meets only torch's own layers until it is flattened, so no `view` can mind
+    its layout.
+    """
+    found: set[nn.Module] = set()
+    for chain in module.modules():
+        if type(chain) is nn.Sequential:
+            run = list(itertools.takewhile(is_torch_s_own, chain))
+            flattened = next((place for place, layer in enumerate(run) if type(layer) is nn.Flatten), 0)
+            found.update(layer for layer in run[:flattened] if type(layer) is nn.Conv2d)
+    return found
+
+
+def is_torch_s_own(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.modules") and not any(True for _ in layer.children())
 
 
 def _by_opacus(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
@@ -54,7 +73,10 @@ def _by_patches(layer: Any, inputs: torch.Tensor, backprops: torch.Tensor) -> Ro
         patches = padded.as_strided(
             (len(inputs), *backprops.shape[2:], height, width, layer.in_channels), (record, *steps, channel)
         )
-        product = slopes @ patches.reshape(len(inputs), slopes.shape[2], -1)
+        product = slopes.new_empty(len(inputs), layer.out_channels, layer.weight[0].numel())
+        records = max(1, _PATCH_VALUES_IN_THE_CACHE // patches[0].numel()) if inputs.is_cpu else len(inputs)
+        for left, right, out in zip(*(part.split(records) for part in (slopes, patches, product)), strict=True):
+            torch.bmm(left, right.reshape(len(right), slopes.shape[2], -1), out=out)
         rows[layer.weight] = product.unflatten(2, (height, width, -1)).permute(0, 1, 4, 2, 3)
     if layer.bias is not None and layer.bias.requires_grad:
         rows[layer.bias] = slopes.sum(dim=2)

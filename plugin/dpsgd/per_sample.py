@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_wgt.dpsgd.layers import RowFunction, Rows, by_autograd, row_function
+from lightning_wgt.dpsgd.layers import (
+    RowFunction,
+    Rows,
+    by_autograd,
+    free_to_go_channels_last,
+    is_torch_s_own,
+    row_function,
+)
 from lightning_wgt.errors import UsageError
 
 _VALUES_IN_A_CHUNK = 2**20
@@ -41,6 +48,7 @@ class Recording:
         self._calls: list[_Call] = []
         self._recomputing = False
         self._spoilt: torch.Tensor | None = None
+        self._channels_last = free_to_go_channels_last(module)
         self._hidden: list[torch.Tensor] = []
         self._hooks = ExitStack()
         self._hooks.callback(self._reveal)
@@ -54,7 +62,7 @@ class Recording:
                 self._hooks.enter_context(layer.register_forward_hook(hook, prepend=True, always_call=True))
                 if row_function(layer) is None:
                     self._hooks.enter_context(layer.register_forward_pre_hook(self._set_aside_non_finite))
-                elif not batch_gradient and type(layer).__module__.startswith("torch.nn.modules"):
+                elif not batch_gradient and is_torch_s_own(layer):
                     self._hooks.enter_context(layer.register_forward_pre_hook(partial(self._hide, own)))
 
     def close(self) -> None:
@@ -134,7 +142,9 @@ class Recording:
             return None
         first = output[0] if isinstance(output, tuple) else output
         if was_hidden and isinstance(first, torch.Tensor) and not first.requires_grad:
-            first = first.requires_grad_().clone()  # The first layer: the backward pass must still come this far.
+            # The first layer: the backward pass must still come this far. A CPU is faster with channels last.
+            faster = layer in self._channels_last and first.is_cpu and first.ndim == 4
+            first = first.requires_grad_().clone(memory_format=torch.channels_last if faster else torch.preserve_format)
         if not isinstance(first, torch.Tensor) or not first.requires_grad:
             return None
         if first.ndim == 0 or len(first) != self.size:
