@@ -74,8 +74,9 @@ def class_name(text: str) -> str:
 
 def spelling_key(text: str) -> str:
     """Equal for what people and spreadsheets write for one value: Cat and cat, or 7, 007 and 7.0."""
+    text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text
     whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
-    return whole[1] if whole else class_name(" ".join(text.split())).casefold()
+    return whole[1] if whole else text.casefold()
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """A CSV file of paths and labels, and optionally splits, patients and sites."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,8 @@ _COLUMNS = {
     "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
     "site": ("site", "siteid", "hospital", "centre", "center"),
 }
+# What a spreadsheet or pandas leaves of a failed formula, an empty cell or a long number.
+_LOST_VALUE = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|\d[.,]\d+[eE]\+\d+")
 _SEVERAL = {
     "split": "which makes results on held-out images look too good",
     "site": "and a site's guarantee is weaker for a person who is at several",
@@ -32,6 +35,8 @@ def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
         for column, value in row.items():
             if not value and (labelled or column != "label"):
                 raise UsageError(f"{where} has no {column}. Fill it in or delete the line.")
+            if _LOST_VALUE.fullmatch(value):
+                raise UsageError(f"{where} has {value} as its {column}: the value was lost. Store the column as text.")
         if (split := SPLITS.get(spelling_key(row.get("split", "train")))) is None:
             raise UsageError(f"{where} has the split {row['split']!r}. Use train, val or test.")
         row["split"], file, label = split, files.find(row["path"], where), _tidied(row.get("label", ""))
@@ -63,7 +68,14 @@ def _classes(path: Path, labels: Iterable[str]) -> list[str]:
             f"{path} spells labels in several ways, such as {mixed[0]}. They are one class, unless classes= lists both."
         )
     numbered = all(key.isdecimal() for key in variants)
-    return in_natural_order(key if numbered and not max(own).isdecimal() else max(own) for key, own in variants.items())
+    return in_natural_order(
+        key if numbered and not _plainest(own).isdecimal() else _plainest(own) for key, own in variants.items()
+    )
+
+
+def _plainest(spellings: set[str]) -> str:
+    """The shortest, and of those the one in lower case."""
+    return min(spellings, key=lambda name: (len(name), name.swapcase()))
 
 
 def _report_spread_patients(path: Path, rows: Iterable[dict[str, str]]) -> None:
