@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from lightning_wgt.errors import UsageError
 
 
@@ -29,6 +31,18 @@ def make_folder(folder: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise UsageError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another one.") from error
+
+
+@contextmanager
+def sole_writer(out: Path, lock_file: Path) -> Iterator[None]:
+    """Refuse other commands on the folder `out`. The lock ends with the process, however that ends."""
+    make_folder(lock_file.parent)
+    try:
+        lock = FileLock(lock_file).acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from error
+    with lock:
+        yield
 
 
 @contextmanager

@@ -3,23 +3,19 @@
 import json
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
-from lightning_wgt._files import make_folder, write_file
+from lightning_wgt._files import write_file
 from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
-from lightning_wgt.cli import console, report, results
+from lightning_wgt.cli import console, out_folder, report, results
 from lightning_wgt.cli.arms import ARMS, recipes_for
 from lightning_wgt.cli.launch import run_tasks
-from lightning_wgt.cli.options import method_options, read_options
+from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
 from lightning_wgt.cli.training import Task
 from lightning_wgt.data.images import ImageSet, has_groups, sites_of
 from lightning_wgt.data.partition import split_across_sites
@@ -50,8 +46,8 @@ _MAY_CHANGE_ON_RESUME = (
 def run(options: Namespace) -> None:
     tasks = _plan(options)
     method = Method.of(method_options(options))
-    if not options.resume:
-        _require_unused(options.out)
+    out_folder.require_usable(options.out, resume=options.resume)
+    require_out_apart_from_data(options)
     splits = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
     _check_data(splits, tasks)
     if sites_of(splits.train) is not None:
@@ -59,14 +55,17 @@ def run(options: Namespace) -> None:
         split_across_sites(splits.train, max(task.ranks for task in tasks), "site")
     reference, left_out = _fid_reference(options, splits.train, tasks)
 
-    with _holding(options, splits):
+    settings = {name: value for name, value in vars(options).items() if name not in _MAY_CHANGE_ON_RESUME}
+    settings["data"] = [digest_of(splits.train), digest_of(splits.test)]
+    with out_folder.holding(options.out, settings, resume=options.resume):
         about_releases = {
             task.name: _release(task, method, splits.train, reference, options.fid_images)
             for task in tasks
             if task.release_folder
         }
         run_tasks([task for task in tasks if not task.result_file.exists()], splits)
-        outcome = results.collect(tasks, about_releases, splits, left_out)
+        total = out_folder.total_epsilon(options.out, options.delta)
+        outcome = results.collect(tasks, about_releases, splits) | {"total_epsilon": total, "left_out": left_out}
         write_file(options.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
         write_file(options.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
     print(results.as_text(outcome))
@@ -74,8 +73,8 @@ def run(options: Namespace) -> None:
     for task in tasks:
         if task.release_folder and task.budget:
             print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
-    if outcome["total_epsilon"] is not None:
-        print(f"All releases and private models in {options.out} together have ε = {outcome['total_epsilon']:g}.")
+    if total is not None:
+        print(f"All releases and private models in {options.out} together have ε = {total:g}.")
 
 
 def _plan(options: Namespace) -> list[Task]:
@@ -102,20 +101,6 @@ def _plan(options: Namespace) -> list[Task]:
                 folder = "release" if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, "release")
                 tasks.append(replace(task, release_folder=options.out / folder) if arm.synthetic else task)
     return tasks
-
-
-def _require_unused(out: Path) -> None:
-    for folder in (out, out / "release"):
-        if (folder / MANIFEST).exists():
-            raise UsageError(
-                f"{out} already holds a release, and nothing was changed. Pass --resume to go on with it, or choose "
-                "another --out: a second release from the same images spends a second budget."
-            )
-    for name in ("results.json", "report.html", "private/comparison.json"):
-        if (out / name).exists():
-            raise UsageError(
-                f"{out} already holds a comparison, and nothing was changed. Pass --resume, or choose another --out."
-            )
 
 
 def _check_data(splits: Splits, tasks: list[Task]) -> None:
@@ -149,32 +134,6 @@ def _fid_reference(options: Namespace, private: ImageSet, tasks: list[Task]) -> 
         notify(message)
         return None, [message]
     return Reference(features, private.some(options.fid_images)[0], torch.device(tasks[0].accelerator)), []
-
-
-@contextmanager
-def _holding(options: Namespace, splits: Splits) -> Iterator[None]:
-    """Keep other runs out of the folder, and make sure that a resumed comparison is the same one."""
-    private = options.out / "private"
-    make_folder(private)
-    settings = {name: value for name, value in vars(options).items() if name not in _MAY_CHANGE_ON_RESUME}
-    settings["data"] = [digest_of(splits.train), digest_of(splits.test)]
-    try:
-        lock = FileLock(private / "comparison.lock").acquire(timeout=0)
-    except Timeout as error:
-        raise UsageError(
-            f"Another comparison is running in {options.out}. Wait for it, or choose another --out."
-        ) from error
-    with lock:
-        if not options.resume:
-            _require_unused(options.out)
-        file = private / "comparison.json"
-        for name, earlier in json.loads(file.read_bytes())["settings"].items() if file.exists() else ():
-            if settings.get(name, earlier) != earlier:
-                raise UsageError(
-                    f"The comparison in {options.out} had another --{name.replace('_', '-')}. Resume it with the same."
-                )
-        write_file(file, json.dumps({"format": 1, "settings": settings}).encode())
-        yield
 
 
 def _release(

@@ -2,27 +2,25 @@
 
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from safetensors.torch import save
 
-from lightning_wgt._files import write_file
 from lightning_wgt.errors import notify
 from lightning_wgt.models import Classifier
 
 
-def save_model(model: Classifier, image_shape: Sequence[int], folder: Path) -> None:
-    write_file(folder / "weights.safetensors", save({name: t.contiguous() for name, t in model.state_dict().items()}))
+def model_files(model: Classifier, image_shape: Sequence[int]) -> dict[str, bytes]:
+    files = {"weights.safetensors": save({name: tensor.contiguous() for name, tensor in model.state_dict().items()})}
     assert model.network is not None
     example, batch = torch.zeros(2, *image_shape), {0: torch.export.Dim.DYNAMIC}
     try:
         program = torch.export.export(model.network.eval(), (example,), dynamic_shapes=(batch,))
     except Exception as error:  # Tracing fails with many unrelated types.
         notify(f"torch.export cannot trace this model ({type(error).__name__}), so only its weights are saved.")
-        return
+        return files
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     content = io.BytesIO()
     torch.export.save(program, content)
-    write_file(folder / "model.pt2", content.getvalue())
+    return files | {"model.pt2": content.getvalue()}

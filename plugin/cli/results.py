@@ -2,10 +2,8 @@
 
 import json
 import math
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -15,14 +13,12 @@ from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.training import Task
 from lightning_wgt.data.images import inferred_settings
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.privacy.accounting import epsilon_of
-from lightning_wgt.privacy.events import Budget, Event, event_from_json
 
 FORMAT = 1
 Run = dict[str, Any]
 
 
-def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits, left_out: list[str]) -> dict[str, Any]:
+def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -> dict[str, Any]:
     runs = []
     for task in tasks:
         own, release = json.loads(task.result_file.read_bytes()), about_releases.get(task.name)
@@ -46,35 +42,7 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits, l
         "inferred": inferred_settings(splits.train),
     }
     setup = {"model": tasks[0].model, "devices": max(task.ranks for task in tasks), "accelerator": tasks[0].accelerator}
-    return {
-        "format": FORMAT,
-        "runs": runs,
-        "data": data,
-        "setup": setup,
-        "total_epsilon": _total_epsilon(tasks),
-        "left_out": left_out,
-    }
-
-
-def _total_epsilon(tasks: list[Task]) -> float | None:
-    """The ε of publishing every release and private model in the output folder, also those of earlier calls."""
-    budgets, out = [task.budget for task in tasks if task.budget], tasks[0].out
-    if not budgets:
-        return None
-    shared = Counter(event for ledger in out.glob("private/*/evolution/ledger.jsonl") for event in _events(ledger))
-    by_site: defaultdict[str, Counter[Event]] = defaultdict(Counter)
-    for result in out.glob("private/*/result.json"):
-        if state := json.loads(result.read_bytes())["dpsgd"]:
-            ledgers = sorted(result.parent.glob(f"ledgers/{state['run']}.rank*.jsonl"))
-            for ledger in ledgers:
-                (shared if len(ledgers) == 1 else by_site[ledger.suffixes[0]]).update(_events(ledger))
-    # A record is at one site, and the same one in each run, so the total is that of the site where it is largest.
-    budget = Budget(max(budget.epsilon for budget in budgets), budgets[0].delta)
-    return math.ceil(100 * max(epsilon_of(shared + own, budget) for own in [*by_site.values(), Counter()])) / 100
-
-
-def _events(ledger: Path) -> list[Event]:
-    return [event_from_json(json.loads(line)["event"]) for line in ledger.read_bytes().splitlines()[1:]]
+    return {"format": FORMAT, "runs": runs, "data": data, "setup": setup}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """One run of one arm, as each of its ranks does it."""
 
 import json
+import secrets
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,16 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
 
-from lightning_wgt._files import write_file
 from lightning_wgt._progress import progress
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.cli.arms import ARMS, Recipe
-from lightning_wgt.cli.model_files import save_model
+from lightning_wgt.cli.model_files import model_files
+from lightning_wgt.cli.out_folder import RESULT, deliver
 from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.pictures import as_png
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.dpsgd import unfinished
 from lightning_wgt.evolution.datamodule import PEDataModule
 from lightning_wgt.evolution.release import Release
 from lightning_wgt.models import Classifier
@@ -43,6 +43,7 @@ class Task:
     out: Path
     release_folder: Path | None = None
     partition: str = "shuffled"
+    attempt: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
     def name(self) -> str:
@@ -54,7 +55,7 @@ class Task:
 
     @property
     def result_file(self) -> Path:
-        return self.folder / "result.json"
+        return self.folder / RESULT
 
     def classifier(self, images: ImageSet) -> Classifier:
         recipe = self.recipe
@@ -72,15 +73,15 @@ def train(task: Task, splits: Splits) -> None:
     exposed = _attack_batches_of_one(task, splits, release)
     if not model.trainer.is_global_zero:
         return
-    task.folder.mkdir(parents=True, exist_ok=True)
-    for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained)):
-        for attack, picture in leakage.pictures.items():
-            write_file(task.folder / f"{prefix}-{attack}.png", as_png(picture))
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
     result |= {"accuracy": accuracy(model, splits.test), "leakage": as_trained.results | inversions}
-    write_file(task.result_file, json.dumps(result, allow_nan=False).encode())
-    # After the result, which makes it count in the total ε.
-    save_model(model, splits.train.image_shape, task.folder)
+    files = {
+        f"{prefix}-{attack}.png": as_png(picture)
+        for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained))
+        for attack, picture in leakage.pictures.items()
+    }
+    files |= model_files(model, splits.train.image_shape)
+    deliver(task.folder, files | {RESULT: json.dumps(result, allow_nan=False).encode()})
 
 
 def fit_arm(
@@ -127,10 +128,9 @@ def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
 def _dpsgd(task: Task, ledgers: str) -> list[DPSGD]:
     if not ARMS[task.arm].dpsgd or task.budget is None:
         return []
-    # An attempt that died wrote no update anywhere, and its sites were processes of this machine.
-    for marker in (task.folder / ledgers).glob(f"*{unfinished.SUFFIX}"):
-        marker.unlink(missing_ok=True)
-    return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=task.folder / ledgers)]
+    # Each attempt starts afresh: one that died gave out no model, and its sites were processes of this machine.
+    folder = task.folder / ledgers / task.attempt
+    return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=folder)]
 
 
 def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:

@@ -46,6 +46,15 @@ def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
     return Catalog(filled, in_natural_order(names.values()), [(path.relative_to(root), why) for path, why in skipped])
 
 
+def would_be_read(root: Path, folder: Path, *, labelled: bool) -> bool:
+    """Whether a new `folder` would count as a class of the source `root`, or as a part of one."""
+    folder = folder.resolve()
+    return any(
+        folder.is_relative_to(top) and not any(part.startswith(".") for part in folder.relative_to(top).parts)
+        for top in map(Path.resolve, _split_folders(root, [], labelled).values())
+    )
+
+
 def _class_names(splits: list[list[Path]]) -> dict[Path, str]:
     """`train/Cat` and `test/cat` are one class, unless some split has both, as a set of letters would."""
     names = {folder: class_name(folder.name) for folders in splits for folder in folders}

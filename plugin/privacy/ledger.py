@@ -44,6 +44,18 @@ class Ledger:
             with self._up_to_date():
                 pass
 
+    @classmethod
+    def copy_of(cls, path: Path) -> "Ledger":
+        """What the file holds now, whatever its budget. Nothing is written, now or by the copy."""
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.readline())
+            copy = cls(Budget(header["epsilon"], header["delta"]), secure=header["secure"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"The ledger {path} cannot be read, so what was spent is unknown. Restore it.") from error
+        copy._read_new_lines(path)
+        return copy
+
     @property
     def spent(self) -> float:
         return epsilon_of(self._tally, self.budget)
@@ -123,7 +135,7 @@ class Ledger:
                     if self._bytes_read:
                         self._remember(fields["name"], event_from_json(fields["event"]), _stored_result(fields))
                     else:
-                        self._adopt_header(fields)
+                        self._adopt_header(fields, path)
                 except UsageError:
                     raise
                 except (ValueError, KeyError, TypeError) as error:
@@ -133,16 +145,16 @@ class Ledger:
                     ) from error
                 self._bytes_read += len(line)
 
-    def _adopt_header(self, header: dict[str, Any]) -> None:
+    def _adopt_header(self, header: dict[str, Any], path: Path) -> None:
         if header["format"] > FORMAT:
-            raise UsageError(f"The ledger {self.path} has format {header['format']}. Upgrade lightning-wgt to read it.")
+            raise UsageError(f"The ledger {path} has format {header['format']}. Upgrade lightning-wgt to read it.")
         if Budget(header["epsilon"], header["delta"]) != self.budget:
             raise UsageError(
-                f"The ledger {self.path} has the budget epsilon={header['epsilon']:g}, delta={header['delta']:g}, and "
+                f"The ledger {path} has the budget epsilon={header['epsilon']:g}, delta={header['delta']:g}, and "
                 "a run's budget cannot change. Use those values, or start a new run."
             )
         if header["secure"] != self.secure:
-            raise UsageError(f"The ledger {self.path} cannot mix runs with and without insecure_seed. Start a new run.")
+            raise UsageError(f"The ledger {path} cannot mix runs with and without insecure_seed. Start a new run.")
         self.identity = header["id"]
 
 

@@ -43,6 +43,7 @@ def test_synthesize_writes_a_release_and_nothing_private(scans, tmp_path, capsys
         ("--delta 1", "delta must lie"),
         ("--out {used}", "already holds a release"),
         ("--out {scans}/class0/0000.png", "0000.png"),
+        ("--out {scans}/runs/first", "lies among the images"),
         ("--generator magic", "--generator must be"),
         ("--config nothing.yaml", "is not a file"),
     ],
@@ -80,6 +81,27 @@ def test_bad_options_of_compare(scans, tmp_path, capsys, flags, words):
     assert main(f"compare --data {scans} --epsilon 1 --out {tmp_path}/out {flags}".split()) == 2
     assert words in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_output_folder_may_lie_beside_the_splits(tmp_path):
+    write_folders(tmp_path / "scans/train", bars())
+    assert main(f"synthesize --data {tmp_path}/scans --epsilon 1 --images 4 --out {tmp_path}/scans/out".split()) == 0
+
+
+@pytest.mark.parametrize("folder", ["out", "out/release"])
+def test_compare_does_not_resume_on_a_release_that_it_did_not_make(scans, tmp_path, capsys, folder):
+    assert main(f"synthesize --data {scans} --epsilon 5 --images 4 --out {folder}".split()) == 0
+    before = contents(tmp_path)
+    assert main(f"compare --data {scans} --epsilon 1 --arms dpsgd --out out --resume".split()) == 2
+    assert "--resume" not in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_a_mistake_that_spent_nothing_leaves_the_folder_of_a_comparison_free(scans, capsys):
+    command = f"compare --data {scans} --epsilon 1 --arms pe_wgt --fid-features none --out out --generator"
+    for source in ("typo", "another-typo"):
+        assert main([*command.split(), f"pool:{source}"]) == 2
+        assert f"'{source}' does not exist" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from support import COMMAND, accuracy, bars
 
 from lightning_wgt import Release
+from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.main import main
 from lightning_wgt.cli.verdict import verdict
@@ -113,6 +115,42 @@ def test_a_second_call_is_refused_and_a_resume_spends_nothing(comparison, capsys
         before["total_epsilon"],
     )
     assert [file.read_bytes() for file in sorted(copy.rglob("*.jsonl"))] == [ledgers[file] for file in sorted(ledgers)]
+
+
+def test_a_run_that_is_killed_while_it_delivers_its_files_keeps_its_model(comparison, monkeypatch):
+    out, _, flags = comparison
+    copy = shutil.copytree(out, out.with_name("killed"))
+    (run,) = copy.glob("private/dpsgd_wgt-*")
+    (run / "outbox").mkdir()
+    for name in ("model.pt2", "result.json", "weights.safetensors"):
+        (run / name).rename(run / "outbox" / name)
+    resume = [*flags, "--resume", "--fid-features", "none", "--out", str(copy)]
+    with monkeypatch.context() as patch:
+        patch.setattr(out_folder, "sync_folder", Mock(side_effect=KeyboardInterrupt))
+        assert main(resume) == 130
+    assert ((run / "result.json").exists(), (run / "model.pt2").exists()) == (True, False)
+    assert main(resume) == 0
+    assert (run / "model.pt2").read_bytes() == (out / run.relative_to(copy) / "model.pt2").read_bytes()
+    assert results_in(copy)["total_epsilon"] == results_in(out)["total_epsilon"]
+
+
+@pytest.mark.parametrize("pattern", ["dpsgd_wgt-*/ledgers/*/*.rank1.jsonl", "pe_wgt-*/evolution/ledger.jsonl"])
+def test_a_lost_ledger_does_not_lower_the_total_epsilon(comparison, tmp_path, capsys, pattern):
+    out, _, flags = comparison
+    copy = shutil.copytree(out, tmp_path / "copy")
+    (ledger,) = copy.glob(f"private/{pattern}")
+    ledger.unlink()
+    assert main([*flags, "--resume", "--fid-features", "none", "--out", str(copy)]) == 2
+    assert "what was spent is unknown" in capsys.readouterr().err
+
+
+def test_the_total_epsilon_counts_a_release_without_its_cache_and_outlives_the_private_arms(comparison, tmp_path):
+    out, _, flags = comparison
+    copy = shutil.copytree(out, tmp_path / "copy")
+    shutil.rmtree(next(copy.glob("private/pe_wgt-*")))
+    assert main([*flags, "--resume", "--out", str(copy), "--arms", "wgt"]) == 0
+    assert results_in(copy)["total_epsilon"] == results_in(out)["total_epsilon"]
+    assert not list(copy.glob("release/*.lock"))
 
 
 def test_the_verdict_follows_the_results(comparison):

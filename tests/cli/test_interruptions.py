@@ -12,8 +12,10 @@ from support import bars, on_ranks, write_folders
 
 from lightning_wgt import Release, UsageError
 from lightning_wgt.cli.main import main
+from lightning_wgt.data.reading import Reader
 from lightning_wgt.privacy.accounting import epsilon_of
 from lightning_wgt.privacy.events import Budget, event_from_json
+from lightning_wgt.privacy.noise import NoiseSource
 
 ROUNDS = 2
 
@@ -73,15 +75,45 @@ def test_a_fault_at_every_write(scans, tmp_path, fault, out_exists):
 
 
 def counting_noise(rank, scans, out):
-    from lightning_wgt.privacy.noise import NoiseSource
-
     draws, normal = [], NoiseSource.normal
-    NoiseSource.normal = lambda *args: draws.append(1) or normal(*args)
-    return command(rank, scans, out), len(draws)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NoiseSource, "normal", lambda *args: draws.append(1) or normal(*args))
+        return command(rank, scans, out), len(draws)
 
 
 def test_of_two_runs_on_one_folder_only_one_spends(scans, tmp_path):
-    results = on_ranks(2, counting_noise, scans, tmp_path / "out")
-    assert sorted(draws for _, draws in results) == [0, ROUNDS + 1]
-    assert 0 in [status for status, _ in results]
+    assert sorted(on_ranks(2, counting_noise, scans, tmp_path / "out")) == [(0, ROUNDS + 1), (2, 0)]
     assert len(Release.load(tmp_path / "out")) == 4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
+
+
+def test_a_second_run_is_refused_at_every_write_and_deletion_of_the_first(scans, tmp_path, monkeypatch):
+    seconds = []
+
+    def after_a_second_run(function):
+        def interrupted(*args, **kwargs):
+            if None not in seconds and (tmp_path / "out.private-work").exists():
+                seconds.append(None)
+                seconds[-1] = counting_noise(1, scans, tmp_path / "out")
+            return function(*args, **kwargs)
+
+        return interrupted
+
+    for name in ("fsync", "unlink", "rmdir"):
+        monkeypatch.setattr(os, name, after_a_second_run(getattr(os, name)))
+    assert command(0, scans, tmp_path / "out") == 0
+    assert len(seconds) > 25
+    assert set(seconds) == {(2, 0)}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
+
+
+def test_a_run_that_another_overtakes_while_it_reads_spends_nothing(scans, tmp_path, monkeypatch):
+    def read_slowly(*args):
+        monkeypatch.setattr(Reader, "read", read)
+        assert on_ranks(1, command, scans, tmp_path / "out") == [0]
+        return read(*args)
+
+    read = Reader.read
+    monkeypatch.setattr(Reader, "read", read_slowly)
+    assert counting_noise(0, scans, tmp_path / "out") == (2, 0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
