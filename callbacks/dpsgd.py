@@ -87,7 +87,7 @@ class DPSGD(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.prepare()
-        self._site_local = not self._running.shares_data
+        self._site_local = self._running.has_sites
         trainer_checks.check_steering(trainer, reaches_peers=self._keep_metrics_local(trainer))
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -129,7 +129,8 @@ class DPSGD(L.Callback):
         return self._fit
 
     def _keep_metrics_local(self, trainer: L.Trainer) -> bool:
-        site_local = self._site_local or not trainer._accelerator_connector.use_distributed_sampler
+        unsharded = not trainer._accelerator_connector.use_distributed_sampler
+        site_local = self._site_local or unsharded or trainer.num_nodes > 1
         if self._session is None or trainer.world_size == 1 or self._share_metrics or not site_local:
             return False
         self._session.enter_context(trainer_checks.metrics_kept_local(trainer))

@@ -68,7 +68,7 @@ class Account:
                 f"DPSGD goes on with the ledger of the run {self._run}, which died without a checkpoint. Its steps "
                 "reached the other sites, so they count."
             )
-        elif states:
+        elif states := states or unfinished.abandoned(self._folder):  # This site may have had another rank.
             notify(
                 f"The run {states[0]['run']} in {self._folder} died, and its steps reached the other sites. This run "
                 "cannot go on with its ledger, so their ε add up."

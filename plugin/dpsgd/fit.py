@@ -29,7 +29,7 @@ class PrivateFit:
     def __init__(
         self, trainer: Any, account: Account, noise: NoiseSource, session: ExitStack, *, all_reduces: bool
     ) -> None:
-        self.shares_data = False
+        self._shares_data = False
         self._trainer, self._account, self._noise, self._session = trainer, account, noise, session
         self._all_reduces = all_reduces
         self._recording: Recording | None = None
@@ -49,6 +49,11 @@ class PrivateFit:
         }
         for name, wrapper in wrappers.items():
             session.enter_context(replaced(strategy, name, partial(wrapper, getattr(strategy, name))))
+
+    @property
+    def has_sites(self) -> bool:
+        """Hosts always count as sites: checking that they hold the same records would itself send something of them."""
+        return self._trainer.num_nodes > 1 or (self._trainer.world_size > 1 and not self._shares_data)
 
     def prepare(self) -> None:
         trainer = self._trainer
@@ -74,12 +79,11 @@ class PrivateFit:
         if trainer.global_step and not self._account.has_begun:
             notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
             steps = max(steps - trainer.global_step, 1)
-        as_sites = trainer.world_size > 1 and not self.shares_data
-        if as_sites:
+        if self.has_sites:
             self._account.adopt_an_abandoned_run(trainer.global_rank, self._sampling, int(steps))
         with _peers.failing_together():
             self._plan, ledger = self._account.open(trainer.global_rank, self._sampling, int(steps))
-        if as_sites:
+        if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, ledger, self._noise)
         self._steps_left = min(_peers.gather_values(self._plan.steps - self._account.steps_taken))
@@ -132,12 +136,12 @@ class PrivateFit:
             return process(loader)
         with _peers.failing_together():
             dataset, batch_size = sampling.records_and_batch_size(loader)
-        self.shares_data = sampling.shards(loader)
+        self._shares_data = sampling.shards(loader)
         sizes = _peers.gather_values(len(dataset))  # type: ignore[arg-type]
-        sampling.check_sites(sizes, shared=self.shares_data)
+        sampling.check_sites(sizes, shared=self._shares_data)
         pieces, records = trainer.accumulate_grad_batches, sizes[trainer.global_rank]
         self._sampling = Sampling(
-            records, min(1.0, batch_size * pieces / records), trainer.world_size if self.shares_data else 1
+            records, min(1.0, batch_size * pieces / records), trainer.world_size if self._shares_data else 1
         )
         steps = math.ceil(max(sizes) / (batch_size * pieces * self._sampling.samplers))
         self._loader = sampling.PoissonLoader(loader, dataset, self._sampling.rate, steps, pieces, self._noise)

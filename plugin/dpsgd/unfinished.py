@@ -1,7 +1,7 @@
 """Finding a run of several sites that died before its first checkpoint. Its steps have reached the peers."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +17,20 @@ class Marker:
 
     def __init__(self, ledger: Path, state: dict[str, Any], session: ExitStack) -> None:
         self._path = ledger.with_suffix(SUFFIX)
-        write_file(self._path, json.dumps(state).encode())
         session.enter_context(_lock_of(self._path))
+        write_file(self._path, json.dumps(state).encode())
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
 
 
-def abandoned(folder: Path, rank: int) -> list[dict[str, Any]]:
-    """The states of this rank's runs that neither ended nor still live, the latest first."""
-    states = []
-    for path in sorted(folder.glob(f"*.rank{rank}{SUFFIX}"), key=lambda path: -path.stat().st_mtime):
-        try:
-            with _lock_of(path).acquire(timeout=0):
-                states.append(json.loads(path.read_bytes()))
-        except Timeout:
-            continue
-    return states
+def abandoned(folder: Path, rank: int | None = None) -> list[dict[str, Any]]:
+    """The states of the runs that neither ended nor still live, the latest first. By default of any rank."""
+    found = []
+    for path in folder.glob(f"*.rank{'*' if rank is None else rank}{SUFFIX}"):
+        with suppress(Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
+            found.append((path.stat().st_mtime, json.loads(path.read_bytes())))
+    return [state for _, state in sorted(found, key=lambda pair: -pair[0])]
 
 
 def _lock_of(marker: Path) -> FileLock:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,24 @@ def digest_of(images: ImageSet) -> str:
     columns = [fingerprints_of(images), images.labels.astype(np.uint64), *([] if groups is None else [groups])]
     table = np.stack(columns, axis=1)[np.lexsort(columns)]
     return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
+
+
+def require_no_other_ledger(images: ImageSet, folder: Path, others: Iterable[Path]) -> None:
+    """Before a new run in `folder`: have these images spent a budget in one of the `others`?"""
+    for other in () if (folder / "run.json").exists() else others:
+        try:
+            source = json.loads((other / "run.json").read_bytes())["run"]["source"]
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+        if source == digest_of(images) and _answers_in(other):
+            raise UsageError(
+                f"These images have spent a budget in {other}, and would spend a second one in {folder}. Give this "
+                "site the rank and the sites= that it had, or choose another cache_dir, whose ε adds to the first."
+            )
+
+
+def _answers_in(folder: Path | None) -> int:
+    return len(Ledger.copy_of(folder / "ledger.jsonl").entries) if folder and (folder / "ledger.jsonl").exists() else 0
 
 
 class Cache:
@@ -60,6 +78,10 @@ class Cache:
             yield
         finally:
             lock.release()
+
+    def answers(self) -> int:
+        """How many questions are answered. That follows from noisy answers alone, so peers may know it."""
+        return _answers_in(self._folder)
 
     def release(self) -> Release | None:
         if self._folder is None or not (self._folder / "release" / MANIFEST).exists():
@@ -101,5 +123,5 @@ class Cache:
                 change = "other images" if name == "source" else f"{name}={earlier[name]!r}, not {value!r}"
                 raise UsageError(
                     f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
-                    "another cache_dir for a new release, whose ε adds to this one's for the images that they share."
+                    "another folder for a new release, whose ε adds to this one's for the images that they share."
                 )

@@ -16,7 +16,7 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.reading import Groups, Source
 from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
-from lightning_wgt.evolution.cache import digest_of
+from lightning_wgt.evolution.cache import digest_of, require_no_other_ledger
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.release import Release
 from lightning_wgt.evolution.synthesis import Job
@@ -89,9 +89,9 @@ class PEDataModule(ImageDataModule):
             if self._as_sites and self.trainer is None:
                 raise UsageError("With sites=True the release is made by all ranks together. Call Trainer.fit first.")
             if self._as_sites and self.trainer is not None and self.trainer.world_size > 1:
-                self._release = Release.load(self._cache_folder() / "release")
+                self._release = Release.load(self._cache_folder(self._cache_root()) / "release")
             else:
-                self._release = self._job.run(self._private().train, self._cache_folder())
+                self._release = self._job.run(*self._images_and_folder())
         return self._release
 
     def setup(self, stage: str | None = None) -> None:
@@ -124,24 +124,28 @@ class PEDataModule(ImageDataModule):
         return None if self._release is None else self._release._ledger.partition("\n")[0]
 
     def _images_and_folder(self) -> tuple[ImageSet, Path]:
-        return self._private().train, self._cache_folder()
+        images, root = self._private().train, self._cache_root()
+        require_no_other_ledger(images, self._cache_folder(root), [root, *root.glob("site*")])
+        return images, self._cache_folder(root)
 
-    def _cache_folder(self) -> Path:
-        if self._cache_dir is not None:
-            folder = Path(self._cache_dir)
-        else:
-            if isinstance(self._source, str | os.PathLike):
-                identity = os.fsencode(Path(self._source).resolve())
-            else:
-                identity = digest_of(self._private().train).encode()
-            folder = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
-            if not folder.exists():
-                notify(
-                    f"Drawing a new release into {folder.absolute()}. Its ε adds to that of any other release from "
-                    "these images. To reuse one from another working folder, pass its cache_dir."
-                )
+    def _cache_folder(self, root: Path) -> Path:
         # Sites that are tried out on one disk must not share a ledger.
-        return folder / f"site{self.trainer.global_rank}" if self._as_sites and self.trainer is not None else folder
+        return root / f"site{self.trainer.global_rank}" if self._as_sites and self.trainer is not None else root
+
+    def _cache_root(self) -> Path:
+        if self._cache_dir is not None:
+            return Path(self._cache_dir)
+        if isinstance(self._source, str | os.PathLike):
+            identity = os.fsencode(Path(self._source).resolve())
+        else:
+            identity = digest_of(self._private().train).encode()
+        root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
+        if not root.exists():
+            notify(
+                f"Drawing a new release into {root.absolute()}. Its ε adds to that of any other release from these "
+                "images. To reuse one from another working folder, pass its cache_dir."
+            )
+        return root
 
     def _training_images(self) -> ImageSet:
         return self.release.subset(np.arange(self._validation_size(), len(self.release)))

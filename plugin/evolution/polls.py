@@ -52,7 +52,7 @@ class Polls:
         if len(answer) != sum(sizes):
             raise UsageError(
                 f"The stored answer {name!r} does not fit this run, so another version of lightning-wgt began it. "
-                "Finish it with that version, or choose another cache_dir, whose ε adds to this one's."
+                "Finish it with that version, or choose another folder, whose ε adds to this one's."
             )
         parts = answer.split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -106,21 +106,21 @@ class Job:
         """Collective. `read` gives this rank's images and cache folder, and is called only where there are voters."""
         sites = _peers.world_size() if as_sites else 1
         with ExitStack() as stack:
-            images = cache = release = None
+            images = cache = release = own = None
             with _peers.failing_together(private=as_sites):
                 if as_sites or rank == 0:
                     images, folder = read()
                     cache = self._cache(images, folder, sites)
                     stack.enter_context(cache.locked())
-                    release = cache.release() if rank == 0 else None
-            facts = _peers.gather_values(
-                None if images is None else _public_facts(images) | {"done": release is not None}
-            )
-            _require_same_form([site for site in facts if site is not None])
+                    release = cache.release()
+                    own = _public_facts(images) | {"done": release is not None, "answers": cache.answers()}
+            facts = _peers.gather_values(own)[:sites]
+            _require_same_form(facts)
             self._require_same_job()
             if not facts[0]["done"]:
-                release = self._evolve_together(rank, images, cache, facts[:sites])
-            names = _peers.broadcast_value(list(files := release._files() if release else {}))
+                _require_same_progress(facts)
+                release = self._evolve_together(rank, images, cache, facts)
+            names = _peers.broadcast_value(list(files := release._files() if release and rank == 0 else {}))
             release = Release._from_files(
                 {name: _peers.broadcast_bytes(files.get(name, b"")) for name in names}, "from rank 0"
             )
@@ -132,7 +132,7 @@ class Job:
     def _evolve_together(
         self, rank: int, images: ImageSet | None, cache: Cache | None, facts: list[dict[str, Any]]
     ) -> Release | None:
-        with _peers.failing_together():
+        with _peers.failing_together(private=len(facts) > 1):
             workshop = self._workshop(facts[0]["classes"], facts[0]["shape"])
             ledger = None if cache is None else cache.ledger()
             voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
@@ -222,3 +222,15 @@ def _require_same_form(sites: list[dict[str, Any]]) -> None:
                 f"Rank {rank} has the classes {site['classes']} and the shape {site['shape']}, but rank 0 has "
                 f"{sites[0]['classes']} and {sites[0]['shape']}. Give all sites the same classes=, size= and channels=."
             )
+
+
+def _require_same_progress(sites: list[dict[str, Any]]) -> None:
+    """A kill can part the sites by one answer. A site that is further behind would answer a second time."""
+    answers = [site["answers"] for site in sites]
+    has_begun = any(answers) or any(site["done"] for site in sites)
+    if max(answers) - min(answers) > 1 or (has_begun and not min(answers)):
+        raise UsageError(
+            f"The sites' ledgers hold {answers} answers, so rank {answers.index(min(answers))} has lost its cache, "
+            "and going on would spend its budget again. Restore that cache, or give all sites a new cache_dir, "
+            "whose ε adds to what was spent."
+        )

@@ -9,8 +9,10 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from support import Net, assert_all_refused, assert_noise_level, flat, loader, on_ranks, points, trainer
 from torch import nn
+from torch.utils.data import TensorDataset
 from torchmetrics import MeanMetric
 
+from lightning_wgt import Notice
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.dpsgd.step import PrivateStep
 
@@ -143,6 +145,18 @@ def test_sites_must_say_so_and_cannot_steer_by_their_metrics():
     assert_all_refused(on_ranks(2, fit_wrongly, True, may_fail=True), "EarlyStopping", "share_metrics")
 
 
+def fit_hosts_of_one_size(rank):
+    os.environ.update(LOCAL_RANK="0", NODE_RANK=str(rank))
+    features, labels = points(64).tensors
+    fitting = trainer(strategy="wgt", num_nodes=2, max_epochs=1, callbacks=[DPSGD(2.0)])
+    fitting.fit(Logging(), *[loader(TensorDataset(features + 100 * rank, labels))] * 2)
+    return [float(fitting.callback_metrics[name]) for name in ("mean", "val")]
+
+
+def test_hosts_keep_their_metrics_also_when_their_data_passes_for_shared():
+    assert on_ranks(2, fit_hosts_of_one_size) == [pytest.approx([mean, mean], abs=1) for mean in (0, 100)]
+
+
 def fit_twice_by_forking(rank):
     del os.environ["LOCAL_RANK"]
     private = DPSGD(2.0)
@@ -179,6 +193,20 @@ def test_sites_that_die_before_any_checkpoint_get_no_second_budget(tmp_path):
         assert (steps, spent) == (8 - 3, pytest.approx(1, abs=0.01))
     assert len(list(tmp_path.glob("*.jsonl"))) == 2
     assert on_ranks(2, fit_sites, tmp_path, None)[0][0] == 8, "a run that has ended is not adopted"
+
+
+def fit_on_swapped_disks(rank, folder):
+    with pytest.warns(Notice, match="their ε add up"):
+        fit_sites(rank, folder / str(1 - rank), None)
+
+
+def fit_on_own_disks(rank, folder):
+    fit_sites(rank, folder / str(rank), "crash")
+
+
+def test_sites_that_die_and_come_back_with_other_ranks_are_told_that_the_runs_add_up(tmp_path):
+    on_ranks(2, fit_on_own_disks, tmp_path, may_fail=True)
+    assert on_ranks(2, fit_on_swapped_disks, tmp_path) == [None, None]
 
 
 @pytest.mark.parametrize(("hook", "message"), [("gather", "share_metrics"), ("buffer", "seen changed")])

@@ -1,5 +1,7 @@
 import errno
 import re
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 from support import Net, accuracy, assert_all_refused, bars, on_ranks, trainer, write_folders
 from torch import nn
 
-from lightning_wgt import PEDataModule, Release, UsageError, Warp, read_images, synthesize
+from lightning_wgt import PEDataModule, Pool, Release, UsageError, Warp, read_images, synthesize
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +80,7 @@ def test_a_damaged_or_newer_release_is_refused(release, tmp_path, name, old, new
 
 def test_a_release_holds_no_path_hash_or_exact_count(tmp_path):
     source = write_folders(tmp_path / "ward7", bars((137, 100)))
-    synthesize(source, 1.0, images=50, cache_dir=tmp_path / "cache")
+    synthesize(source, 1.0, images=50, cache_dir=tmp_path / "cache", insecure_seed=0)
     text = " ".join(
         file.read_text() for file in (tmp_path / "cache/release").iterdir() if file.suffix != ".safetensors"
     )
@@ -102,7 +105,7 @@ def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
 
 def test_the_data_module_trains_and_validates_on_synthetic_images_and_tests_on_real_ones(tmp_path):
     real = bars((200, 200))
-    data, model = PEDataModule(real, 8.0, method={"images": 400}), Classifier()
+    data, model = PEDataModule(real, 8.0, method={"images": 400}, insecure_seed=0), Classifier()
     fitting = trainer(max_epochs=3)
     fitting.fit(model, data)
     assert fitting.test(model, data, verbose=False)[0]["test_accuracy"] > 0.95
@@ -112,7 +115,7 @@ def test_the_data_module_trains_and_validates_on_synthetic_images_and_tests_on_r
         (data.test_dataloader(), real),
     ):
         assert loader.dataset._pixels is source._pixels
-    assert contents(PEDataModule(real, 8.0, method={"images": 400}).release) == contents(data.release)
+    assert contents(PEDataModule(real, 8.0, method={"images": 400}, insecure_seed=0).release) == contents(data.release)
 
 
 class Counted(Warp):
@@ -150,18 +153,17 @@ def test_all_ranks_share_one_release_and_the_work_on_it(tmp_path):
 def fit_as_sites(rank, folder, broken=False):
     own = "/scans/Smith" if broken and rank else bars((300, 0) if rank else (0, 300), seed=rank)
     data, module = (
-        PEDataModule(own, 8.0, cache_dir=folder, sites=True, val_fraction=0, method={"images": 600}),
+        PEDataModule(own, 8.0, cache_dir=folder, sites=True, val_fraction=0, method={"images": 600}, insecure_seed=0),
         linear(),
     )
     trainer(strategy="wgt", devices=2, max_epochs=5).fit(module, data)
-    return contents(data.release), accuracy(module, bars(seed=9)), data.release.statement
+    return contents(data.release), accuracy(module, bars(seed=9))
 
 
 def test_sites_that_each_lack_a_class_evolve_one_population_from_their_own_ledgers(tmp_path):
     first, second = on_ranks(2, fit_as_sites, tmp_path)
     assert first == second
     assert first[1] > 0.95
-    assert "each of 2 sites" in first[2]
     ledgers = [(tmp_path / f"site{rank}/ledger.jsonl").read_text().splitlines() for rank in (0, 1)]
     assert len(ledgers[0]) == len(ledgers[1]) > 10
     assert all(one != other for one, other in zip(*ledgers, strict=True))
@@ -171,3 +173,55 @@ def test_a_site_s_error_reaches_the_others_without_its_paths(tmp_path):
     results = on_ranks(2, fit_as_sites, tmp_path, True, may_fail=True)
     assert_all_refused(results)
     assert ["Smith" in result.message for result in results] == [False, True]
+
+
+def fit_briefly(rank, folder, order=(0, 1), stop_at=(None, None), **options):
+    """The site `order[rank]` has a disk of its own."""
+    record = Ledger.record
+
+    def record_or_stop(ledger, name, *args):
+        if name == stop_at[rank]:
+            raise UsageError("stopped")
+        record(ledger, name, *args)
+
+    Ledger.record = record_or_stop
+    own, disk = bars((30, 30), seed=order[rank]), folder / f"disk{order[rank]}"
+    options = {"sites": True, "votes": "counts", "rounds": 3, "method": {"images": 20}} | options
+    data = PEDataModule(own, 1.0, cache_dir=disk, **options)
+    trainer(strategy="wgt", devices=2, max_steps=1).fit(linear(), data)
+    return contents(data.release)
+
+
+def answers_under(folder):
+    return [len(file.read_text().splitlines()) - 1 for file in sorted(folder.glob("disk*/site*/ledger.jsonl"))]
+
+
+def test_sites_that_a_fault_parted_by_one_answer_go_on(tmp_path):
+    assert_all_refused(on_ranks(2, partial(fit_briefly, stop_at=(None, "round 2")), tmp_path, may_fail=True))
+    assert answers_under(tmp_path) == [3, 2]
+    first, second = on_ranks(2, fit_briefly, tmp_path)
+    assert (first, answers_under(tmp_path)) == (second, [4, 4])
+    assert "each of 2 sites" in Release.load(tmp_path / "disk1/site1/release").statement
+
+
+@pytest.mark.parametrize(("lost", "stop_at"), [(0, "round 3"), (1, "round 3"), (1, "round 1"), (0, None)])
+def test_a_site_that_lost_its_cache_does_not_answer_again(tmp_path, lost, stop_at):
+    on_ranks(2, partial(fit_briefly, stop_at=(stop_at, stop_at)), tmp_path, may_fail=True)
+    shutil.rmtree(tmp_path / f"disk{lost}")
+    before = answers_under(tmp_path)
+    assert_all_refused(on_ranks(2, fit_briefly, tmp_path, may_fail=True), f"rank {lost} has lost its cache")
+    assert answers_under(tmp_path) == before
+
+
+def test_a_site_with_another_rank_or_on_its_own_gets_no_second_budget(tmp_path):
+    on_ranks(2, fit_briefly, tmp_path)
+    for changed in (partial(fit_briefly, order=(1, 0)), partial(fit_briefly, sites=False)):
+        assert_all_refused(on_ranks(2, changed, tmp_path, may_fail=True), "would spend a second one")
+    assert answers_under(tmp_path) == [4, 4]
+    assert not list(tmp_path.glob("disk*/ledger.jsonl"))
+
+
+def test_a_pool_s_overlap_with_a_site_is_counted_only_there(tmp_path):
+    results = on_ranks(2, partial(fit_briefly, generator=Pool(bars((30, 30), seed=1))), tmp_path, may_fail=True)
+    assert_all_refused(results)
+    assert ["The pool holds" in result.message for result in results] == [False, True]
