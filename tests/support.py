@@ -1,8 +1,10 @@
 """Real processes, small data and small modules for the tests."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import sys
 import tempfile
@@ -50,9 +52,11 @@ class Failure:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that the system hands out, where another test's connection could take it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20000 + secrets.randbelow(10000)))
+            return probe.getsockname()[1]
 
 
 def _as_rank(rank, port, folder, function, args):

@@ -124,7 +124,7 @@ def test_without_inception_a_timm_model_is_used_and_named(tmp_path, monkeypatch)
 def test_the_callback_logs_the_release_and_its_rounds_with_pictures(tmp_path):
     loggers = [CSVLogger(tmp_path / "csv"), TensorBoardLogger(tmp_path / "board")]
     fitting = trainer(max_steps=1, logger=loggers, callbacks=[FID(Rows())])
-    fitting.fit(Classifier(), PEDataModule(bars((300, 300)), 8.0))
+    fitting.fit(Classifier(), PEDataModule(bars((300, 300)), 8.0, insecure_seed=0))
     events = EventAccumulator(loggers[1].log_dir).Reload()
     by_round = [event.value for event in events.Scalars("fid_by_round/rows")]
     assert by_round[0] > 10 * max(by_round[-1], float(fitting.callback_metrics["fid/rows"]))

@@ -1,3 +1,7 @@
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, UsageError, WGTStrategy
-from lightning_wgt.audit import membership
+from lightning_wgt.audit import inversion, membership, references
 from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.callbacks import DPSGD, Leakage, _step_recorder
 from lightning_wgt.models import Classifier
@@ -78,7 +82,13 @@ def test_secret_weights_leave_the_gradient_in_a_small_span():
         assert outside(spans[0], gradient) < 1e-4 < outside(estimate[:, None], gradient)
 
 
+def steady_clock():
+    """Each look at it takes 2 ms, so the attacks get as many iterations on a busy machine as on an idle one."""
+    return SimpleNamespace(monotonic=partial(next, itertools.count(0, 0.002)))
+
+
 def attack(rank, digits, arm):
+    inversion.time = steady_clock()
     torch.manual_seed(0)
     leakage = Leakage(30, (12 if arm == "dpsgd" else 40) if rank == 0 else 0.01, membership_images=0)
     data = (
@@ -136,7 +146,8 @@ def test_training_is_bit_for_bit_unchanged_and_pictures_are_marked(tmp_path):
     assert any("leakage/inversion/scale_free/psnr" in file.read_text() for file in tmp_path.rglob("metrics.csv"))
 
 
-def test_membership_catches_an_overfitted_model_and_not_one_that_never_learnt():
+def test_membership_catches_an_overfitted_model_and_not_one_that_never_learnt(monkeypatch):
+    monkeypatch.setattr(references, "time", steady_clock())
     members, outsiders = (TensorDataset(torch.rand(300, 1, 8, 8), torch.randint(4, (300,))) for _ in range(2))
     found = {}
     for rate in (0.01, 0.0):

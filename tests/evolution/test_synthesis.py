@@ -33,8 +33,8 @@ def independent_epsilon(ledger_text, delta=1e-5):
 
 
 def test_guided_votes_learn_digits_and_spend_exactly_the_budget(digits):
-    release = synthesize(digits.subset(range(4000)), 4.0, images=3000)
-    assert (release.epsilon, release.delta, release.private, len(release)) == (4.0, 1e-5, True, 3000)
+    release = synthesize(digits.subset(range(4000)), 4.0, images=3000, insecure_seed=0)
+    assert (release.epsilon, release.delta, len(release)) == (4.0, 1e-5, 3000)
     assert independent_epsilon(release._ledger) == pytest.approx(4.0, rel=1e-3)
     assert usefulness(release, digits.subset(range(4000, 5000))) > 0.8
 
@@ -111,6 +111,7 @@ def test_a_run_leaves_the_global_generators_alone_and_is_new_each_time():
     state = torch.get_rng_state()
     first, second = (synthesize(bars(), 5.0, images=20) for _ in range(2))
     assert torch.get_rng_state().equal(state)
+    assert first.private
     assert not np.array_equal(pixels(first), pixels(second))
 
 

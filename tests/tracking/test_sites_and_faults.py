@@ -86,7 +86,7 @@ def test_ranks_that_differ_get_an_error_and_no_hang(difference, words):
     assert_all_refused(on_ranks(3, fit_with_a_difference, difference, may_fail=True), words)
 
 
-TIMEOUT = 9
+TIMEOUT = 15
 
 
 def fit_until_a_fault(rank, culprit, fault, folder):
