@@ -72,6 +72,7 @@ class StepRecorder:
                     step,
                     size,
                     agent.momentum,
+                    agent.gains(agent.momentum),
                     self._start,
                     secret_weights=site.mixing_seed is not None,
                     neighbour=neighbour,

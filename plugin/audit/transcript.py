@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_wgt.tracking.bucket import Message
+from lightning_wgt.tracking.gains import Gains
 
 Named = dict[str, torch.Tensor]
 
@@ -54,6 +55,7 @@ class Wiretap:
         step: int,
         batch_size: int,
         momentum: float,
+        gains: Gains,
         start: Named,
         *,
         secret_weights: bool,
@@ -64,9 +66,11 @@ class Wiretap:
         With momentum the shares are of the momentum, and two steps in a row give the gradient. `start` holds the
         initial parameters, which rank 0 sent to all.
         """
-        terms = self._outflow_and_share(step, neighbour)
+        outflow, held = self._outflow_and_share(step, neighbour)
+        terms = [_scaled(outflow, sum(gains)), held]
         if momentum and step:
-            terms += [_scaled(term, -momentum) for term in self._outflow_and_share(step - 1, neighbour)]
+            outflow, held = self._outflow_and_share(step - 1, neighbour)
+            terms += [_scaled(outflow, -gains.fresh), _scaled(held, -momentum)]
         terms = [term for term in terms if any(values.any() for values in term.values())]
         # A neighbour may have heard no x at the step before. Then the one sent at this step is its best guess.
         before = self._heard("x", step - 1, neighbour) or (self._heard("x", step, neighbour) if step else [])

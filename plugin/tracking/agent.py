@@ -15,6 +15,7 @@ from lightning_wgt.tracking import optimizers
 from lightning_wgt.tracking.bucket import BufferBucket, Listener, ParameterBucket
 from lightning_wgt.tracking.decay import Decay
 from lightning_wgt.tracking.flat import BUCKET_BYTES, in_buckets
+from lightning_wgt.tracking.gains import Gains, gains_for
 from lightning_wgt.tracking.settings import Settings
 from lightning_wgt.tracking.topology import Links, Topology
 from lightning_wgt.tracking.transport import Channel, Transport, Wait
@@ -73,6 +74,11 @@ class Agent:
     def momentum(self) -> float:
         return optimizers.momentum(self.optimizer, self.optimizer.param_groups[0])
 
+    def gains(self, momentum: float) -> Gains:
+        if self.site.mixing_seed is not None:  # Secret weights cannot be analysed.
+            return Gains.plain(momentum)
+        return gains_for(self.site.topology, momentum, normalised=optimizers.normalises(self.optimizer))
+
     @torch.no_grad()
     def track(self) -> None:
         """Replace each parameter's gradient with y."""
@@ -92,7 +98,8 @@ class Agent:
                 if live and (decay := optimizers.coupled_decay(self.optimizer, groups[parameter])):
                     # Left to the optimiser, the decay would outweigh the gradient as λ falls.
                     gradients[-1].add_(parameter, alpha=decay / site.weight)
-            bucket.track(gradients, weight, momenta)
+            gains = {momentum: self.gains(momentum) for momentum in set(momenta)}
+            bucket.track(gradients, weight, [gains[momentum] for momentum in momenta])
             self._gradients.append(gradients)
 
     def adjusted_optimizer(self) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_wgt.tracking import rule
 from lightning_wgt.tracking.flat import Flat
+from lightning_wgt.tracking.gains import Gains
 from lightning_wgt.tracking.topology import Links
 from lightning_wgt.tracking.transport import Channel, Messages
 from lightning_wgt.tracking.wire import Wire
@@ -47,15 +48,15 @@ class ParameterBucket:
         self._outgoing_x = self.x.values
         self._adopt_parameters()
 
-    def track(self, gradients: list[torch.Tensor], weight: float, momenta: list[float]) -> None:
+    def track(self, gradients: list[torch.Tensor], weight: float, gains: list[Gains]) -> None:
         """Turn `gradients` into y."""
         self.settle()
-        for momentum in set(momenta):
+        for shared in set(gains):
             gradient, balance, transfer = (
-                [tensor for tensor, own in zip(tensors, momenta, strict=True) if own == momentum]
+                [tensor for tensor, own in zip(tensors, gains, strict=True) if own == shared]
                 for tensors in (gradients, self.balance.views, self.transfer.views)
             )
-            rule.track(gradient, weight, balance, transfer, momentum)
+            rule.track(gradient, weight, balance, transfer, shared)
 
     def send_x(self, links: Links) -> None:
         self._adopt_parameters()

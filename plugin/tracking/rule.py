@@ -7,29 +7,30 @@ The second line telescopes to y = λ ∇f + inflow, where the inflow is all the 
 all that it has sent. So no old gradient is kept, and as every share leaves one agent and enters another,
 Σ y = λ Σ ∇f holds however the shares are rounded on the wire.
 
-With momentum β, the two lines hold for the momentum u ← β u + y and the momentum of the local gradient: the shares
-are of u, and the optimiser is handed the y that keeps its u on that course. Momentum on top of plain tracking would
-lose stability at a tenth of the learning rate.
+With momentum β, the shares are of the momentum u ← β u + y, and the inflow enters y with two `Gains`. Momentum on top
+of plain tracking would lose stability at a tenth of the learning rate.
 """
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from lightning_wgt.tracking.gains import Gains
+
 Tensors = list[torch.Tensor]
 
 
-def track(gradients: Tensors, weight: float, balance: Tensors, transfer: Tensors, momentum: float) -> None:
+def track(gradients: Tensors, weight: float, balance: Tensors, transfer: Tensors, gains: Gains) -> None:
     """Turn each gradient into y, in place.
 
     `transfer` is the last step's inflow, and `balance` what lasts of earlier ones.
     """
     if weight != 1:
         torch._foreach_mul_(gradients, weight)
-    torch._foreach_add_(balance, transfer, alpha=1 - momentum)
+    torch._foreach_add_(balance, transfer, alpha=gains.lasting)
     torch._foreach_add_(gradients, balance)
-    if momentum:
-        torch._foreach_add_(gradients, transfer, alpha=momentum)
+    if gains.fresh:
+        torch._foreach_add_(gradients, transfer, alpha=gains.fresh)
 
 
 def net_inflow(sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -34,8 +34,13 @@ def one_peer_exponential(agents, step):
     return matrix, matrix
 
 
-def follow_the_paper(agents, steps, decay, optimizer="sgd", matrices=one_peer_exponential, step_sizes=1.0):
-    """x after each step. With momentum, what is tracked is the momentum of each agent's weighted gradient."""
+def follow_the_paper(
+    agents, steps, decay, optimizer="sgd", matrices=one_peer_exponential, step_sizes=1.0, extra=(0, 0)
+):
+    """x after each step. With momentum, what is tracked is the momentum of each agent's weighted gradient.
+
+    `extra` adds to that gradient what the agent has gained through B: in all, and at the last step.
+    """
     beta = 0.9 if optimizer in ("momentum", "adam") else 0.0
     alpha = 0.05 * np.reshape(step_sizes, (-1, 1))
 
@@ -44,7 +49,7 @@ def follow_the_paper(agents, steps, decay, optimizer="sgd", matrices=one_peer_ex
 
     x = np.ones((agents, SIZE))
     local = weighted(x, 0)
-    y, earlier_y, squares, history = local, 0, 0, []
+    y, earlier_y, squares, gained, history = local, 0, 0, 0, []
     for k in range(steps):
         a, b = matrices(agents, k)
         direction = y
@@ -55,7 +60,9 @@ def follow_the_paper(agents, steps, decay, optimizer="sgd", matrices=one_peer_ex
             )
         x = a @ (x - alpha * direction)
         following = beta * local + weighted(x, k + 1)
-        y, earlier_y, local = b @ y + following - local, y, following
+        gained = gained + b @ y - y
+        added = extra[0] * gained + extra[1] * (b @ y - y)
+        y, earlier_y, local = b @ y + following + added - local, y, following + added
         history.append(x)
     return np.stack(history)
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -8,12 +10,16 @@ from reference import OPTIMIZERS, LeastSquares, follow_the_paper, gradients, opt
 from support import Net, flat, loader, on_ranks, points, trainer
 
 from lightning_wgt import DivergenceError, LateDecay, PowerDecay, Simulator, UsageError, WGTStrategy
+from lightning_wgt.tracking import agent as agent_module
 from lightning_wgt.tracking import strategy as strategy_module
+from lightning_wgt.tracking.gains import Gains
 from lightning_wgt.tracking.topology import NAMES, Topology
 from lightning_wgt.tracking.transport import BatchedTransport
 from lightning_wgt.tracking.wire import Wire
 
 STEPS = 12
+# How far the gains lie above those of the two equations, for a few agents.
+EXTRA = {"sgd": (0, 0), "decayed": (0, 0), "momentum": (0.2, 0.405), "adam": (0.2, 0)}
 LOPSIDED = [[(0, 1), (1, 2), (0, 2)], [(2, 3), (3, 0), (1, 0)]]
 
 
@@ -36,7 +42,7 @@ def test_real_processes_follow_the_two_equations(ranks):
         x, y, gradient, final = (
             np.stack([result[name][part] for result in results], axis=-2) for part in ("x", "y", "gradient", "final")
         )
-        expected = follow_the_paper(ranks, STEPS, decay, name)
+        expected = follow_the_paper(ranks, STEPS, decay, name, extra=EXTRA[name])
         np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-11)
         np.testing.assert_allclose(final, np.tile(expected[-1].mean(axis=0), (ranks, 1)), rtol=1e-9)
         if name != "decayed":
@@ -98,7 +104,46 @@ def simulate(agents, steps, optimizer="sgd", **options):
 @pytest.mark.parametrize("agents", [5, 64])
 def test_the_simulator_follows_the_two_equations(agents, optimizer):
     x = np.stack([flat(model) for model in simulate(agents, 8, optimizer).models])
-    np.testing.assert_allclose(x, follow_the_paper(agents, 8, LateDecay(8), optimizer)[-1], rtol=1e-9, atol=1e-11)
+    lasting, fresh = EXTRA[optimizer]
+    expected = follow_the_paper(agents, 8, LateDecay(8), optimizer, extra=(lasting, fresh if agents == 5 else 0))
+    np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam"])
+def test_on_a_long_ring_the_two_equations_hold_for_the_momentum(optimizer):
+    ring = (np.eye(8) + np.roll(np.eye(8), 1, axis=0)) / 2
+    x = np.stack([flat(model) for model in simulate(8, 8, optimizer, topology="ring").models])
+    expected = follow_the_paper(8, 8, LateDecay(8), optimizer, lambda *_: (ring, ring))
+    np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
+
+
+def disagreement(topology, agents, momentum):
+    """After 60 steps on gradients that differ between the agents and never change."""
+    model, make = torch.nn.Linear(1, 1, dtype=torch.float64), partial(torch.optim.SGD, lr=1e-3, momentum=momentum)
+    simulator = Simulator(model, make, agents, topology=topology, decay=1.0)
+    for _ in range(60):
+        simulator.step(lambda agent, model: agent**2 * model.bias.sum())
+    return (
+        np.std(
+            [
+                own.state[model.bias]["momentum_buffer"].item()
+                for own, model in zip(simulator.optimizers, simulator.models, strict=True)
+            ]
+        )
+        / agents**2
+    )
+
+
+@pytest.mark.parametrize("momentum", [0.5, 0.9, 0.95])
+@pytest.mark.parametrize(("topology", "agents"), [("one_peer_exponential", 8), ("ring", 8), ("complete", 3)])
+def test_brisk_gains_are_taken_only_where_they_settle_sooner(monkeypatch, topology, agents, momentum):
+    chosen = disagreement(topology, agents, momentum)
+    monkeypatch.setattr(agent_module, "gains_for", lambda _, momentum, normalised: Gains.plain(momentum))
+    plain = disagreement(topology, agents, momentum)
+    if topology == "ring" or momentum == 0.5:
+        assert chosen == plain
+    else:
+        assert chosen < plain / 3
 
 
 @pytest.mark.parametrize(
@@ -108,6 +153,7 @@ def test_the_simulator_follows_the_two_equations(agents, optimizer):
         {"topology": nx.cycle_graph(4), "decay": 1.0},
         {"topology": LOPSIDED, "decay": 1.0, "mixing": "random", "seed": 0, "step_sizes": [1, 0.5, 1.2, 0.8]},
         {"decay": PowerDecay(0.5, 300)},
+        {"topology": LOPSIDED, "decay": 1.0, "optimizer": "momentum"},
     ],
 )
 def test_agents_reach_the_optimum(options):
