@@ -25,6 +25,10 @@ class Basis:
         order = frequency.argsort(stable=True)
         self._low, self._high = order[:size], order[size:]
         self.size = len(self._low)
+        # The low coefficients lie in a corner of the spectrum, and in a large image a very small one.
+        rows, columns = (int(index[self._low].max()) + 1 for index in (down, across))
+        self._corner = [self._matrices[0], self._matrices[1][:rows], self._matrices[2][:columns]]
+        self._low_in_corner = ((colour * rows + down) * columns + across)[self._low]
         octaves = [(index.float().log1p() / np.log(_BAND_RATIO)).long() for index in (down, across)]
         band = (colour * 100 + octaves[0]) * 100 + octaves[1]
         self.low_bands = band[self._low].unique(return_inverse=True)[1]
@@ -32,11 +36,11 @@ class Basis:
         self.high_band_sizes = self.high_bands.bincount()
 
     def low(self, images: torch.Tensor) -> torch.Tensor:
-        return self._transform(images)[:, self._low]
+        return _apply(images, self._corner).flatten(1)[:, self._low_in_corner]
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """The low coefficients, and then the norm of each high band. Lengths are kept."""
-        coefficients = self._transform(images)
+        coefficients = _apply(images, self._matrices).flatten(1)
         energy = torch.zeros(len(images), len(self.high_band_sizes)).index_add_(
             1, self.high_bands, coefficients[:, self._high] ** 2
         )
@@ -44,16 +48,15 @@ class Basis:
 
     def images(self, low: torch.Tensor | None = None, high: torch.Tensor | None = None) -> torch.Tensor:
         """The images with these low coefficients, or with these high ones."""
-        given, places = (high, self._high) if low is None else (low, self._low)
+        given = high if low is None else low
         assert given is not None
-        coefficients = torch.zeros(len(given), int(np.prod(self.shape))).index_copy_(1, places, given.float())
-        return self._apply(coefficients.view(-1, *self.shape), [matrix.T for matrix in self._matrices])
+        matrices, places = (self._matrices, self._high) if low is None else (self._corner, self._low_in_corner)
+        coefficients = torch.zeros(len(given), *map(len, matrices))
+        coefficients.flatten(1).index_copy_(1, places, given.float())
+        return _apply(coefficients, [matrix.T for matrix in matrices])
 
-    def _transform(self, images: torch.Tensor) -> torch.Tensor:
-        return self._apply(images, self._matrices).flatten(1)
 
-    @staticmethod
-    def _apply(values: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tensor:
-        colour, down, across = matrices
-        spatial = down @ (values @ across.T)
-        return spatial if len(colour) == 1 else (colour @ spatial.flatten(2)).view_as(spatial)
+def _apply(values: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tensor:
+    colour, down, across = matrices
+    spatial = down @ (values @ across.T)
+    return spatial if len(colour) == 1 else (colour @ spatial.flatten(2)).view_as(spatial)

@@ -187,7 +187,7 @@ class GuidedEvolution:
 
     def _vote_on_mirroring(self) -> None:
         """A class is mirrored as far as its images choose mirrored samples as readily as the samples themselves."""
-        samples = [self._plain(label, 50 if self._workshop.is_slow else 300) for label in range(len(self._sizes))]
+        samples = (self._plain(label, self._trials(300, if_slow=50)) for label in range(len(self._sizes)))
         points = [self._workshop.embed(torch.cat([images, images.flip(3)])) for images in samples]
         event = self._polls.event(SHARES["mirror"])
         votes = torch.stack(self._polls.ask("mirror", FamilyVotes("embedder", points, False, families=2), event))
@@ -198,11 +198,15 @@ class GuidedEvolution:
         """A count round on variations of the centres. All classes share the result, so it is no cue to the class."""
         points = []
         for label, clusters in enumerate(self._clusters):
-            centres = self._basis.images(clusters.sample(4 if self._workshop.is_slow else 400, spread=0.0)).clamp(0, 1)
+            centres = self._basis.images(clusters.sample(self._trials(400, if_slow=4), spread=0.0)).clamp(0, 1)
             points.append(torch.cat([self._workshop.embed(self._varied(centres, scale, label)) for scale in _SCALES]))
         event = self._polls.event(SHARES["scales"])
         (votes,) = self._polls.ask("scales", FamilyVotes("embedder", points, True, families=len(_SCALES)), event)
         self._scale_weights = votes.clamp_min(0) + self._polls.spread(event) / 2 + 1e-6
+
+    def _trials(self, count: int, *, if_slow: int) -> int:
+        """How many images of a class to put to a vote. Large ones are fewer, which bounds time and memory."""
+        return min(if_slow if self._workshop.is_slow else count, 4 * self._workshop.chunk)
 
     def _match_tones(self) -> None:
         wanted = 20 if self._workshop.is_slow else 2 * self._workshop.chunk
