@@ -49,6 +49,11 @@ class Arm:
     def is_private(self) -> bool:
         return self.synthetic or self.dpsgd
 
+    @property
+    def has_sites(self) -> bool:
+        """Whether each rank has real images of its own."""
+        return self.strategy == "wgt" and not self.synthetic
+
 
 _DPSGD_RECIPE = Recipe(default_epochs=12, fewest_steps=300, batch_size=None, lr=6e-3, averaged_share=0.05)
 ARMS = {

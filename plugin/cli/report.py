@@ -37,6 +37,7 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
         outcome=outcome,
         verdict=verdict(outcome),
         table=results.table(outcome),
+        sites=results.table_of_sites(outcome),
         rows=rows,
         arms={row.arm: ARMS[row.arm] for row in rows},
         attacks=TITLES.items(),

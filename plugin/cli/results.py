@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
@@ -64,6 +64,14 @@ class Row:
     def label(self) -> str:
         return self.arm if self.epsilon is None else f"{self.arm} at ε = {self.epsilon:g}"
 
+    def by_site(self) -> list["Row"]:
+        """A row for each site that was attacked, with that site's leakage. The first is this one's."""
+        attacked = [[run["leakage"], *run["leakage"].get("other_sites", [])] for run in self.runs]
+        return [
+            replace(self, runs=[run | {"leakage": leakage} for run, leakage in zip(self.runs, site, strict=True)])
+            for site in zip(*attacked, strict=False)
+        ]
+
     def values(self, *path: str) -> list[Any]:
         found = self.runs
         for key in path:
@@ -110,26 +118,47 @@ def number(value: float | None, digits: int = 1) -> str:
     return "–" if value is None else f"{value:.{digits}f}"
 
 
+def _decibels(attack: str, score: str = "psnr") -> Callable[[Row], str]:
+    return lambda row: number(row.mean("leakage", "inversion", attack, score))
+
+
+_LEAKAGE_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Loss AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
+    "LiRA AUC": lambda row: number(row.mean("leakage", "membership", "likelihood_ratio", "auc"), 3),
+    "DLG dB": _decibels("dlg"),
+    "Scale-free dB": _decibels("scale_free"),
+    "Control dB": _decibels("scale_free", "held_out_psnr"),
+}
+
+
 def table(outcome: dict[str, Any]) -> list[list[str]]:
     """The header, then a line for each row."""
     features = next((f" ({run['fid']['features']})" for run in outcome["runs"] if run["fid"]), "")
-
-    def decibels(attack: str, score: str = "psnr") -> Callable[[Row], str]:
-        return lambda row: number(row.mean("leakage", "inversion", attack, score))
-
     columns: dict[str, Callable[[Row], str]] = {
         "Arm": lambda row: row.arm,
         "Accuracy %": lambda row: f"{100 * row.accuracy:.2f} ± {100 * row.margin:.2f}",
         "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
         f"FID{features}": lambda row: number(row.mean("fid", "value")),
         "Seconds": lambda row: number(row.mean("seconds"), 0),
-        "Loss AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
-        "LiRA AUC": lambda row: number(row.mean("leakage", "membership", "likelihood_ratio", "auc"), 3),
-        "DLG dB": decibels("dlg"),
-        "Scale-free dB": decibels("scale_free"),
-        "Control dB": decibels("scale_free", "held_out_psnr"),
+        **_LEAKAGE_COLUMNS,
     }
     return [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
+
+
+def table_of_sites(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each site of each arm that has several."""
+    columns = _LEAKAGE_COLUMNS | {
+        "Worst dB as trained": lambda row: number(
+            row.mean("leakage", "inversion_as_trained", "scale_free", "worst_psnr")
+        )
+    }
+    several = [sites for sites in map(Row.by_site, rows(outcome)) if len(sites) > 1]
+    lines = [
+        [site.label, str(rank), *(cell(site) for cell in columns.values())]
+        for sites in several
+        for rank, site in enumerate(sites)
+    ]
+    return [["Arm", "Site", *columns], *lines]
 
 
 def as_text(outcome: dict[str, Any]) -> str:

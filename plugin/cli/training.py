@@ -11,6 +11,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
 
+from lightning_wgt import _peers
 from lightning_wgt._progress import progress
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.cli.arms import ARMS, Recipe
@@ -71,10 +72,13 @@ def train(task: Task, splits: Splits) -> None:
     as_trained = Leakage(_ATTACKED_STEP, 2 * task.attack_seconds)
     model, result = fit_arm(task, splits, release, [as_trained])
     exposed = _attack_batches_of_one(task, splits, release)
+    inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
+    found, arm = as_trained.results | inversions, ARMS[task.arm]
+    # The sites are processes of this machine, so they may pool what the attacks found.
+    first, *others = _peers.gather_values(found) if arm.has_sites else [found]
     if not model.trainer.is_global_zero:
         return
-    inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
-    result |= {"accuracy": accuracy(model, splits.test), "leakage": as_trained.results | inversions}
+    result |= {"accuracy": accuracy(model, splits.test), "leakage": first | {"other_sites": others}}
     files = {
         f"{prefix}-{attack}.png": as_png(picture)
         for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained))
@@ -153,7 +157,7 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
     """All arms get the images that the command has read and split once."""
     data: ImageDataModule
     if release is None:
-        partition = task.partition if ARMS[task.arm].strategy == "wgt" else None
+        partition = task.partition if ARMS[task.arm].has_sites else None
         data = ImageDataModule(splits.train, batch_size, partition=partition)
     else:
         data = PEDataModule(splits.train, release.epsilon, release.delta, batch_size, val_fraction=0.0)

@@ -13,7 +13,7 @@ _CLEARLY_ABOVE_CONTROL = 5.0
 def rebuilt_images(row: Row, setting: str) -> bool:
     """Whether some attack came clearly closer to the private images than to held-out ones, and than a blind guess."""
     for attack in ATTACKS:
-        for scores in row.values("leakage", setting, attack):
+        for scores in (scores for site in row.by_site() for scores in site.values("leakage", setting, attack)):
             for score, control in (("psnr", "held_out_psnr"), ("worst_psnr", "held_out_worst_psnr")):
                 if scores[score] > max(scores[control] or 0.0, scores["guess_psnr"]) + _CLEARLY_ABOVE_CONTROL:
                     return True
@@ -36,9 +36,12 @@ def revealed_members(row: Row, tests: int) -> bool:
         or any(
             above(3 * float(rate), tpr["value"], tpr["interval"][0]) for rate, tpr in found["tpr_at_fpr"].items() if tpr
         )
-        for repeats in row.membership_attacks().values()
-        for found in repeats
+        for found in _membership_results(row)
     )
+
+
+def _membership_results(row: Row) -> list[dict[str, Any]]:
+    return [found for site in row.by_site() for repeats in site.membership_attacks().values() for found in repeats]
 
 
 def verdict(outcome: dict[str, Any]) -> list[str]:
@@ -64,8 +67,8 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
             "proves nothing."
         )
 
-    tested = [row for row in everything if row.values("leakage", "membership")]
-    tests = sum(len(repeats) for row in tested for repeats in row.membership_attacks().values())
+    tested = [row for row in everything if _membership_results(row)]
+    tests = sum(len(_membership_results(row)) for row in tested)
     if revealing := [row for row in tested if revealed_members(row, tests)]:
         sentences.append(
             f"An attack told the training images from held-out ones better than chance for {_listed(revealing)}."

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from support import COMMAND, accuracy, bars
 
 from lightning_wgt import Release
+from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.main import main
@@ -68,6 +70,7 @@ def test_results_follow_the_contract(comparison):
         assert 0.3 < run["leakage"]["membership"]["likelihood_ratio"]["auc"] < 0.7
         assert (run["leakage"]["release"] is not None) == (run["arm"] == "pe_wgt")
         assert all(0 < run["leakage"]["inversion"][attack]["psnr"] <= 100 for attack in ("dlg", "scale_free"))
+        assert len(run["leakage"]["other_sites"]) == (run["arm"] in ("wgt", "dpsgd_wgt"))
         assert f"\n{run['arm']} " in done.stdout
     assert 6 * 3**0.5 < results["total_epsilon"] < 18
     assert Release.load(out / "release").classes == CLASSES
@@ -158,6 +161,8 @@ def test_the_verdict_follows_the_results(comparison):
     results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd"]
     leakage = results["runs"][0]["leakage"]
     leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55], "tpr_at_fpr": {}}
+    for setting, attack in itertools.product(("inversion", "inversion_as_trained"), ATTACKS):
+        leakage[setting][attack].update(psnr=0, worst_psnr=0)
     assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies"))
     leakage["membership"]["tpr_at_fpr"] = {"0.001": {"value": 0.021, "interval": [0.017, 0.026]}}
     leakage["inversion_as_trained"]["scale_free"]["worst_psnr"] = 50
@@ -168,6 +173,16 @@ def test_the_verdict_follows_the_results(comparison):
     assert "near copies of private images" in " ".join(verdict(results))
     assert "rebuilt from the messages of dpsgd at ε = 6" in " ".join(verdict(results))
     assert "better than chance for dpsgd" in " ".join(verdict(results))
+
+
+def test_a_leak_at_the_second_site_alone_reaches_the_verdict(comparison):
+    results = results_in(comparison[0])
+    results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd_wgt"]
+    (second,) = results["runs"][0]["leakage"]["other_sites"]
+    assert second["membership"]["roc"] != results["runs"][0]["leakage"]["membership"]["roc"]
+    second["inversion"]["dlg"]["psnr"] = 40
+    second["membership"] = {"auc": 0.75, "auc_interval": [0.7, 0.8], "tpr_at_fpr": {}}
+    assert all(words in " ".join(verdict(results)) for words in ("rebuilt from the messages", "better than chance for"))
 
 
 @pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium on PATH")
@@ -183,6 +198,7 @@ def test_the_report_in_a_browser(comparison, width, media):
         page.emulate_media(media=media)
         text = page.inner_text("body")
         assert page.locator("#results tbody th").all_inner_texts() == list(ARMS)
+        assert page.locator("#sites tbody td:first-of-type").all_inner_texts() == ["0", "1"] * 2
         assert page.locator("script").count() == 0
         assert page.evaluate(
             "document.images.length > 15 && [...document.images].every(image => image.naturalWidth > 0)"
