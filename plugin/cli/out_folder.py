@@ -17,12 +17,12 @@ from lightning_wgt.privacy.ledger import Ledger
 
 FORMAT = 1
 RESULT = "result.json"
-_SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
+SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
 
 
 def require_usable(out: Path, *, resume: bool) -> None:
     has_release = any((folder / MANIFEST).exists() for folder in (out, out / "release"))
-    is_comparison = (out / _SETTINGS).exists()
+    is_comparison = (out / SETTINGS).exists()
     if is_comparison and resume:
         return
     if has_release or is_comparison or (out / "results.json").exists() or (out / "report.html").exists():
@@ -36,7 +36,7 @@ def require_usable(out: Path, *, resume: bool) -> None:
 @contextmanager
 def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator[None]:
     """Keep other runs out of the folder, and make sure that a resumed comparison is the same one."""
-    file = out / _SETTINGS
+    file = out / SETTINGS
     with sole_writer(out, file.with_suffix(".lock")):
         require_usable(out, resume=resume)
         for name, earlier in _stored(file, "settings").items() if file.exists() else ():
@@ -44,6 +44,7 @@ def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator
                 raise UsageError(
                     f"The comparison in {out} had another --{name.replace('_', '-')}. Resume it with the same."
                 )
+        _of_releases(out)  # A ledger that cannot be read is named before anything is spent.
         write_file(file, json.dumps({"format": FORMAT, "settings": settings}).encode())
         for outbox in out.glob(f"private/*/{_OUTBOX}"):
             _empty(outbox)
@@ -90,7 +91,7 @@ def total_epsilon(out: Path, delta: float) -> float | None:
 
 def _of_releases(out: Path) -> list[Ledger]:
     """A release and its cache have the same ledger, and either may be there without the other."""
-    markers = (MANIFEST, f"*/{MANIFEST}", "private/*/evolution/run.json")
+    markers = (MANIFEST, f"release*/{MANIFEST}", "private/*/evolution/run.json")
     ledgers = [Ledger.copy_of(file.with_name("ledger.jsonl")) for marker in markers for file in out.glob(marker)]
     return list({ledger.identity: ledger for ledger in sorted(ledgers, key=lambda one: len(one.entries))}.values())
 

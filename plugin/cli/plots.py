@@ -43,14 +43,14 @@ def accuracy_against_epsilon(rows: list[Row]) -> bytes:
     axes.set_xscale("log")
     axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
     axes.minorticks_off()
-    return _png(axes)
+    return _png(_up_to_100(axes))
 
 
 def accuracy_against_leakage(rows: list[Row]) -> bytes:
     axes = _axes("Best inversion above its control, dB", "Test accuracy, %")
     axes.axvline(0, color="#bbbbbb", linewidth=1)
     for row in rows:
-        attacks = [scores for attack in ATTACKS for scores in row.values("leakage", "inversion", attack)]
+        attacks = [s for site in row.by_site() for name in ATTACKS for s in site.values("leakage", "inversion", name)]
         if attacks:
             excess = max(scores["psnr"] - scores["held_out_psnr"] for scores in attacks)
             axes.errorbar(
@@ -62,7 +62,12 @@ def accuracy_against_leakage(rows: list[Row]) -> bytes:
                 capsize=3,
                 label=row.label,
             )
-    return _png(axes)
+    return _png(_up_to_100(axes))
+
+
+def _up_to_100(axes: Axes) -> Axes:
+    axes.set_ylim(top=min(axes.get_ylim()[1], 100.2))
+    return axes
 
 
 def membership_roc(rows: list[Row], attack: str) -> bytes:

@@ -100,7 +100,9 @@ class Row:
         are any.
         """
         values = self.values("accuracy")
-        sampling = 1.96 * math.sqrt(self.accuracy * (1 - self.accuracy) / self.test_images)
+        # Agresti and Coull's two more hits and misses, without which a perfect score would have no margin.
+        share = (self.accuracy * self.test_images + 2) / (self.test_images + 4)
+        sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
         training = (
             stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_wgt._files import sole_writer
+from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
 from lightning_wgt.data.reading import Reader, require_classes
 from lightning_wgt.errors import UsageError
@@ -44,6 +45,8 @@ def _work_folder(out: Path) -> Path:
 
 def _require_room(out: Path) -> None:
     """A killed run may have left some of its release's files, which the next one completes."""
+    if (out / out_folder.SETTINGS).exists():
+        raise UsageError(f"{out} holds a comparison, which is private. Choose another --out for a release.")
     if (out / MANIFEST).exists() or not _work_folder(out).exists():
         require_room_for_release(out, create=False)
 

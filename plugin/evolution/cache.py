@@ -29,17 +29,13 @@ def digest_of(images: ImageSet) -> str:
     return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
 
 
-def require_no_other_ledger(images: ImageSet, folder: Path, others: Iterable[Path]) -> None:
-    """Before a new run in `folder`: have these images spent a budget in one of the `others`?"""
-    for other in () if (folder / "run.json").exists() else others:
-        try:
-            source = json.loads((other / "run.json").read_bytes())["run"]["source"]
-        except (OSError, ValueError, KeyError, TypeError):
-            continue
-        if source == digest_of(images) and _answers_in(other):
+def require_no_other_ledger(folder: Path, others: Iterable[Path]) -> None:
+    """A new run in `folder` must not follow one in `others`, whose images may be the same or overlap."""
+    if not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
+        for other in filter(_answers_in, others):
             raise UsageError(
-                f"These images have spent a budget in {other}, and would spend a second one in {folder}. Give this "
-                "site the rank and the sites= that it had, or choose another cache_dir, whose ε adds to the first."
+                f"A budget was spent in {other}, and this run would spend a second one in {folder}. Give this site "
+                "the rank and the sites= that it had, or choose another cache_dir, whose ε adds to the first."
             )
 
 

@@ -125,7 +125,7 @@ class PEDataModule(ImageDataModule):
 
     def _images_and_folder(self) -> tuple[ImageSet, Path]:
         images, root = self._private().train, self._cache_root()
-        require_no_other_ledger(images, self._cache_folder(root), [root, *root.glob("site*")])
+        require_no_other_ledger(self._cache_folder(root), [root, *root.glob("site[0-9]*")])
         return images, self._cache_folder(root)
 
     def _cache_folder(self, root: Path) -> Path:

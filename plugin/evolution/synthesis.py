@@ -230,7 +230,7 @@ def _require_same_progress(sites: list[dict[str, Any]]) -> None:
     has_begun = any(answers) or any(site["done"] for site in sites)
     if max(answers) - min(answers) > 1 or (has_begun and not min(answers)):
         raise UsageError(
-            f"The sites' ledgers hold {answers} answers, so rank {answers.index(min(answers))} has lost its cache, "
-            "and going on would spend its budget again. Restore that cache, or give all sites a new cache_dir, "
-            "whose ε adds to what was spent."
+            f"The sites' ledgers hold {answers} answers, so rank {answers.index(min(answers))} has lost its cache or "
+            "failed at its first answer. Going on could spend its budget again. Restore that cache, or give all "
+            "sites a new cache_dir, whose ε adds to what was spent."
         )

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_wgt import _peers
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tracking.optimizers import momentum
 
 _TRAINER_SETTINGS = (
     "max_epochs", "min_epochs", "max_steps", "min_steps", "accumulate_grad_batches", "precision", "fast_dev_run",
@@ -41,7 +42,7 @@ def trainer_facts(trainer: Any) -> dict[str, Any]:
 
 def model_facts(module: nn.Module, optimizers: list[Optimizer]) -> dict[str, Any]:
     """Learning rates are left out: each agent may have its own."""
-    facts = {
+    facts: dict[str, Any] = {
         name: f"{tuple(tensor.shape)} {tensor.dtype} (strides {tensor.stride()}, requires_grad={tensor.requires_grad})"
         for name, tensor in (*module.named_parameters(), *module.named_buffers())
     }
@@ -50,4 +51,5 @@ def model_facts(module: nn.Module, optimizers: list[Optimizer]) -> dict[str, Any
     for index, optimizer in enumerate(optimizers):
         groups = [[numbers.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
         facts[f"optimiser {index}"] = f"{type(optimizer).__name__} over the parameters {groups}"
+        facts[f"the momentum of optimiser {index}"] = [momentum(optimizer, group) for group in optimizer.param_groups]
     return facts

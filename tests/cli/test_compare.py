@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 from safetensors.torch import load_file
+from scipy import stats
 from support import COMMAND, accuracy, bars
 
 from lightning_wgt import Release
@@ -17,6 +18,7 @@ from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.main import main
+from lightning_wgt.cli.results import Row
 from lightning_wgt.cli.verdict import verdict
 from lightning_wgt.models import Classifier
 
@@ -82,6 +84,12 @@ def test_it_says_what_it_left_out_and_prints_no_other_warning(comparison):
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.parametrize(("right", "images"), [(100, 100), (90, 100), (9700, 10000)])
+def test_the_margin_of_accuracy_is_near_that_of_the_exact_interval(right, images):
+    low, high = stats.binomtest(right, images).proportion_ci()
+    assert 0.9 * (high - low) / 2 < Row([{"accuracy": right / images}], images).margin < right / images - low
+
+
 def test_each_arm_s_weights_are_kept(comparison):
     files = list(comparison[0].glob("private/*/weights.safetensors"))
     assert len(files) == 5
@@ -109,6 +117,7 @@ def test_a_second_call_is_refused_and_a_resume_spends_nothing(comparison, capsys
     out, _, flags = comparison
     ledgers, before = {file: file.read_bytes() for file in out.rglob("*.jsonl")}, results_in(out)
     assert main(flags) == 2
+    assert main(["synthesize", *flags[1:5], "--out", str(out)]) == 2
     assert main([*flags, "--resume", "--fid-features", "none", "--model", "lenet"]) == 2
     assert "had another --model" in capsys.readouterr().err
     copy = shutil.copytree(out, out.with_name("copy"))

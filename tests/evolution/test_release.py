@@ -214,10 +214,12 @@ def test_a_site_that_lost_its_cache_does_not_answer_again(tmp_path, lost, stop_a
 
 
 def test_a_site_with_another_rank_or_on_its_own_gets_no_second_budget(tmp_path):
+    on_ranks(2, partial(fit_briefly, order=(1, 0), stop_at=("census", "census")), tmp_path, may_fail=True)
     on_ranks(2, fit_briefly, tmp_path)
-    for changed in (partial(fit_briefly, order=(1, 0)), partial(fit_briefly, sites=False)):
-        assert_all_refused(on_ranks(2, changed, tmp_path, may_fail=True), "would spend a second one")
-    assert answers_under(tmp_path) == [4, 4]
+    for changes in ({"order": (1, 0)}, {"order": (1, 0), "test_fraction": 0.5}, {"sites": False}):
+        results = on_ranks(2, partial(fit_briefly, **changes), tmp_path, may_fail=True)
+        assert_all_refused(results, "would spend a second one")
+    assert answers_under(tmp_path) == [4, 0, 0, 4]
     assert not list(tmp_path.glob("disk*/ledger.jsonl"))
 
 

@@ -2,6 +2,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from reference import LeastSquares, optimum
 from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
 from torch import nn
+from torch.optim import SGD
 
 from lightning_wgt import WGTStrategy
 
@@ -60,7 +62,7 @@ def fit_with_a_difference(rank, difference):
     def on_rank_one(name, changed, usual):
         return changed if rank and difference == name else usual
 
-    module = Net(nn.Linear(4, on_rank_one("model", 5, 3)))
+    module = Net(nn.Linear(4, on_rank_one("model", 5, 3)), partial(SGD, momentum=on_rank_one("momentum", 0.5, 0.9)))
     data = points(on_rank_one("size", 48, 64), seed=on_rank_one("records", 1, 0))
     strategy = WGTStrategy(
         on_rank_one("topology", "ring", "complete"),
@@ -76,6 +78,7 @@ def fit_with_a_difference(rank, difference):
         ("size", "use_distributed_sampler=False"),
         ("records", "use_distributed_sampler=False"),
         ("model", "network.weight is (3, 4)"),
+        ("momentum", "is [0.9] on rank 0 and [0.5] on rank 1"),
         ("topology", "topology"),
         ("decay", "decay"),
         ("wire", "wire_bits"),
