@@ -262,7 +262,7 @@ from lightning_wgt.models import Classifier
 from support import QUIET, accuracy, bars
 model = Classifier()
 L.Trainer(strategy="wgt", devices=2, max_epochs=8, **QUIET).fit(model, lw.ImageDataModule(bars(), 8))
-print("accuracy", accuracy(model, bars(seed=1)))
+sys.stdout.write(f"accuracy {accuracy(model, bars(seed=1))}")  # One write, which the ranks cannot interleave.
 """
 
 
