@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -18,6 +19,12 @@ _alone = False
 
 def world_size() -> int:
     return dist.get_world_size() if not _alone and dist.is_available() and dist.is_initialized() else 1
+
+
+def launched_as_later_rank() -> bool:
+    """Whether a launcher started this process as a rank other than 0. It needs no process group."""
+    ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    return any(rank.isdecimal() and int(rank) for rank in ranks)
 
 
 @contextmanager

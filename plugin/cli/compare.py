@@ -140,7 +140,7 @@ def _release(
     task: Task, method: Method, private: ImageSet, reference: Reference | None, fid_images: int
 ) -> dict[str, Any]:
     assert task.budget is not None
-    folder, timing = task.release_folder, task.folder / "synthesis.json"
+    folder, timing = task.release_folder, task.folder / out_folder.SYNTHESIS
     assert folder is not None
     if not (folder / MANIFEST).exists():
         console.say(f"Making synthetic images at ε = {task.budget.epsilon:g}")

@@ -16,7 +16,7 @@ from lightning_wgt.privacy.events import Budget, Event
 from lightning_wgt.privacy.ledger import Ledger
 
 FORMAT = 1
-RESULT = "result.json"
+RESULT, SYNTHESIS = "result.json", "synthesis.json"
 SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
 
 
@@ -90,9 +90,11 @@ def total_epsilon(out: Path, delta: float) -> float | None:
 
 
 def _of_releases(out: Path) -> list[Ledger]:
-    """A release and its cache have the same ledger, and either may be there without the other."""
-    markers = (MANIFEST, f"release*/{MANIFEST}", "private/*/evolution/run.json")
-    ledgers = [Ledger.copy_of(file.with_name("ledger.jsonl")) for marker in markers for file in out.glob(marker)]
+    """A release and its cache have the same ledger. A model that was trained on it must not outlive the cache."""
+    markers = (MANIFEST, f"*/{MANIFEST}", "private/*/evolution/run.json")
+    folders = {file.parent for marker in markers for file in out.glob(marker)}
+    folders |= {file.with_name("evolution") for file in out.glob(f"private/*/{SYNTHESIS}")}
+    ledgers = [Ledger.copy_of(folder / "ledger.jsonl") for folder in sorted(folders)]
     return list({ledger.identity: ledger for ledger in sorted(ledgers, key=lambda one: len(one.entries))}.values())
 
 

@@ -47,6 +47,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         classes: Sequence[str],
         *,
         inferred: Sequence[str] = (),
+        intensity_range: tuple[float, float] | None = None,
         fingerprints: NDArray[np.uint64] | None = None,
         groups: NDArray[np.uint64] | None = None,
         sites: NDArray[np.str_] | None = None,
@@ -56,6 +57,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         self.classes = list(classes)
         self.image_shape: Shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
         self._inferred = tuple(inferred)
+        self._intensity_range = intensity_range
         self._pixels = pixels
         self._fingerprints = fingerprints
         self._groups = groups
@@ -96,6 +98,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
             self.labels[chosen],
             self.classes,
             inferred=self._inferred,
+            intensity_range=self._intensity_range,
             fingerprints=None if self._fingerprints is None else self._fingerprints[chosen],
             groups=None if self._groups is None else self._groups[chosen],
             sites=None if self._sites is None else self._sites[chosen],
@@ -136,3 +139,8 @@ def has_groups(dataset: Any) -> bool:
 def inferred_settings(images: ImageSet) -> tuple[str, ...]:
     """The settings that a guarantee treats as public, but that were read off the files."""
     return images._inferred
+
+
+def intensity_range_of(dataset: Any) -> tuple[float, float] | None:
+    """The range under which an `ImageSet`'s files were read, if one was given."""
+    return dataset._intensity_range if isinstance(dataset, ImageSet) else None

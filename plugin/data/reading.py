@@ -14,7 +14,7 @@ from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords,
 from lightning_wgt.data.datasets import catalog_of_dataset
 from lightning_wgt.data.decoding import decode_all
 from lightning_wgt.data.folders import catalog_of_folders
-from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_groups
+from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_groups, intensity_range_of
 from lightning_wgt.data.manifest import catalog_of_manifest
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.errors import UsageError, notify
@@ -59,6 +59,7 @@ class Reader:
         # What is already read keeps its pixels, and its record of which settings were inferred.
         unchanged = isinstance(source, ImageSet) and options == ReadOptions.checked()
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
+        self._intensity_range = intensity_range_of(source) or options.intensity_range
         self._inherited_groups = groups_of(source) if isinstance(source, ImageSet) else None
         if self._inherited_groups is None and has_groups(source):
             raise UsageError(
@@ -100,6 +101,7 @@ class Reader:
             labels,
             classes,
             inferred=inferred,
+            intensity_range=self._intensity_range,
             fingerprints=np.array(seen.fingerprints, np.uint64),
             groups=patients,
             sites=np.array(records.sites) if len(records.sites) else None,

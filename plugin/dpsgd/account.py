@@ -55,10 +55,10 @@ class Account:
         self._folder = self._folder or default_folder
         self._spent_before = self.spent
 
-    def adopt_an_abandoned_run(self, rank: int, sampling: Sampling, steps: int) -> None:
+    def adopt_an_abandoned_run(self, rank: int, sampling: Sampling, steps: int) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
         if self._plans or self._folder is None:
-            return
+            return False
         states = unfinished.abandoned(self._folder, rank)
         same = [state for state in states if self._would_plan(state, rank, sampling, steps)]
         runs = _peers.gather_values(same[0]["run"] if same else None)
@@ -68,11 +68,13 @@ class Account:
                 f"DPSGD goes on with the ledger of the run {self._run}, which died without a checkpoint. Its steps "
                 "reached the other sites, so they count."
             )
-        elif states := states or unfinished.abandoned(self._folder):  # This site may have had another rank.
+            return True
+        if states := states or unfinished.abandoned(self._folder):  # This site may have had another rank.
             notify(
                 f"The run {states[0]['run']} in {self._folder} died, and its steps reached the other sites. This run "
                 "cannot go on with its ledger, so their ε add up."
             )
+        return False
 
     def _would_plan(self, state: dict[str, Any], rank: int, sampling: Sampling, steps: int) -> bool:
         plan = Plan.from_json(state["plans"][rank])

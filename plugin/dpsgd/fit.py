@@ -79,8 +79,9 @@ class PrivateFit:
         if trainer.global_step and not self._account.has_begun:
             notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
             steps = max(steps - trainer.global_step, 1)
-        if self.has_sites:
-            self._account.adopt_an_abandoned_run(trainer.global_rank, self._sampling, int(steps))
+        adopted = self.has_sites and self._account.adopt_an_abandoned_run(
+            trainer.global_rank, self._sampling, int(steps)
+        )
         with _peers.failing_together():
             self._plan, ledger = self._account.open(trainer.global_rank, self._sampling, int(steps))
         if self.has_sites:
@@ -88,6 +89,11 @@ class PrivateFit:
         self._step = PrivateStep(self._plan, ledger, self._noise)
         self._steps_left = min(_peers.gather_values(self._plan.steps - self._account.steps_taken))
         if self._steps_left <= 0 and not trainer.global_step:
+            if adopted:  # It stays marked as unfinished, or the next automatic restart would spend anew.
+                raise BudgetExceededError(
+                    "The run that died had spent its budget. Resume it from a checkpoint, or choose another "
+                    "DPSGD(ledger_dir=...) for a new run, whose ε adds to it."
+                )
             self._account.mark_finished()
             raise BudgetExceededError(
                 "This DPSGD has spent its budget. Another run needs a new one, and their ε add up."

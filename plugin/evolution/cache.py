@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 
 FORMAT = 1
+_SITES = "site[0-9]*"
+_DIGESTS = {"source": "other images", "pool": "another pool"}
 
 
 def digest_of(images: ImageSet) -> str:
@@ -29,14 +31,28 @@ def digest_of(images: ImageSet) -> str:
     return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
 
 
-def require_no_other_ledger(folder: Path, others: Iterable[Path]) -> None:
-    """A new run in `folder` must not follow one in `others`, whose images may be the same or overlap."""
+def cache_folder(root: Path, site: int | None = None) -> Path:
+    """Sites that are tried out on one disk must not share a ledger, so each has a folder under `root`.
+
+    A new run must not follow another under `root`, whose images may be the same or overlap.
+    """
+    folder = root if site is None else root / f"site{site}"
     if not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
-        for other in filter(_answers_in, others):
+        for other in filter(_answers_in, [root, *root.glob(_SITES)]):
             raise UsageError(
-                f"A budget was spent in {other}, and this run would spend a second one in {folder}. Give this site "
-                "the rank and the sites= that it had, or choose another cache_dir, whose ε adds to the first."
+                f"A budget was spent in {other}, and this run would spend a second one in {folder}. Open that run's "
+                f"release with Release.load('{other / 'release'}'), give this site the rank and the sites= that it "
+                "had, or choose another cache_dir, whose ε adds to the first."
             )
+    return folder
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        with FileLock(folder / "run.lock", timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 def _answers_in(folder: Path | None) -> int:
@@ -79,6 +95,16 @@ class Cache:
         """How many questions are answered. That follows from noisy answers alone, so peers may know it."""
         return _answers_in(self._folder)
 
+    def require_no_twin(self) -> None:
+        """For a site whose peers have opened their ledgers. Only the disk is asked, so no hash leaves the host."""
+        for file in self._folder.parent.glob(f"{_SITES}/run.json") if self._folder else ():
+            same = json.loads(file.read_bytes())["run"]["source"] == self._identity["source"]
+            if same and file.parent != self._folder and _is_in_use(file.parent):
+                raise UsageError(
+                    f"The sites in {self._folder} and {file.parent} hold the same images, which would vote twice. "
+                    "With sites=True give each site one rank. For one site with several ranks, leave sites= out."
+                )
+
     def release(self) -> Release | None:
         if self._folder is None or not (self._folder / "release" / MANIFEST).exists():
             return None
@@ -116,7 +142,7 @@ class Cache:
             raise UsageError(f"The cache {folder} has format {version}. Upgrade lightning-wgt to use it.")
         for name, value in json.loads(json.dumps(self._identity)).items():
             if earlier.get(name, value) != value:
-                change = "other images" if name == "source" else f"{name}={earlier[name]!r}, not {value!r}"
+                change = _DIGESTS.get(name, f"{name}={earlier[name]!r}, not {value!r}")
                 raise UsageError(
                     f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
                     "another folder for a new release, whose ε adds to this one's for the images that they share."

@@ -16,7 +16,7 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.reading import Groups, Source
 from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
-from lightning_wgt.evolution.cache import digest_of, require_no_other_ledger
+from lightning_wgt.evolution.cache import cache_folder, digest_of
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.release import Release
 from lightning_wgt.evolution.synthesis import Job
@@ -89,7 +89,7 @@ class PEDataModule(ImageDataModule):
             if self._as_sites and self.trainer is None:
                 raise UsageError("With sites=True the release is made by all ranks together. Call Trainer.fit first.")
             if self._as_sites and self.trainer is not None and self.trainer.world_size > 1:
-                self._release = Release.load(self._cache_folder(self._cache_root()) / "release")
+                self._release = Release.load(self._cache_folder() / "release")
             else:
                 self._release = self._job.run(*self._images_and_folder())
         return self._release
@@ -102,7 +102,12 @@ class PEDataModule(ImageDataModule):
         if _peers.world_size() == 1 or self.trainer.world_size == 1:
             self._release = self._release or job.run(*self._images_and_folder())
         elif not all(held := _peers.gather_values(self._identity())) or len(set(held)) > 1:
-            self._release = job.run_together(self.trainer.global_rank, self._images_and_folder, as_sites=self._as_sites)
+            self._release = job.run_together(
+                self.trainer.global_rank,
+                self._images_and_folder,
+                as_sites=self._as_sites,
+                across_hosts=self.trainer.num_nodes > 1,
+            )
 
     def test_dataloader(self) -> DataLoader[Any]:
         images = self.private_images_for_audit("test")
@@ -124,13 +129,10 @@ class PEDataModule(ImageDataModule):
         return None if self._release is None else self._release._ledger.partition("\n")[0]
 
     def _images_and_folder(self) -> tuple[ImageSet, Path]:
-        images, root = self._private().train, self._cache_root()
-        require_no_other_ledger(self._cache_folder(root), [root, *root.glob("site[0-9]*")])
-        return images, self._cache_folder(root)
+        return self._private().train, self._cache_folder()
 
-    def _cache_folder(self, root: Path) -> Path:
-        # Sites that are tried out on one disk must not share a ledger.
-        return root / f"site{self.trainer.global_rank}" if self._as_sites and self.trainer is not None else root
+    def _cache_folder(self) -> Path:
+        return cache_folder(self._cache_root(), self.trainer.global_rank if self._as_sites and self.trainer else None)
 
     def _cache_root(self) -> Path:
         if self._cache_dir is not None:

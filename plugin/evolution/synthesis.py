@@ -16,7 +16,7 @@ from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
-from lightning_wgt.evolution.cache import Cache
+from lightning_wgt.evolution.cache import Cache, cache_folder, digest_of
 from lightning_wgt.evolution.embedders import Embedder
 from lightning_wgt.evolution.generators import Glyphs, Pool, Warp
 from lightning_wgt.evolution.loop import evolve
@@ -65,7 +65,8 @@ def synthesize(
         votes: `"guided"`, or `"counts"` for the published algorithm.
         rounds: By default chosen from the noisy counts and the budget.
         cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
-            on without spending again. The folder is private. Without it, each call spends a new budget.
+            on without spending again. The folder is private. Without it, each call spends a new budget, so a
+            script that runs on several ranks needs it.
         device: Where generators and embedders run their models.
         insecure_seed: Makes the noise repeatable, for tests. The release is then marked as not private.
         **method: `population` for each class and `images` in the release. With count votes also `noise`,
@@ -77,10 +78,24 @@ def synthesize(
         insecure_seed,
         torch.device(device),
     )
+    follows_rank_0 = _peers.launched_as_later_rank() and insecure_seed is None
+    if follows_rank_0 and cache_dir is None:
+        raise UsageError(
+            "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
+            "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
+        )
     images = Reader(source, ReadOptions.checked(size, channels, classes, intensity_range, labelled)).read(split, groups)
     if labelled:
         require_classes(images)
-    return job.run(images, None if cache_dir is None else Path(cache_dir))
+
+    def before_spending() -> None:
+        if follows_rank_0:
+            notify(
+                f"This rank draws a release into {cache_dir}. If ranks that do not see that folder draw from the same "
+                "images, the ε of their releases add up."
+            )
+
+    return job.run(images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
 
 
 @dataclass(frozen=True)
@@ -102,12 +117,15 @@ class Job:
                 cache.store(release)
             return release
 
-    def run_together(self, rank: int, read: Callable[[], tuple[ImageSet, Path]], *, as_sites: bool) -> Release:
+    def run_together(
+        self, rank: int, read: Callable[[], tuple[ImageSet, Path]], *, as_sites: bool, across_hosts: bool
+    ) -> Release:
         """Collective. `read` gives this rank's images and cache folder, and is called only where there are voters."""
         sites = _peers.world_size() if as_sites else 1
+        private = as_sites or across_hosts  # An error may name a private file.
         with ExitStack() as stack:
             images = cache = release = own = None
-            with _peers.failing_together(private=as_sites):
+            with _peers.failing_together(private=private):
                 if as_sites or rank == 0:
                     images, folder = read()
                     cache = self._cache(images, folder, sites)
@@ -119,7 +137,7 @@ class Job:
             self._require_same_job()
             if not facts[0]["done"]:
                 _require_same_progress(facts)
-                release = self._evolve_together(rank, images, cache, facts)
+                release = self._evolve_together(rank, images, cache, facts, private=private)
             names = _peers.broadcast_value(list(files := release._files() if release and rank == 0 else {}))
             release = Release._from_files(
                 {name: _peers.broadcast_bytes(files.get(name, b"")) for name in names}, "from rank 0"
@@ -130,15 +148,19 @@ class Job:
             return release
 
     def _evolve_together(
-        self, rank: int, images: ImageSet | None, cache: Cache | None, facts: list[dict[str, Any]]
+        self, rank: int, images: ImageSet | None, cache: Cache | None, facts: list[dict[str, Any]], *, private: bool
     ) -> Release | None:
-        with _peers.failing_together(private=len(facts) > 1):
+        with _peers.failing_together(private=private):
             workshop = self._workshop(facts[0]["classes"], facts[0]["shape"])
             ledger = None if cache is None else cache.ledger()
             voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
+        if len(facts) > 1 and cache is not None:
+            with _peers.failing_together(private=True):
+                cache.require_no_twin()
         team = Team(rank, workshop, voters)
         release = None
-        with _peers.failing_together(), ExitStack() as stack:
+        # The team keeps a site's errors to itself, but a shared source answers past the team.
+        with _peers.failing_together(private=private and len(facts) == 1), ExitStack() as stack:
             if voters is None or cache is None or ledger is None or rank:
                 team.serve()
             else:
@@ -159,9 +181,11 @@ class Job:
             raise UsageError(f"The ranks have different settings for Private Evolution: {jobs}. Give them the same.")
 
     def _cache(self, images: ImageSet, folder: Path | None, sites: int) -> Cache:
-        cache = Cache(
-            folder, images, self.budget, self.method.cache_key() | {"sites": sites}, secure=self.insecure_seed is None
-        )
+        settings = self.method.cache_key() | {"sites": sites}
+        if folder is not None and isinstance(self.method.generator, Pool):
+            with seeded(0):  # As the workshop reads it, should it have random transforms.
+                settings["pool"] = digest_of(self.method.generator._read(images.image_shape))
+        cache = Cache(folder, images, self.budget, settings, secure=self.insecure_seed is None)
         cache.seed = cache.seed if self.insecure_seed is None else self.insecure_seed
         return cache
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from scipy import stats
 from support import COMMAND, accuracy, bars
 
-from lightning_wgt import Release
+from lightning_wgt import Release, synthesize
 from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.arms import ARMS
@@ -163,6 +163,22 @@ def test_the_total_epsilon_counts_a_release_without_its_cache_and_outlives_the_p
     assert main([*flags, "--resume", "--out", str(copy), "--arms", "wgt"]) == 0
     assert results_in(copy)["total_epsilon"] == results_in(out)["total_epsilon"]
     assert not list(copy.glob("release/*.lock"))
+
+
+def test_a_model_whose_release_and_cache_are_gone_is_not_paired_with_a_new_release(comparison, tmp_path, capsys):
+    out, _, flags = comparison
+    copy = shutil.copytree(out, tmp_path / "copy")
+    for folder in (copy / "release", *copy.glob("private/*/evolution")):
+        shutil.rmtree(folder)
+    assert main([*flags, "--resume", "--fid-features", "none", "--out", str(copy)]) == 2
+    assert "what was spent is unknown" in capsys.readouterr().err
+    assert not (copy / "release").exists()
+
+
+def test_the_total_epsilon_counts_a_release_of_any_name(comparison, tmp_path):
+    copy = shutil.copytree(comparison[0], tmp_path / "copy")
+    synthesize(bars(), 6.0, votes="counts", rounds=1, images=8).save(copy / "mine")
+    assert out_folder.total_epsilon(copy, 1e-5) > results_in(copy)["total_epsilon"] + 1
 
 
 def test_the_verdict_follows_the_results(comparison):

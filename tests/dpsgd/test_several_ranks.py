@@ -172,7 +172,7 @@ def test_a_process_that_forks_the_ranks_knows_what_they_spent():
 def fit_sites(rank, folder, hook):
     class Hooked(Net):
         def on_train_batch_end(self, *args):
-            if hook == "crash" and self.global_step == 3:
+            if (hook, self.global_step) in (("crash", 3), ("late crash", 8)):
                 raise MemoryError
             if hook == "gather":
                 self.all_gather(args[1][0].mean())
@@ -193,6 +193,13 @@ def test_sites_that_die_before_any_checkpoint_get_no_second_budget(tmp_path):
         assert (steps, spent) == (8 - 3, pytest.approx(1, abs=0.01))
     assert len(list(tmp_path.glob("*.jsonl"))) == 2
     assert on_ranks(2, fit_sites, tmp_path, None)[0][0] == 8, "a run that has ended is not adopted"
+
+
+def test_sites_that_die_after_their_last_step_are_refused_at_every_restart(tmp_path):
+    on_ranks(2, fit_sites, tmp_path, "late crash", may_fail=True)
+    for _ in range(2):
+        assert_all_refused(on_ranks(2, fit_sites, tmp_path, None, may_fail=True), "died had spent its budget")
+    assert len(list(tmp_path.glob("*.jsonl"))) == 2
 
 
 def fit_on_swapped_disks(rank, folder):

@@ -1,15 +1,17 @@
 import errno
+import os
 import re
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import Net, accuracy, assert_all_refused, bars, on_ranks, trainer, write_folders
 from torch import nn
 
-from lightning_wgt import PEDataModule, Pool, Release, UsageError, Warp, read_images, synthesize
+from lightning_wgt import Notice, PEDataModule, Pool, Release, UsageError, Warp, read_images, synthesize
 from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.ledger import Ledger
 
@@ -219,6 +221,8 @@ def test_a_site_with_another_rank_or_on_its_own_gets_no_second_budget(tmp_path):
     for changes in ({"order": (1, 0)}, {"order": (1, 0), "test_fraction": 0.5}, {"sites": False}):
         results = on_ranks(2, partial(fit_briefly, **changes), tmp_path, may_fail=True)
         assert_all_refused(results, "would spend a second one")
+    with pytest.raises(UsageError, match="would spend a second one"):
+        synthesize(bars((30, 30)), 1.0, cache_dir=tmp_path / "disk0")
     assert answers_under(tmp_path) == [4, 0, 0, 4]
     assert not list(tmp_path.glob("disk*/ledger.jsonl"))
 
@@ -227,3 +231,53 @@ def test_a_pool_s_overlap_with_a_site_is_counted_only_there(tmp_path):
     results = on_ranks(2, partial(fit_briefly, generator=Pool(bars((30, 30), seed=1))), tmp_path, may_fail=True)
     assert_all_refused(results)
     assert ["The pool holds" in result.message for result in results] == [False, True]
+
+
+def test_ranks_of_one_host_cannot_bring_the_same_images_as_two_sites(tmp_path):
+    results = on_ranks(2, partial(fit_briefly, order=(0, 0)), tmp_path, may_fail=True)
+    assert_all_refused(results, "would vote twice")
+    assert answers_under(tmp_path) == [0, 0]
+
+
+def fit_with_a_helping_host(rank, folder, fault):
+    os.environ.update(LOCAL_RANK="0", NODE_RANK=str(rank))
+    if fault == "while answering":
+        Ledger.record = Mock(side_effect=UsageError("Cannot use Smith.png"))
+    source, generator = "/scans/Smith" if fault == "path" else bars(), Pool(bars()) if fault == "pool" else None
+    data = PEDataModule(source, 1.0, cache_dir=folder / str(rank), generator=generator)
+    trainer(strategy="wgt", num_nodes=2, max_steps=1).fit(linear(), data)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("path", "Smith"), ("pool", "pool holds"), ("while answering", "Smith")])
+def test_a_host_that_only_helps_is_not_told_what_is_wrong_with_the_images(tmp_path, fault, words):
+    results = on_ranks(2, fit_with_a_helping_host, tmp_path, fault, may_fail=True)
+    assert_all_refused(results)
+    assert [words in result.message for result in results] == [True, False]
+
+
+@pytest.mark.parametrize("variable", ["LOCAL_RANK", "RANK", "NODE_RANK", "SLURM_PROCID"])
+def test_a_script_s_later_ranks_draw_no_second_release_unawares(tmp_path, monkeypatch, variable):
+    draw = partial(synthesize, bars(), 1.0, votes="counts", rounds=1, images=8)
+    monkeypatch.setenv(variable, "0")
+    first = draw(cache_dir=tmp_path / "shared")
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(UsageError, match="cache_dir= that all ranks share"):
+        draw()
+    assert contents(draw(cache_dir=tmp_path / "shared")) == contents(first)
+    with pytest.warns(Notice, match="ε of their releases add up"):
+        draw(cache_dir=tmp_path / "own")
+
+
+def test_private_images_in_a_pool_are_found_under_an_intensity_range(tmp_path):
+    folder = write_folders(tmp_path / "scans", bars())
+    read = read_images(folder, intensity_range=(0, 200))
+    for source, options in ((folder, {"intensity_range": (0, 200)}), (read, {}), (read, {"channels": 1})):
+        with pytest.raises(UsageError, match="holds 80 of the private images"):
+            synthesize(source, 1.0, votes="counts", generator=Pool(folder), **options)
+
+
+def test_a_cached_release_is_not_returned_for_another_pool(tmp_path):
+    draw = partial(synthesize, bars(), 1.0, votes="counts", rounds=1, images=8, cache_dir=tmp_path / "cache")
+    assert contents(draw(generator=Pool(bars(seed=1)))) == contents(draw(generator=Pool(bars(seed=1))))
+    with pytest.raises(UsageError, match="another pool"):
+        draw(generator=Pool(bars(seed=2)))

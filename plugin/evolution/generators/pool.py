@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from lightning_wgt.data.images import ImageSet, fingerprints_of
+from lightning_wgt.data.images import ImageSet, Shape, fingerprints_of, intensity_range_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
 from lightning_wgt.errors import UsageError
@@ -27,14 +27,19 @@ class Pool(Generator):
 
     def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
         super().prepare(classes, image_shape, device)
-        self._images = Reader(self._source, ReadOptions.checked(image_shape[1:], image_shape[0], labelled=False)).read(
-            "train"
-        )
+        self._images = self._read(image_shape)
         self._basis = Basis(image_shape, _COEFFICIENTS)
         self._points = torch.cat([self._basis.low(batch) for batch in self._images.batches()])
 
+    def _read(self, shape: Shape, intensity_range: tuple[float, float] | None = None) -> ImageSet:
+        options = ReadOptions.checked(shape[1:], shape[0], intensity_range=intensity_range, labelled=False)
+        return Reader(self._source, options).read("train")
+
     def _require_none_of(self, private: ImageSet) -> None:
-        if shared := len(np.intersect1d(fingerprints_of(self._images), fingerprints_of(private))):
+        known = fingerprints_of(self._images)
+        if (intensity_range := intensity_range_of(private)) is not None:  # One file gives other pixels under it.
+            known = np.concatenate([known, fingerprints_of(self._read(private.image_shape, intensity_range))])
+        if shared := len(np.intersect1d(known, fingerprints_of(private))):
             raise UsageError(
                 f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
             )
