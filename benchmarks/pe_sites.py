@@ -15,6 +15,7 @@ from lightning_wgt.cli.training import accuracy
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.models import Classifier
+from lightning_wgt.models.networks import small_cnn
 
 SITES, EPSILON, METHOD = 4, 1.0, {"images": 20_000}
 
@@ -43,7 +44,7 @@ def main() -> None:
         for rank, site in enumerate(sites)
     }
     for name, release in releases.items():
-        print(f"{name}: {100 * accuracy(train_on(release, 0, steps=600, width=16), test):.1f}", flush=True)
+        print(f"{name}: {100 * accuracy(train_on(release, 0, small_cnn, steps=600), test):.1f}", flush=True)
 
 
 if __name__ == "__main__":
