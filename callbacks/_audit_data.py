@@ -1,47 +1,93 @@
 """Where the audits find real images, with our data modules or a user's own."""
 
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import IterableDataset, Subset, default_collate
 
+from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
+from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.data.datasets import image_and_label
-from lightning_wgt.data.images import ImageSet, sites_of
+from lightning_wgt.data.images import ImageSet, sites_of, whole_of
+from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release import Release
 
+_BATCH = 64
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
-def training_dataset(trainer: L.Trainer) -> Any:
-    return getattr(trainer.train_dataloader, "dataset", None)
+
+@dataclass(frozen=True)
+class _Loaded:
+    """The records that a user's loader draws from, and how it joins them."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
 
 
 def synthetic_images(trainer: L.Trainer) -> Release | None:
     """The release that is being trained on, if any."""
-    found = getattr(trainer.datamodule, "release", None) or training_dataset(trainer)  # type: ignore[attr-defined]
-    return found if isinstance(found, Release) else None
+    return _release_in(getattr(trainer.datamodule, "release", None) or trainer.train_dataloader)  # type: ignore[attr-defined]
+
+
+def _release_in(data: Any) -> Release | None:
+    while hasattr(data, "dataset"):
+        data = data.dataset
+    whole = whole_of(data) if isinstance(data, ImageSet) else None
+    return whole if isinstance(whole, Release) else None
 
 
 def real_images(trainer: L.Trainer, split: str) -> Any:
-    """A `Dataset` of the real `"train"` or `"test"` images at this site, or None."""
+    """The real `"train"` or `"test"` images at this site, for `sample`, or None."""
     module = trainer.datamodule  # type: ignore[attr-defined]
     if hasattr(module, "private_images_for_audit"):
         try:
             return _of_the_same_sites(module.private_images_for_audit(split), module.private_images_for_audit("train"))
         except UsageError:  # No test images, or a rank that has the release but not its source.
             return None
+    trained_on = _real_records(trainer.train_dataloader)
     if split == "train":
-        return None if synthetic_images(trainer) else training_dataset(trainer)
-    if module is not None and is_overridden("test_dataloader", module):
-        with seeded(0):
-            try:
-                return getattr(module.test_dataloader(), "dataset", None)
-            except AttributeError:  # Only if need be: a second setup may split the data anew.
-                module.setup("test")
-                return getattr(module.test_dataloader(), "dataset", None)
-    return getattr(trainer.val_dataloaders, "dataset", None)
+        return trained_on
+    held_out = _real_records(_test_loader(module) if is_overridden("test_dataloader", module) else None)
+    held_out = _real_records(trainer.val_dataloaders) if held_out is None else held_out
+    # Samplers of an unknown kind may split one data set, and then nothing is known to be held out.
+    return None if _unwrapped(held_out) is _unwrapped(trained_on) else held_out
+
+
+def _test_loader(module: L.LightningDataModule) -> Any:
+    with seeded(0):
+        with suppress(AttributeError, TypeError):
+            if getattr(loader := module.test_dataloader(), "dataset", ...) is not None:
+                return loader
+        module.setup("test")  # Only if need be: a second setup may split the data anew.
+        return module.test_dataloader()
+
+
+def _real_records(loader: Any) -> Any:
+    dataset = getattr(loader, "dataset", None)
+    if dataset is None or _release_in(dataset) is not None:
+        return None
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it to shard it.
+    if hasattr(sampler, "indices"):
+        dataset = Subset(dataset, [int(index) for index in sampler.indices])  # type: ignore[union-attr]
+    if isinstance(dataset, Subset) and isinstance(dataset.dataset, ImageSet):
+        dataset = dataset.dataset.subset(dataset.indices)
+    collate = loader.collate if isinstance(loader, PoissonLoader) else getattr(loader, "collate_fn", default_collate)
+    return dataset if collate is default_collate else _Loaded(dataset, collate)
+
+
+def _unwrapped(records: Any) -> Any:
+    return records.dataset if isinstance(records, _Loaded) else records
 
 
 def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
@@ -51,11 +97,33 @@ def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
     return images.subset(same) if same is not None and same.sum() > 1 else images
 
 
-def sample(dataset: Any, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Up to `count` images and labels, the same each time."""
-    if isinstance(dataset, ImageSet):
-        return dataset.some(count)
-    chosen = np.random.default_rng(0).permutation(len(dataset))[:count]
-    with seeded(0):
-        pairs = [image_and_label(dataset[int(index)]) for index in chosen]
-    return torch.stack([torch.as_tensor(image) for image, _ in pairs]), torch.tensor([int(label) for _, label in pairs])
+def has_batch_hooks(trainer: L.Trainer) -> bool:
+    owners = (trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
+    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
+
+
+def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labelled:
+    """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them."""
+    hooked = trainer if trainer is not None and has_batch_hooks(trainer) else None
+    if isinstance(records, ImageSet) and hooked is None:
+        return records.some(count)
+    dataset, collate = _unwrapped(records), records.collate if isinstance(records, _Loaded) else default_collate
+    images, labels = [], []
+    with seeded(0), torch.no_grad():
+        if isinstance(dataset, IterableDataset):
+            chosen = itertools.islice(dataset, count)
+        else:
+            order = np.random.default_rng(0).permutation(len(dataset))
+            chosen = itertools.islice((dataset[int(index)] for index in order), count)
+        while part := list(itertools.islice(chosen, _BATCH)):
+            batch = image_and_label(collate(part) if hooked is None else _through_hooks(hooked, collate(part)))
+            images.append(batch[0].cpu())
+            labels.append(torch.as_tensor(batch[1]).cpu().flatten().long())
+    return torch.cat(images), torch.cat(labels)
+
+
+def _through_hooks(trainer: L.Trainer, batch: Any) -> Any:
+    """As in validation, since hooks often augment while training."""
+    module = trainer.lightning_module
+    with replaced(trainer.state, "stage", RunningStage.VALIDATING), replaced(module, "training", False):
+        return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))

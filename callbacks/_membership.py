@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import lightning as L
 import numpy as np
 import torch
 from torch import nn
@@ -28,14 +29,14 @@ def untrained_copy(module: nn.Module, *, resumed: bool) -> nn.Module:
 
 
 class MembershipAudit:
-    def __init__(self, network: nn.Module, members: Any, outsiders: Any, count: int) -> None:
+    def __init__(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any, count: int) -> None:
         members, outsiders = (
             images.subset(one_for_each_patient(images)) if isinstance(images, ImageSet) else images
             for images in (members, outsiders)
         )
-        count = min(count, max(_MOST_VALUES // _audit_data.sample(members, 1)[0].numel(), 1))
+        count = min(count, max(_MOST_VALUES // _audit_data.sample(members, 1, trainer)[0].numel(), 1))
         inside, outside = membership.with_equal_label_shares(
-            *(_audit_data.sample(dataset, count) for dataset in (members, outsiders))
+            *(_audit_data.sample(dataset, count, trainer) for dataset in (members, outsiders))
         )
         self._members = len(inside[0])
         self._candidates = (torch.cat([inside[0], outside[0]]), torch.cat([inside[1], outside[1]]))

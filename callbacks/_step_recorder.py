@@ -25,6 +25,7 @@ class StepRecorder:
             trainer.strategy._run if isinstance(trainer.strategy, WGTStrategy) and trainer.world_size > 1 else None
         )
         self._wiretap = Wiretap()
+        self._kept_update: Named = {}
         if self._run is not None:
             self._run.site.listeners.append(self._wiretap)
 
@@ -38,6 +39,11 @@ class StepRecorder:
         if not isinstance(loader, PoissonLoader) or loader.current.size:
             images, labels = split_batch(batch)
             self._batches.append((images.detach().cpu().clone(), labels.cpu().flatten().long()))
+
+    def keep_update(self) -> None:
+        """For a module that may clear its gradients before the batch ends."""
+        if self._batches and self._run is None:
+            self._kept_update = self._update()
 
     def after_batch(self) -> None:
         if self.recorded is not None or self._trainer.global_step == self._current:
@@ -57,8 +63,7 @@ class StepRecorder:
     def _add_transcripts(self, recorded: RecordedStep) -> None:
         step, size = recorded.step, len(recorded.images)
         if self._run is None:
-            named = self._trainer.lightning_module.named_parameters()
-            update = {name: p.grad.detach().cpu().double() for name, p in named if p.grad is not None}
+            update = self._kept_update or self._update()
             recorded.transcripts.append(
                 Transcript("update", self._parameters, update, [], size * self._trainer.world_size)
             )
@@ -79,8 +84,13 @@ class StepRecorder:
                 )
             )
 
+    def _update(self) -> Named:
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: p.grad.detach().to("cpu", torch.float64, copy=True) for name, p in named if p.grad is not None}
+
     def _snapshot(self) -> Named:
-        return {name: p.detach().to("cpu", copy=True) for name, p in self._trainer.lightning_module.named_parameters()}
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: p.detach().to("cpu", copy=True) for name, p in named if not torch.nn.parameter.is_lazy(p)}
 
 
 def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:

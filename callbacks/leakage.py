@@ -1,5 +1,7 @@
 """The leakage audit from Lightning's hooks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
@@ -89,9 +91,16 @@ class Leakage(L.Callback):
     ) -> None:
         if not self._checked:
             self._checked = True
-            _require_logits(_twin(pl_module), split_batch(batch)[0])
+            images = split_batch(batch)[0]
+            _require_logits(_twin(pl_module), images)
+            if self._held_out is not None and not _audit_data.has_batch_hooks(trainer):
+                _require_same_form(self._held_out, images)
         if self._recorder is not None:
             self._recorder.before_batch(batch)
+
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
+        if self._recorder is not None and not pl_module.automatic_optimization:
+            self._recorder.keep_update()
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         if self._recorder is not None:
@@ -99,20 +108,25 @@ class Leakage(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         recorder, self._recorder = self._recorder, None
-        members = _audit_data.real_images(trainer, "train")
-        outsiders = _audit_data.real_images(trainer, "test") if self._held_out is None else self._held_out
+        members, outsiders = _audit_data.real_images(trainer, "train"), self._held_out
+        with _left_out_if_it_fails("the test images"):
+            outsiders = _audit_data.real_images(trainer, "test") if outsiders is None else outsiders
         network, release = _twin(pl_module), _audit_data.synthetic_images(trainer)
         self.results, self.pictures = dict.fromkeys(self.results), {}
         if self._membership_images and (members is None or outsiders is None):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
         elif self._membership_images:
-            self._infer_membership(trainer, MembershipAudit(network, members, outsiders, self._membership_images))
+            with _left_out_if_it_fails("membership inference"):
+                audit = MembershipAudit(trainer, network, members, outsiders, self._membership_images)
+                self._infer_membership(trainer, audit)
             if release is not None:
-                self.results["release"], rows = audit_release(release, *map(read_images, (members, outsiders)))
-                self.pictures["closest_pairs"] = contact_sheet(rows)
+                with _left_out_if_it_fails("the search for copies"):
+                    self.results["release"], rows = audit_release(release, *map(read_images, (members, outsiders)))
+                    self.pictures["closest_pairs"] = contact_sheet(rows)
         if recorder is not None:
             recorder.close()
-            self._invert(trainer, network, recorder, members, outsiders)
+            with _left_out_if_it_fails("gradient inversion"):
+                self._invert(trainer, network, recorder, members, outsiders)
         self._untrained = None
         log_scalars(trainer, "leakage", self.results)
         for name, picture in self.pictures.items():
@@ -122,7 +136,8 @@ class Leakage(L.Callback):
         ratio = None
         if self._untrained is not None:
             epochs = trainer.current_epoch
-            ratio = audit.by_likelihood_ratio(self._untrained, self._reference_models, epochs, self._seconds / 2)
+            with _left_out_if_it_fails("the likelihood-ratio attack"):
+                ratio = audit.by_likelihood_ratio(self._untrained, self._reference_models, epochs, self._seconds / 2)
         self.results["membership"] = audit.by_loss() | {"likelihood_ratio": ratio}
 
     def _invert(
@@ -131,7 +146,7 @@ class Leakage(L.Callback):
         if recorder.recorded is None:
             notify(f"Leakage leaves out gradient inversion: training ended before step {self._step}. Lower step=.")
             return
-        controls = Controls(None if outsiders is None else _audit_data.sample(outsiders, 1000), None)
+        controls = Controls(None if outsiders is None else _audit_data.sample(outsiders, 1000, trainer), None)
         if _audit_data.synthetic_images(trainer) and isinstance(members, ImageSet) and isinstance(outsiders, ImageSet):
             # The nearest of more images is nearer, so both sides get as many.
             generator, count = np.random.default_rng(0), min(len(members), len(outsiders))
@@ -145,6 +160,27 @@ class Leakage(L.Callback):
         seconds = self._seconds / (2 if self._reference_models else 1)
         self.results["inversion"], rows = audit_step(recorder.recorded, network, controls, seconds, self._max_images)
         self.pictures |= {attack: contact_sheet(pairs) for attack, pairs in rows.items()}
+
+
+@contextmanager
+def _left_out_if_it_fails(what: str) -> Iterator[None]:
+    """The attacks run a user's code in ways that it was not written for. That must not cost the trained model."""
+    try:
+        yield
+    except Exception as error:
+        notify(f"Leakage leaves out {what}, which failed with {error!r}.")
+
+
+def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
+    try:
+        form = tuple(_audit_data.sample(held_out, 1)[0].shape[1:])
+    except (TypeError, AttributeError, RuntimeError) as error:
+        raise UsageError(f"Leakage needs held_out= to give image tensors and labels, but got {error!r}.") from error
+    if form != images.shape[1:]:
+        raise UsageError(
+            f"The images of held_out= have the shape {form}, and the training images {tuple(images.shape[1:])}. "
+            "Give them the same transforms."
+        )
 
 
 def _twin(pl_module: L.LightningModule) -> L.LightningModule:

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lightning_wgt._patching import replaced
 from lightning_wgt.audit.transcript import Named, Transcript
 
 _ITERATIONS = 400
@@ -33,6 +35,17 @@ class Reconstruction:
     labels: torch.Tensor
     match: float
     """The cosine between the gradient of these images and the transcript's."""
+
+
+@contextlib.contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """The attacks differentiate a gradient, which torch's fused attention and hard sigmoid do not allow."""
+
+    def hardsigmoid(values: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+        return (values / 6 + 0.5).clamp(0, 1)
+
+    with sdpa_kernel(SDPBackend.MATH), replaced(nn.functional, "hardsigmoid", hardsigmoid):
+        yield
 
 
 class _SearchEndedError(Exception):

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_wgt._progress import progress
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit import scoring
-from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task
+from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task, twice_differentiable
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
 from lightning_wgt.data.images import ImageSet
@@ -52,7 +52,7 @@ def audit_step(
     for transcript, name in progress(jobs, "Gradient inversion"):
         allowed = seconds * SHARES_OF_TIME[name] / len(recorded.transcripts)
         task = Task(network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed)
-        with seeded(0), torch.enable_grad():
+        with seeded(0), torch.enable_grad(), twice_differentiable():
             found = ATTACKS[name](task, transcript)
         scores, rows = _score(found, recorded, controls, low, high)
         if transcript.adversary not in results:

@@ -5,6 +5,7 @@ from typing import Any
 from scipy import stats
 
 from lightning_wgt.audit.inversion import ATTACKS
+from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.results import Row, rows
 
 _CLEARLY_ABOVE_CONTROL = 5.0
@@ -44,6 +45,11 @@ def _membership_results(row: Row) -> list[dict[str, Any]]:
     return [found for site in row.by_site() for repeats in site.membership_attacks().values() for found in repeats]
 
 
+def _was_fully_attacked(row: Row) -> bool:
+    attacks = ["membership", "inversion", "inversion_as_trained", *["release"] * ARMS[row.arm].synthetic]
+    return all(len(site.values("leakage", attack)) == len(site.runs) for site in row.by_site() for attack in attacks)
+
+
 def verdict(outcome: dict[str, Any]) -> list[str]:
     everything = rows(outcome)
     private = [row for row in everything if row.epsilon is not None]
@@ -66,6 +72,8 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
             f"The inversion attacks did not clearly beat their controls against {_listed(held)}. A failed attack "
             "proves nothing."
         )
+    if missed := [row for row in everything if not _was_fully_attacked(row)]:
+        sentences.append(f"Some attacks could not be run against {_listed(missed)}, so a leak may have been missed.")
 
     tested = [row for row in everything if _membership_results(row)]
     tests = sum(len(_membership_results(row)) for row in tested)
@@ -74,7 +82,7 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
             f"An attack told the training images from held-out ones better than chance for {_listed(revealing)}."
         )
     elif tested:
-        sentences.append("Membership inference did no better than chance against any trained model.")
+        sentences.append("Membership inference did no better than chance against any model that it tested.")
     if copying := [row for row in everything if any(row.values("leakage", "release", "copied"))]:
         sentences.append(f"The release of {_listed(copying)} holds near copies of private images. Do not publish it.")
     elif doubtful := [row for row in everything if any(row.values("leakage", "release", "near_copies"))]:

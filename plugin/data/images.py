@@ -52,6 +52,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         groups: NDArray[np.uint64] | None = None,
         sites: NDArray[np.str_] | None = None,
         rows: NDArray[np.int64] | None = None,
+        whole: "ImageSet | None" = None,
     ) -> None:
         self.labels = np.asarray(labels, dtype=np.int64)
         self.classes = list(classes)
@@ -63,6 +64,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         self._groups = groups
         self._sites = sites
         self._rows = np.arange(len(self.labels)) if rows is None else rows
+        self._whole = whole
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -103,7 +105,13 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
             groups=None if self._groups is None else self._groups[chosen],
             sites=None if self._sites is None else self._sites[chosen],
             rows=self._rows[chosen],
+            whole=whole_of(self),
         )
+
+
+def whole_of(images: ImageSet) -> ImageSet:
+    """The set that a subset was taken from."""
+    return images if images._whole is None else images._whole
 
 
 def fingerprints_of(images: ImageSet) -> NDArray[np.uint64]:

@@ -188,7 +188,9 @@ def test_the_verdict_follows_the_results(comparison):
     leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55], "tpr_at_fpr": {}}
     for setting, attack in itertools.product(("inversion", "inversion_as_trained"), ATTACKS):
         leakage[setting][attack].update(psnr=0, worst_psnr=0)
-    assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies"))
+    assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies", "missed"))
+    unattacked = results | {"runs": [results["runs"][0] | {"leakage": leakage | {"inversion": None}}]}
+    assert "a leak may have been missed" in " ".join(verdict(unattacked))
     leakage["membership"]["tpr_at_fpr"] = {"0.001": {"value": 0.021, "interval": [0.017, 0.026]}}
     leakage["inversion_as_trained"]["scale_free"]["worst_psnr"] = 50
     assert all(words in " ".join(verdict(results)) for words in ("chance for", "really used, private images"))
