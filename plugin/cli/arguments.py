@@ -13,6 +13,7 @@ from lightning_wgt.data.reading import EMBEDDED_DIGITS
 from lightning_wgt.errors import UsageError
 
 _SWITCHES = ("--resume", "--unlabelled")
+_FOR_READING = ("--data", "--unlabelled", "--size", "--channels", "--classes", "--intensity-range")
 _LISTS_OF_NUMBERS = ("--epsilon", "--size", "--intensity-range")
 
 
@@ -25,14 +26,20 @@ def parse(words: list[str]) -> argparse.Namespace:
     finder = _Parser(prog="lightning-wgt", add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     if (config := finder.parse_known_args(words)[0].config) is not None:
-        words = [*words[:1], *_as_flags(read_config(config, as_text=True)), *words[1:]]
+        flags = {_flag(name): value for name, value in read_config(config, as_text=True).items()}
+        if words[0] == "inspect" and "--epsilon" in flags:  # Another command's. Its --out is no place for the sheet.
+            flags = {flag: value for flag, value in flags.items() if flag in _FOR_READING}
+        words = [*words[:1], *_as_words(flags), *words[1:]]
     return _parser().parse_args(words)
 
 
-def _as_flags(config: dict[str, Any]) -> list[str]:
+def _flag(name: Any) -> str:
+    return "--" + str(name).strip().lower().replace("_", "-")
+
+
+def _as_words(config: dict[str, Any]) -> list[str]:
     flags = []
-    for name, value in config.items():
-        flag = "--" + str(name).strip().lower().replace("_", "-")
+    for flag, value in config.items():
         if value is None or (flag in _SWITCHES and str(value).lower() in ("false", "no", "off")):
             continue
         if flag in _SWITCHES and str(value).lower() in ("true", "yes", "on"):
@@ -53,7 +60,7 @@ def _path(text: str) -> Path:
 
 
 class _CommaSeparated(argparse.Action):
-    """Takes `a,b` and `a b` alike."""
+    """Takes `a,b` and `a b` alike. Among several words, a comma within one is a part of that name."""
 
     def __call__(
         self,
@@ -62,7 +69,8 @@ class _CommaSeparated(argparse.Action):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        setattr(namespace, self.dest, [item.strip() for value in values for item in value.split(",") if item.strip()])
+        items = values[0].split(",") if len(values) == 1 else values
+        setattr(namespace, self.dest, [name for item in items if (name := item.strip(", "))])
 
 
 def _mapping(text: str) -> dict[str, Any]:

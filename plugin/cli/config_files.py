@@ -20,6 +20,10 @@ class _Loader(yaml.SafeLoader):
         keys = [key.value.lower().replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is set twice")
+        for key, value in node.value:
+            if key.value == "classes" and isinstance(value, yaml.SequenceNode):
+                for item in filter(lambda item: isinstance(item, yaml.ScalarNode), value.value):
+                    item.tag = self.DEFAULT_SCALAR_TAG  # A class may be called `no`.
         return super().construct_mapping(node, deep)
 
 

@@ -34,9 +34,9 @@ class _Findings:
 
 
 def run(options: Namespace) -> None:
-    reader = Reader(options.data, read_options(options), quiet=True)
+    reader = Reader(options.data, read_options(options), inspecting=True)
     make_folder(options.out)
-    findings = _Findings()
+    findings = _Findings(unreadable=list(reader.catalog.missing))
     for split in reader.splits:
         _inspect_split(reader, split, findings)
     _list("Forms", [f"{form}: {count}" for form, count in findings.forms.most_common()])
@@ -72,7 +72,8 @@ def _inspect_split(reader: Reader, split: str, findings: _Findings) -> None:
         counts[labels[index]] += 1
         channels = max(channels, len(pixels))
         findings.forms[form_of(pixels)] += 1
-        if labels[index] < _CLASSES_SHOWN and len(shown := findings.examples[classes[labels[index]]]) < _EXAMPLES:
+        title = f"{labels[index]}: {classes[labels[index]]}"  # The font may lack a name's script.
+        if labels[index] < _CLASSES_SHOWN and len(shown := findings.examples[title]) < _EXAMPLES:
             shown.append(conform(torch.from_numpy(as_floats(pixels))[None], (3, _SIDE, _SIDE))[0])
     _list(f"{split}: {_extent(records, counts.total())}", [f"{name}: {counts[n]}" for n, name in enumerate(classes)])
     seen.report(f"the {split} images", reader.options, grouped=bool(len(records.groups)))

@@ -61,6 +61,8 @@ class Catalog:
     classes: list[str]
     skipped: list[tuple[Path, str]] = field(default_factory=list)
     """What was passed over, and why."""
+    missing: list[str] = field(default_factory=list)
+    """A message for each file that is listed but not there."""
 
 
 def opened(records: Records) -> Callable[[], Records]:

@@ -1,7 +1,8 @@
 """Any torch `Dataset` of (image, label) pairs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -65,12 +66,21 @@ def catalog_of_dataset(dataset: Any, *, labelled: bool) -> Catalog:
         raise UsageError("The Dataset has no images. Give it at least one for each class.")
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    declared = [str(name) for name in getattr(dataset, "classes", ())]
-    if declared and len(set(declared)) == len(declared):
-        by_number = {str(number): name for number, name in enumerate(declared)}
-        if by_number.keys() >= set(labels):
-            return Catalog({"train": opened(DatasetRecords(images, [by_number[label] for label in labels]))}, declared)
+    names = _names_by_label(getattr(dataset, "classes", None))
+    if names.keys() >= set(labels) and len(set(names.values())) == len(names):
+        records_by_name = DatasetRecords(images, [names[label] for label in labels])
+        return Catalog({"train": opened(records_by_name)}, list(names.values()))
     return Catalog({"train": opened(DatasetRecords(images, labels))}, in_natural_order(labels))
+
+
+def _names_by_label(classes: Any) -> dict[str, str]:
+    """A data set's `classes` may be a list of names, a mapping in either direction, or something else."""
+    if isinstance(classes, Mapping):
+        for pairs in (list(classes.items()), [(number, name) for name, number in classes.items()]):
+            if all(isinstance(number, Integral) for number, _ in pairs):
+                return {str(number): str(name) for number, name in sorted(pairs)}
+    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | Set)
+    return {str(number): str(name) for number, name in enumerate(classes)} if is_list else {}
 
 
 def _stored_values(image: Any) -> NDArray[Any]:

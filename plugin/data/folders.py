@@ -28,6 +28,7 @@ def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
     names = _class_names([[entry for entry in entries if entry.is_dir()] for entries in folders.values()])
     if labelled:
         _warn_of_splits_as_classes(root, list(names))
+        _warn_of_splits_in_classes(root, list(names))
     limits.check_classes(str(root), len(set(names.values())))
     for split, entries in folders.items():
         records = splits[split] = FileRecords()
@@ -70,6 +71,14 @@ def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
         notify(
             f"The folders {', '.join(folder.name for folder in folders)} under {root} are read as classes. If they are "
             "splits, name them train, val and test, and give each one folder for each class."
+        )
+
+
+def _warn_of_splits_in_classes(root: Path, folders: list[Path]) -> None:
+    if folders and {"train", "test"} <= {_split_of(entry) for entry in folders[0].iterdir()}:
+        notify(
+            f"The train and test folders inside {folders[0]} are read as one, so test images will be trained on. "
+            f"Arrange them as {root}/<split>/<class>/<image>."
         )
 
 

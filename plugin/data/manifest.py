@@ -10,8 +10,8 @@ from lightning_wgt.data.table import read_rows
 from lightning_wgt.errors import UsageError, notify
 
 _COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "filename", "imagefile", "file", "image"),
-    "label": ("label", "class", "classname", "labels", "category"),
+    "path": ("path", "filepath", "imagepath", "filename", "imagefile", "file", "image", "imagename"),
+    "label": ("label", "class", "classname", "labels", "category", "target"),
     "split": ("split", "subset", "set", "partition"),
     "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
     "site": ("site", "siteid", "hospital", "centre", "center"),
@@ -30,6 +30,7 @@ def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
         raise UsageError(f"{path} lists no images. Add a line with a path and a label for each.")
     files, listed = _Files(path.parent), dict[Path, tuple[str, str]]()
     splits: defaultdict[str, FileRecords] = defaultdict(FileRecords)
+    missing = []
     for line, row in rows:
         where = f"Line {line} of {path}"
         for column, value in row.items():
@@ -40,6 +41,11 @@ def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
         if (split := SPLITS.get(spelling_key(row.get("split", "train")))) is None:
             raise UsageError(f"{where} has the split {row['split']!r}. Use train, val or test.")
         row["split"], file, label = split, files.find(row["path"], where), _tidied(row.get("label", ""))
+        if not file.is_file():
+            missing.append(
+                f"{where} names {row['path']}, which is not a file. Paths start at {path.parent.absolute()}."
+            )
+            continue
         earlier_label, earlier_split = listed.setdefault(file, (label, split))
         if spelling_key(earlier_label) != spelling_key(label):
             raise UsageError(f"{where} labels {file.name} {label!r}, and an earlier line {earlier_label!r}. Keep one.")
@@ -51,7 +57,7 @@ def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
             values.extend([spelling_key(row[column])] if column in row else [])
     _report_spread_patients(path, [row for _, row in rows])
     classes = _classes(path, (label for records in splits.values() for label in records.labels))
-    return Catalog({split: opened(records) for split, records in splits.items()}, classes)
+    return Catalog({split: opened(records) for split, records in splits.items()}, classes, missing=missing)
 
 
 def _tidied(cell: str) -> str:
@@ -111,8 +117,6 @@ class _Files:
             if len(matches) > 1:
                 raise UsageError(f"{where} could mean {matches[0]} or {matches[1]}. Spell it as the file is spelt.")
             found = matches[0] if matches else found / part
-        if not found.is_file():
-            raise UsageError(f"{where} names {cell}, which is not a file. Paths start at {self._root.absolute()}.")
         return found
 
     def _listing(self, folder: Path) -> dict[str, list[Path]]:

@@ -53,7 +53,7 @@ def read_images(
 class Reader:
     """A source whose splits can be read one by one."""
 
-    def __init__(self, source: Source, options: ReadOptions, *, quiet: bool = False) -> None:
+    def __init__(self, source: Source, options: ReadOptions, *, inspecting: bool = False) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         self.options = options
         # What is already read keeps its pixels, and its record of which settings were inferred.
@@ -67,7 +67,10 @@ class Reader:
             )
         self.catalog = Catalog({}, []) if self._ready is not None else _open(source, options.labelled)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
-        if (skipped := self.catalog.skipped) and not quiet:
+        if (missing := self.catalog.missing) and not inspecting:
+            more = f" `lightning-wgt inspect` lists all {len(missing)} such lines." if len(missing) > 1 else ""
+            raise UsageError(missing[0] + more)
+        if (skipped := self.catalog.skipped) and not inspecting:
             listing = ", ".join(f"{path} ({reason})" for path, reason in skipped[:_SKIPPED_IN_A_NOTICE])
             more = f" `lightning-wgt inspect` lists all {len(skipped)}." if len(skipped) > _SKIPPED_IN_A_NOTICE else ""
             notify(f"Skipped under {self.name}: {listing}.{more}")

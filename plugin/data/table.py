@@ -62,7 +62,7 @@ def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list
                     )
                 body = [(line, cells) for line, cells in lines[position + 1 :] if cells != header and _has_data(cells)]
                 return [(line, _row(path, line, cells, len(header), columns)) for line, cells in body]
-    raise UsageError(f"{path} has no header line with the columns {' and '.join(required)}. Add one.")
+    raise UsageError(f"{path} has no header line with the columns {' and '.join(required)}. Add one, or rename them.")
 
 
 def _has_data(cells: list[str]) -> bool:

@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import numpy as np
+import pytest
 from PIL import Image
 from support import bars, write_folders
 
+from lightning_wgt import UsageError, read_images
+from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.cli.inspect import SHEET
 from lightning_wgt.cli.main import main
 
@@ -43,3 +47,24 @@ def test_a_good_manifest_is_ready(tmp_path, capsys):
     assert "train: 2 images, 2 patients, 1 sites" in printed
     assert "Ready for training" in printed
     assert main(["inspect", "--data", "nowhere"]) == 2
+
+
+def test_every_missing_file_of_a_manifest_is_listed(tmp_path, capsys):
+    root = write_folders(tmp_path / "data", bars((1, 1)))
+    (root / "list.csv").write_text("image_name,target\nlost.png,a\nclass0/0000.png,a\ngone.png,b\nclass1/0001.png,b\n")
+    assert main(["inspect", "--data", str(root / "list.csv")]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        words in printed for words in ("train: 2 images", "names lost.png", "names gone.png", "repair or remove")
+    )
+    with pytest.raises(UsageError, match=r"Line 2 .* names lost\.png.* all 2 such"):
+        read_images(root / "list.csv")
+
+
+def test_it_takes_the_reading_keys_of_another_command_s_config_and_keeps_commas_in_names(tmp_path, capsys):
+    np.savez("scans.npz", train_images=np.eye(3, dtype=np.uint8).reshape(3, 1, 3), train_labels=[0, 1, 1])
+    Path("run.yaml").write_text('data: scans.npz\nepsilon: 1\nout: release\nclasses: ["normal, benign", no]\n')
+    assert main(["inspect", "--config", "run.yaml"]) == 0
+    assert "  normal, benign: 1\n  no: 2\n" in capsys.readouterr().out
+    assert not Path("release").exists()
+    assert read_config("run.yaml")["classes"] == ["normal, benign", "no"]

@@ -234,3 +234,28 @@ def test_images_too_many_for_memory_stream_from_disk(tmp_path, monkeypatch):
 def test_bad_input_names_its_cause(source, options, message):
     with pytest.raises(UsageError, match=message):
         read_images(source, **options)
+
+
+@pytest.mark.parametrize(
+    ("declared", "names"),
+    [
+        ({"dog": 1, "cat": 0}, ["cat", "dog"]),
+        ({1: "dog", 0: "cat"}, ["cat", "dog"]),
+        (np.array(["dog", "cat"]), ["dog", "cat"]),
+        *((other, ["0", "1"]) for other in (2, None, "ab", {"dog", "cat"})),
+    ],
+)
+def test_a_dataset_s_own_class_names_in_any_form(declared, names):
+    dataset = torch.utils.data.TensorDataset(torch.rand(2, 1, 4, 4), torch.tensor([1, 0]))
+    dataset.classes = declared
+    images = read_images(dataset)
+    assert (images.classes, images.labels.tolist()) == (names, [1, 0])
+
+
+def test_splits_inside_class_folders_get_a_notice(tmp_path):
+    for number, name in enumerate(("cat", "dog")):
+        images = bars((1, 1), seed=number)
+        images.classes = ["train", "test"]
+        write_folders(tmp_path / "pets" / name, images)
+    with pytest.warns(Notice, match="test images will be trained on"):
+        assert len(read_images(tmp_path / "pets")) == 4

@@ -281,3 +281,9 @@ def test_a_cached_release_is_not_returned_for_another_pool(tmp_path):
     assert contents(draw(generator=Pool(bars(seed=1)))) == contents(draw(generator=Pool(bars(seed=1))))
     with pytest.raises(UsageError, match="another pool"):
         draw(generator=Pool(bars(seed=2)))
+
+
+def test_a_blank_image_in_both_does_not_count_against_a_pool():
+    private, public = bars(), bars(seed=1)
+    private._pixels[0] = public._pixels[0] = 0
+    assert len(synthesize(private, 1.0, votes="counts", rounds=1, images=8, generator=Pool(public))) == 8

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lightning_wgt.data.images import ImageSet, Shape, fingerprints_of, intensity_range_of
 from lightning_wgt.data.options import ReadOptions
@@ -36,9 +37,9 @@ class Pool(Generator):
         return Reader(self._source, options).read("train")
 
     def _require_none_of(self, private: ImageSet) -> None:
-        known = fingerprints_of(self._images)
+        known = _telling_fingerprints(self._images)
         if (intensity_range := intensity_range_of(private)) is not None:  # One file gives other pixels under it.
-            known = np.concatenate([known, fingerprints_of(self._read(private.image_shape, intensity_range))])
+            known = np.concatenate([known, _telling_fingerprints(self._read(private.image_shape, intensity_range))])
         if shared := len(np.intersect1d(known, fingerprints_of(private))):
             raise UsageError(
                 f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
@@ -54,3 +55,9 @@ class Pool(Generator):
             nearest = torch.cdist(points, self._points).topk(neighbours, largest=False, sorted=False).indices
             chosen.append(nearest.gather(1, torch.randint(neighbours, (len(points), 1)))[:, 0])
         return self._images.take(torch.cat(chosen))
+
+
+def _telling_fingerprints(images: ImageSet) -> NDArray[np.uint64]:
+    """A blank image is in many sets, and copies nobody."""
+    varied = [(batch != batch[..., :1, :1]).flatten(1).any(dim=1) for batch in images.batches()]
+    return fingerprints_of(images)[torch.cat(varied).numpy()]
