@@ -69,7 +69,7 @@ class StepRecorder:
             )
             return
         site, agent = self._run.site, self._run.agents[0]
-        recorded.decay = site.decay(step)
+        recorded.decay = agent.last_decay
         one_neighbour = self._wiretap.receivers(step)[:1] if self._trainer.world_size > 2 else []
         for neighbour in (None, *one_neighbour):
             recorded.transcripts.append(

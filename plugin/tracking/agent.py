@@ -48,6 +48,7 @@ class Agent:
     def __init__(self, site: Site, optimizer: torch.optim.Optimizer, *, mixes_buffers: bool, step: int = 0) -> None:
         self.site, self.optimizer, self.step = site, optimizer, step
         self.buckets: list[ParameterBucket] = []
+        self.last_decay = site.decay(step)
         self.links: Links = site.topology.links(site.transport.rank, step, site.mixing_seed)
         # Adam divides by the noise of one agent's batch, which is √n times that of all n batches together.
         corrects = site.settings.adam_correction and optimizers.normalises(optimizer)
@@ -85,7 +86,8 @@ class Agent:
         site = self.site
         self._track_new_parameters()
         self.links = site.topology.links(site.transport.rank, self.step, site.mixing_seed)
-        weight = site.decay(self.step) * site.weight
+        self.last_decay = site.decay(self.step)
+        weight = self.last_decay * site.weight
         groups = self._groups()
         self._gradients = []
         for bucket in self.buckets:

@@ -30,7 +30,7 @@ def require_same(subject: str, facts: Mapping[str, Any]) -> None:
 
 
 def trainer_facts(trainer: Any) -> dict[str, Any]:
-    facts = {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    facts = {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
     facts["the call"] = trainer.state.fn.value
     facts["use_distributed_sampler"] = trainer._accelerator_connector.use_distributed_sampler
     facts["ModelCheckpoint"] = [

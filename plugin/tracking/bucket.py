@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from lightning_wgt.errors import UsageError
 from lightning_wgt.tracking import rule
 from lightning_wgt.tracking.flat import Flat
 from lightning_wgt.tracking.gains import Gains
@@ -129,13 +130,21 @@ class BufferBucket:
     """Floating-point buffers, such as BatchNorm's statistics. They are mixed like x, and always sent exactly."""
 
     def __init__(self, module: nn.Module, names: list[str], open_channel: OpenChannel) -> None:
+        self._names = names
         # A module may replace a buffer with a new tensor, so each is looked up anew.
         self._places = [(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names]
         self._flat = Flat(self._buffers())
         self.x_channel = open_channel(Wire(self._flat.values, 32))
 
     def send_x(self, links: Links) -> None:
-        self.x_channel.send(dict.fromkeys(links.push, self._flat.filled_from(self._buffers())))
+        buffers = self._buffers()
+        for name, buffer, view in zip(self._names, buffers, self._flat.views, strict=True):
+            if buffer.shape != view.shape:
+                raise UsageError(
+                    f"WGT cannot mix the buffer {name}, which changed its shape. If its first use sizes it, as in "
+                    "quantisation-aware training, run one forward pass before fit."
+                )
+        self.x_channel.send(dict.fromkeys(links.push, self._flat.filled_from(buffers)))
 
     def mix(self, links: Links) -> None:
         def use(received: Messages) -> None:

@@ -42,15 +42,16 @@ class Checkpoints:
             marker = {"format": FORMAT, "name": _name(path), "token": token, "ranks": _peers.world_size()}
             checkpoint = {**checkpoint, "wgt": marker}
             self._write({**checkpoint, "wgt_rank": own}, _rank_file(path, self._rank, token), options)
-        # The lowest rank on each disk writes the main file there.
+        elif self._plain_io:
+            self._write({}, _rank_file(path, self._rank, token), options)
+        # The lowest rank on each disk writes the main file there. The ranks' files show which share a disk.
+        shown = own is not None or self._plain_io
         files, _ = url_to_fs(path)
         _peers.gather_values(None)
-        if self._rank == 0 or (
-            own is not None and not any(files.exists(_rank_file(path, r, token)) for r in range(self._rank))
-        ):
+        if self._rank == 0 or (shown and not any(files.exists(_rank_file(path, r, token)) for r in range(self._rank))):
             self._write(checkpoint, path, options)
         _peers.gather_values(None)
-        self._remove_rank_files(path, keep=token)
+        self._remove_rank_files(path, keep=None if own is None else token)
 
     def load(self, path: str, weights_only: bool | None, *, resuming: bool) -> dict[str, Any]:
         """For a resume, this rank's own file. Otherwise the main file, of which rank 0's weights then count."""

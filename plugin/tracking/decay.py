@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_wgt.errors import UsageError
 
@@ -65,3 +66,15 @@ def resolve_decay(decay: Decay | float | None, steps: float) -> Decay:
 
     checked(0)
     return checked
+
+
+def decay_for_fit(decay: Decay | float | None, trainer: Any) -> Decay:
+    """Under manual optimisation a batch may take any number of steps, so the default follows the Trainer's progress."""
+    steps = trainer.estimated_stepping_batches
+    if decay is not None or trainer.lightning_module.automatic_optimization or not 1 <= steps < math.inf:
+        return resolve_decay(decay, steps)
+    batches = trainer.num_training_batches * (trainer.max_epochs or -1)
+    by_batches, by_steps = (
+        LateDecay(int(length)) if 1 <= length < math.inf else lambda _: 1.0 for length in (batches, trainer.max_steps)
+    )
+    return lambda _: min(by_batches(trainer.fit_loop.epoch_loop._batches_that_stepped), by_steps(trainer.global_step))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt import _peers
 from lightning_wgt._randomness import seeded
@@ -49,7 +49,7 @@ def require_one_dataset_if_sharded(loader: Any, *, compare_records: bool) -> Non
     """`compare_records` sends a sum over a few records, so it is only for data whose raw gradients are sent anyway."""
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     sharded = any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers)
-    signature = _signature(loader.dataset) if sharded and compare_records else None
+    signature = _signature_of(loader) if sharded and compare_records else None
     first, *others = _peers.gather_values((len(loader.dataset), signature) if sharded else None)
     for rank, theirs in enumerate(others, start=1):
         if first and theirs and (first[0] != theirs[0] or _clearly_differ(first[1], theirs[1])):
@@ -62,6 +62,27 @@ def require_one_dataset_if_sharded(loader: Any, *, compare_records: bool) -> Non
 
 def _clearly_differ(first: float | None, second: float | None) -> bool:
     return first is not None and second is not None and not math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-6)
+
+
+def _signature_of(loader: Any) -> float | None:
+    """A data set may open a file at its first read, and workers must not inherit that. So one of them reads."""
+    if not getattr(loader, "num_workers", 0):
+        return _signature(loader.dataset)
+    options = {name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
+    (signature,) = DataLoader(
+        loader.dataset,
+        None,
+        sampler=[0],
+        num_workers=1,
+        collate_fn=_in_a_worker,
+        generator=torch.Generator(),
+        **options,
+    )
+    return signature
+
+
+def _in_a_worker(_: Any) -> float | None:
+    return _signature(torch.utils.data.get_worker_info().dataset)  # type: ignore[union-attr]
 
 
 def _signature(dataset: Any) -> float | None:

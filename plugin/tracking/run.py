@@ -1,12 +1,16 @@
 """Tracking for one rank during one fit: an agent for each optimiser, attached through the optimiser's own hooks."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_wgt._patching import replaced
+from lightning_wgt.errors import UsageError
 from lightning_wgt.tracking.agent import Agent, Site
 from lightning_wgt.tracking.control import Control
 from lightning_wgt.tracking.divergence import CHECK_EVERY, DivergenceWatch
@@ -26,7 +30,7 @@ class Run:
     ) -> None:
         self.site = site
         self.agents: list[Agent] = []
-        self.measuring = False
+        self.measuring = self.in_batch = self._stepping = False
         self.stop_requested = False
         self._first_step, self._position, self._waiting = first_step, position, waiting
         names = [name for name, _ in site.module.named_parameters()]
@@ -35,6 +39,7 @@ class Run:
             self._control = Control(control_transport, site.topology, names, site.in_use, first_step)
         self._watches: list[DivergenceWatch] = []
         self._hooks = ExitStack()
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._refuse_a_hidden_optimizer))
         self._adjustments = ExitStack()
         self._depth = 0
         self._distance: torch.Tensor | None = None
@@ -63,7 +68,8 @@ class Run:
         """Exchange even if the optimiser is never called, as when a loss scaler skips an overflow on one rank."""
         agent = self.attach(optimizer)
         step = agent.step
-        yield
+        with replaced(self, "_stepping", True):
+            yield
         if agent.step == step:
             optimizer.zero_grad()
             with self._waiting():
@@ -74,7 +80,7 @@ class Run:
         if not self.agents:
             return {}
         sent = sum(agent.bytes_sent for agent in self.agents) + (self._control.bytes_sent if self._control else 0)
-        metrics = {"wgt/lambda": self.site.decay(max(self.agents[0].step - 1, 0)), "wgt/bytes_sent": float(sent)}
+        metrics = {"wgt/lambda": self.agents[0].last_decay, "wgt/bytes_sent": float(sent)}
         if self._distance is not None:
             metrics["wgt/consensus_distance"] = float(self._distance)
         return metrics
@@ -102,6 +108,17 @@ class Run:
         for agent in self.agents:
             agent.release_parameters()
 
+    def _refuse_a_hidden_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        """DDP syncs in backward, so any optimiser works there. Here its steps would stay on their rank."""
+        if not self.in_batch or self._depth or self._stepping or any(a.optimizer is optimizer for a in self.agents):
+            return
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if any(id(parameter) in stepped for parameter in self.site.module.parameters()):
+            raise UsageError(
+                f"WGT cannot follow a step of a {type(optimizer).__name__} that configure_optimizers did not return, "
+                "such as the one inside SAM. Return that optimiser, and call its step()."
+            )
+
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._depth += 1
         if self._depth > 1:  # A subclass that calls `super().step()` runs the hooks twice.
@@ -110,8 +127,7 @@ class Run:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if callable(closure):
             with torch.enable_grad():
-                loss = closure()
-            args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
+                args, kwargs = args[:1], {**kwargs, "closure": _already_run(closure(), optimizer)}
         agent = self.attach(optimizer)
         with self._waiting():
             agent.track()
@@ -138,3 +154,22 @@ class Run:
         self._distance = self._distance if distance is None else distance
         if agent.step % CHECK_EVERY == 0:
             self._watches[index].observe(agent.largest_value(), agent.step)
+
+
+def _already_run(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """A closure that only gives the loss. An optimiser that wants new gradients from it must not go on without."""
+
+    def has_gradients() -> bool:
+        return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])
+
+    calls, had_gradients = itertools.count(), has_gradients()
+
+    def closure() -> Any:
+        if next(calls) or (had_gradients and not has_gradients()):
+            raise UsageError(
+                f"WGT cannot use {type(optimizer).__name__}, which takes a second gradient inside its step. "
+                "Use SGD or Adam."
+            )
+        return loss
+
+    return closure

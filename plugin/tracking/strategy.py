@@ -1,6 +1,5 @@
 """Lightning's side of weighted gradient tracking."""
 
-import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,7 +10,7 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -23,7 +22,7 @@ from lightning_wgt.tracking import agreement, averaging, loaders, rendezvous
 from lightning_wgt.tracking.agent import Site
 from lightning_wgt.tracking.checkpoints import Checkpoints
 from lightning_wgt.tracking.data_order import DataOrder
-from lightning_wgt.tracking.decay import resolve_decay
+from lightning_wgt.tracking.decay import decay_for_fit
 from lightning_wgt.tracking.optimizers import check_optimizer
 from lightning_wgt.tracking.run import Run
 from lightning_wgt.tracking.settings import Settings
@@ -96,9 +95,9 @@ class WGTStrategy(DDPStrategy):
         self._session: ExitStack | None = None
         self._checkpoints: Checkpoints | None = None
         self._control_group: Any = None
-        self._own_weights: dict[str, torch.Tensor] | None = None
+        self._interlude: averaging.Interlude | None = None
         self._resumed: dict[str, Any] | None = None
-        self._finished: tuple[list[int], dict[str, Any]] | None = None
+        self._finished: tuple[dict[str, int], dict[str, Any]] | None = None
         self._failed = self._terminating = self._uneven_evaluation = self._evaluating_batch = False
 
     @classmethod
@@ -120,6 +119,11 @@ class WGTStrategy(DDPStrategy):
         if self._layer_sync is not None:
             raise UsageError(
                 "WGT cannot use sync_batchnorm, which is a global step. It mixes BatchNorm's buffers itself."
+            )
+        if getattr(trainer, "_val_check_time_interval", None) is not None and self.world_size > 1:
+            raise UsageError(
+                "WGT cannot use a time as val_check_interval, since the ranks' clocks would choose different steps. "
+                "Give a number of batches."
             )
         if self.root_device.type != "cpu" and self._get_process_group_backend() != "nccl" and self.world_size > 1:
             raise UsageError("On GPUs WGT needs the nccl backend, as gloo cannot send their tensors point to point.")
@@ -168,7 +172,7 @@ class WGTStrategy(DDPStrategy):
                 resume_start(self._checkpoints.agree_on(str(path) if path else None), weights_only if path else True)
 
         def start(fetcher: Any) -> None:
-            self._data_order.start_epoch(start_epoch, fetcher, loop.batch_progress.current.ready)
+            self._data_order.start_epoch(start_epoch, fetcher, trainer.current_epoch, loop.batch_progress.current.ready)
 
         for owner, name, replacement in (
             (loop, "_broadcast_sigterm_tensor", self._stop_if_agreed),
@@ -193,20 +197,15 @@ class WGTStrategy(DDPStrategy):
             agreement.require_same("models", agreement.model_facts(self._module, self.optimizers if fitting else []))
             for optimizer in self.optimizers if fitting else []:
                 check_optimizer(optimizer, loss_is_scaled=getattr(self.precision_plugin, "scaler", None) is not None)
-            if self._resumed is None:
-                averaging.copy_from_first_rank(self._module)
-            else:
+            averaging.copy_from_first_rank(self._module, resumed=self._resumed is not None)
+            if self._resumed is not None:
                 averaging.put_back(self._module, self._resumed["weights"])
 
     def _setup_model(self, model: Any) -> Any:
         return model
 
     def _start_tracking(self, trainer: L.Trainer) -> None:
-        steps = trainer.estimated_stepping_batches
-        optimizers = max(len(self.optimizers), 1)
-        if steps == trainer.max_steps:  # It counts the steps of all optimisers together.
-            steps = math.ceil(steps / optimizers)
-        decay = resolve_decay(self._settings.decay, steps)
+        decay = decay_for_fit(self._settings.decay, trainer)
         with self._waiting():
             agreement.require_same(
                 "settings", {"decay": [f"{decay(step):.6g}" for step in (0, 1, 10, 100, 1000, 10**5)]}
@@ -227,7 +226,7 @@ class WGTStrategy(DDPStrategy):
         self._run = Run(
             site,
             control,
-            trainer.global_step // optimizers,
+            trainer.global_step // max(len(self.optimizers), 1),
             lambda: (trainer.current_epoch, loop.batch_idx),
             self._waiting,
         )
@@ -244,8 +243,8 @@ class WGTStrategy(DDPStrategy):
             own = self._own_state()
             self._run.close()
             self._run.detach()
-            self._run = self._own_weights = None
-            self._finished = (averaging.checksums(self._module), own) if own else None
+            self._run = self._interlude = None
+            self._finished = (self._checksums(), own) if own else None
         elif self._resumed is not None:  # A resume that had no step left to take.
             with self._waiting():
                 averaging.take_average(self._module)
@@ -285,7 +284,7 @@ class WGTStrategy(DDPStrategy):
             if self._session is not None:
                 self._session.close()
             watched = self._watchdog is not None
-            self._run = self._watchdog = self._session = self._own_weights = None
+            self._run = self._watchdog = self._session = self._interlude = None
         if watched and not self._failed:
             self.barrier()  # Rank 0 may hold the store, which the heartbeats needed until now.
             _set_timeout(self._limit)
@@ -321,6 +320,7 @@ class WGTStrategy(DDPStrategy):
         if not trainer.training:
             self._uneven_evaluation |= len(set(lengths)) > 1
             return dataloader
+        self._data_order.before_opening(dataloader)
         self._records = loaders.length_of(getattr(dataloader, "dataset", None)) or 0
         if len(set(lengths)) == 1:
             return dataloader
@@ -333,19 +333,24 @@ class WGTStrategy(DDPStrategy):
     # The average model
 
     def _use_average(self) -> None:
-        if self._own_weights is None and (self._run is not None or self._resumed is not None):
+        if self._interlude is None and (self._run is not None or self._resumed is not None):
             if self._run is not None:
                 self._run.check_divergence()
             with self._waiting():
-                self._own_weights = averaging.take_average(self._module)
+                self._interlude = averaging.Interlude(self._module)
                 # The mean of the ranks' running averages is the running average of their mean.
-                for callback in self._module.trainer.callbacks:  # type: ignore[attr-defined]
-                    if isinstance(callback, WeightAveraging) and callback._average_model is not None:
-                        averaging.take_average(callback._average_model.module)
+                for model in _running_averages(self._module.trainer):
+                    home = next(model.parameters()).device
+                    averaging.take_average(model.to(self.root_device))
+                    model.to(home)
 
     def _use_own_weights(self) -> None:
-        averaging.put_back(self._module, self._own_weights or {})
-        self._own_weights = None
+        if self._interlude is not None:
+            self._interlude.end()
+        self._interlude = None
+
+    def _checksums(self) -> dict[str, int]:
+        return averaging.checksums(averaging.weights_of(self._module))
 
     def on_validation_end(self) -> None:
         self._use_own_weights()
@@ -370,13 +375,14 @@ class WGTStrategy(DDPStrategy):
 
     def _own_state(self) -> dict[str, Any] | None:
         if self._run is not None:
-            return {**self._run.state(), "weights": self._own_weights or {}, "data_order": self._data_order.state()}
-        if self._finished is not None and self._finished[0] == averaging.checksums(self._module):
+            weights = self._interlude.own_weights() if self._interlude else {}
+            return {**self._run.state(), "weights": weights, "data_order": self._data_order.state()}
+        if self._finished is not None and self._finished[0] == self._checksums():
             return self._finished[1]
         return None
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        was_averaged = self._own_weights is not None
+        was_averaged = self._interlude is not None
         self._use_average()
         state = super().lightning_module_state_dict()
         if self._run is not None:  # Views of the flat buffers would change under the file's feet.
@@ -437,6 +443,14 @@ class WGTStrategy(DDPStrategy):
             return super().reduce(tensor, group, reduce_op)
 
 
+def _running_averages(trainer: L.Trainer) -> Iterator[torch.nn.Module]:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+            yield callback._average_model.module
+        elif isinstance(callback, StochasticWeightAveraging) and callback._average_model is not None:
+            yield callback._average_model
+
+
 def _set_timeout(timeout: timedelta) -> None:
     getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(timeout)
 
@@ -458,14 +472,17 @@ class _Hooks(L.Callback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._strategy._run is not None:
+            self._strategy._run.in_batch = True
             last = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
             self._strategy._run.measuring = not trainer.barebones and (
                 last or trainer._logger_connector.should_update_logs
             )
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
-        if self._strategy._run is not None and self._strategy._run.measuring:
-            pl_module.log_dict(self._strategy._run.metrics(), batch_size=1)
+        if (run := self._strategy._run) is not None:
+            run.in_batch = False
+            if run.measuring:
+                pl_module.log_dict(run.metrics(), batch_size=1)
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._strategy._use_average()

@@ -25,13 +25,13 @@ class Noisy(Net):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
 
 
-def fit(rank, ranks, callbacks=(), resume=None, strategy=None, **options):
+def fit(rank, ranks, callbacks=(), resume=None, strategy=None, loading=dict, **options):
     module = Noisy()
     fitting = trainer(
         strategy=strategy or WGTStrategy(mixing="random", seed=5), devices=ranks, use_distributed_sampler=False,
         callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **{"max_epochs": 3, **options},
     )  # fmt: skip
-    fitting.fit(module, loader(points(40 - 8 * rank, rank), shuffle=True), loader(), ckpt_path=resume)
+    fitting.fit(module, loader(points(40 - 8 * rank, rank), shuffle=True, **loading()), loader(), ckpt_path=resume)
     return module, fitting
 
 
@@ -39,10 +39,10 @@ def weights(module):
     return np.append(flat(module), module.network[1].running_var)
 
 
-def fit_then_resume_from_each(rank, ranks, folder, when):
-    whole, _ = fit(rank, ranks, [ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)])
+def fit_then_resume_from_each(rank, ranks, folder, when, loading=dict):
+    whole, _ = fit(rank, ranks, [ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)], loading=loading)
     files = sorted(Path(folder).glob("*.ckpt"))
-    return weights(whole), {file.name: weights(fit(rank, ranks, resume=file)[0]) for file in files}
+    return weights(whole), {file.name: weights(fit(rank, ranks, resume=file, loading=loading)[0]) for file in files}
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,33 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, ranks, when):
     for whole, resumed in on_ranks(ranks, fit_then_resume_from_each, ranks, tmp_path / "saved", when):
         assert len(resumed) >= 3
         assert [name for name, found in resumed.items() if not np.array_equal(found, whole)] == []
+
+
+def own_generator():
+    return {"generator": torch.Generator().manual_seed(1)}
+
+
+def workers():
+    return {"num_workers": 1, "multiprocessing_context": "fork"}
+
+
+@pytest.mark.parametrize("loading", [own_generator, workers])
+def test_a_resume_repeats_the_order_of_any_shuffling_loader(tmp_path, loading):
+    for whole, resumed in on_ranks(2, fit_then_resume_from_each, 2, tmp_path, {"every_n_train_steps": 3}, loading):
+        assert len(resumed) == 5
+        assert [name for name, found in resumed.items() if not np.array_equal(found, whole)] == []
+
+
+def save_weights_only(rank, folder):
+    module, fitting = fit(rank, 3, max_epochs=1)
+    fitting.save_checkpoint(folder / f"disk{rank > 0}/weights.ckpt", weights_only=True)
+    return weights(module)
+
+
+def test_weights_alone_reach_every_disk(tmp_path):
+    trained = on_ranks(3, save_weights_only, tmp_path)[0]
+    files = list(tmp_path.glob("disk*/*"))
+    assert [np.array_equal(weights(Noisy.load_from_checkpoint(file)), trained) for file in files] == [True, True]
 
 
 class SaveHere(ModelCheckpoint):

@@ -4,13 +4,14 @@ import csv
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
 from torch import nn
@@ -213,6 +214,18 @@ def test_evaluation_buffers_early_stopping_and_logs(tmp_path):
     assert float(logged[1]["wgt/bytes_sent"]) == 2 * float(logged[0]["wgt/bytes_sent"]) > 4 * 2 * 4 * 23
 
 
+class SharpnessAware(torch.optim.SGD):
+    def step(self, closure):
+        self.zero_grad()
+        closure()
+        super().step()
+
+
+class Growing(Net):
+    def on_train_batch_start(self, *args):
+        self.seen = torch.zeros(len(self.seen) + 1)
+
+
 def fit_what_cannot_work(rank, case):
     options, module = {}, Net()
     if case == "LBFGS":
@@ -225,14 +238,112 @@ def fit_what_cannot_work(rank, case):
     elif case == "out of step":
         module = Manual()
         module.training_step = lambda batch, batch_idx: Manual.training_step(module, batch, batch_idx + rank)
+    elif case == "val_check_interval":
+        options["val_check_interval"] = timedelta(seconds=1)
+    elif case == "did not return":
+        module = Manual()
+        module.optimizers = lambda **_: [torch.optim.SGD(module.parameters(), 0.1)]
+    elif case == "second gradient":
+        module = Net(optimizer=SharpnessAware)
+    elif case == "changed its shape":
+        module = Growing()
+        module.register_buffer("seen", torch.zeros(1))
     elif case == "diverged":
         module = Net(nn.Linear(4, 3), lambda parameters: torch.optim.SGD(parameters, 50, weight_decay=1))
     trainer(strategy="wgt", devices=2, max_epochs=3, **options).fit(module, loader())
 
 
-@pytest.mark.parametrize("case", ["LBFGS", "fused", "sync_batchnorm", "out of step", "diverged"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "LBFGS",
+        "fused",
+        "sync_batchnorm",
+        "out of step",
+        "diverged",
+        "val_check_interval",
+        "did not return",
+        "second gradient",
+        "changed its shape",
+    ],
+)
 def test_what_cannot_work_is_refused_by_name(case):
     assert_all_refused(on_ranks(2, fit_what_cannot_work, case, may_fail=True), case)
+
+
+def decay_with_three_steps_a_batch(rank, limit):
+    seen = []
+
+    class Critic(Manual):
+        def training_step(self, batch, batch_idx):
+            for _ in range(3):
+                super().training_step(batch, 0)
+
+        def on_train_batch_end(self, *args):
+            seen.append(float(self.trainer.callback_metrics["wgt/lambda"]))
+
+    trainer(strategy="wgt", devices=2, log_every_n_steps=1, **limit).fit(Critic(), loader())
+    return seen
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 5}, {"max_steps": 60}])
+def test_the_default_decay_spans_the_run_however_many_steps_a_batch_takes(limit):
+    for seen in on_ranks(2, decay_with_three_steps_a_batch, limit):
+        assert (seen[:18], seen[19:]) == ([1] * 18, [pytest.approx(0.15)])
+
+
+def fit_with_hooks_that_change_weights(rank):
+    class Resetting(Net):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def on_validation_epoch_end(self):
+            self.network[2].weight.data.zero_()
+
+        def on_train_epoch_end(self):
+            self.after_validation = [layer.weight.tolist() for layer in self.network[::2]]
+
+    options = {"strategy": "wgt", "devices": 3, "use_distributed_sampler": False, "num_sanity_val_steps": 0}
+    reset, averaged = Resetting(), Net()
+    reset.register_buffer("projection", torch.randn(3), persistent=False)
+    trainer(max_epochs=1, **options).fit(reset, loader(points(seed=rank)), loader())
+    swa = StochasticWeightAveraging(0.1, 2)
+    trainer(max_epochs=4, callbacks=[swa], **options).fit(averaged, loader(points(seed=rank)))
+    return *reset.after_validation, reset.projection.tolist(), flat(averaged).tolist()
+
+
+def test_changes_in_validation_stay_and_ranks_agree_on_unsaved_buffers_and_on_swa():
+    untouched, zeroed, projections, averaged = zip(*on_ranks(3, fit_with_hooks_that_change_weights), strict=True)
+    assert untouched[0] != untouched[1]
+    assert not np.any(zeroed)
+    assert projections[0] == projections[1] == projections[2]
+    assert averaged[0] == averaged[1] == averaged[2]
+
+
+class OpensOnFirstRead(torch.utils.data.Dataset):
+    opened_by = None
+
+    def __init__(self, records):
+        self.records = records
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid(), "workers would share one file position"
+        return self.records[index]
+
+
+def fit_with_workers(rank, differ):
+    data = loader(OpensOnFirstRead(points(seed=rank * differ)), num_workers=1, multiprocessing_context="fork")
+    trainer(strategy="wgt", devices=2, max_epochs=1).fit(Net(), data)
+    return data.dataset.opened_by
+
+
+def test_only_workers_read_a_data_set_that_has_them_and_different_data_is_still_found():
+    assert on_ranks(2, fit_with_workers, False) == [None, None]
+    assert_all_refused(on_ranks(2, fit_with_workers, True, may_fail=True), "use_distributed_sampler=False")
 
 
 def broadcast_things(rank):
