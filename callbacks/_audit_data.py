@@ -1,8 +1,8 @@
 """Where the audits find real images, with our data modules or a user's own."""
 
 import itertools
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler, default_collate
 
+from lightning_wgt._copying import copy_of
 from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit.membership import Labelled
@@ -54,13 +55,15 @@ def real_images(trainer: L.Trainer, split: str) -> Any:
             return _of_the_same_sites(module.private_images_for_audit(split), module.private_images_for_audit("train"))
         except UsageError:  # No test images, or a rank that has the release but not its source.
             return None
-    trained_on = _real_records(trainer.train_dataloader)
     if split == "train":
-        return trained_on
+        return _real_records(trainer.train_dataloader)
     held_out = _real_records(_test_loader(module) if is_overridden("test_dataloader", module) else None)
-    held_out = _real_records(trainer.val_dataloaders) if held_out is None else held_out
-    # Samplers of an unknown kind may split one data set, and then nothing is known to be held out.
-    return None if _unwrapped(held_out) is _unwrapped(trained_on) else held_out
+    return _real_records(trainer.val_dataloaders) if held_out is None else held_out
+
+
+def are_one_set(first: Any, second: Any) -> bool:
+    """Samplers of an unknown kind may split one data set, and then nothing is known to be held out."""
+    return _unwrapped(first) is _unwrapped(second)
 
 
 def _test_loader(module: L.LightningDataModule) -> Any:
@@ -78,10 +81,14 @@ def _real_records(loader: Any) -> Any:
         return None
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it to shard it.
-    if hasattr(sampler, "indices"):
-        dataset = Subset(dataset, [int(index) for index in sampler.indices])  # type: ignore[union-attr]
+    if isinstance(sampler, SubsetRandomSampler):
+        dataset = Subset(dataset, [int(index) for index in sampler.indices])
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, ImageSet):
         dataset = dataset.dataset.subset(dataset.indices)
+    return as_loaded_by(loader, dataset)
+
+
+def as_loaded_by(loader: Any, dataset: Any) -> Any:
     collate = loader.collate if isinstance(loader, PoissonLoader) else getattr(loader, "collate_fn", default_collate)
     return dataset if collate is default_collate else _Loaded(dataset, collate)
 
@@ -102,6 +109,13 @@ def has_batch_hooks(trainer: L.Trainer) -> bool:
     return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
 
 
+def pixels(records: Any, count: int) -> torch.Tensor:
+    """Up to `count` images as the data set gives them, before a collate function normalises or mixes them."""
+    with suppress(TypeError, UsageError):  # Pictures and records of other types need that function.
+        return sample(_unwrapped(records), count)[0]
+    return sample(records, count)[0]
+
+
 def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labelled:
     """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them."""
     hooked = trainer if trainer is not None and has_batch_hooks(trainer) else None
@@ -109,21 +123,27 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
         return records.some(count)
     dataset, collate = _unwrapped(records), records.collate if isinstance(records, _Loaded) else default_collate
     images, labels = [], []
-    with seeded(0), torch.no_grad():
+    with seeded(0), torch.no_grad(), _batch_hooks(hooked) if hooked else nullcontext(lambda batch: batch) as prepare:
         if isinstance(dataset, IterableDataset):
             chosen = itertools.islice(dataset, count)
         else:
             order = np.random.default_rng(0).permutation(len(dataset))
             chosen = itertools.islice((dataset[int(index)] for index in order), count)
         while part := list(itertools.islice(chosen, _BATCH)):
-            batch = image_and_label(collate(part) if hooked is None else _through_hooks(hooked, collate(part)))
+            batch = image_and_label(prepare(collate(part)))
             images.append(batch[0].cpu())
             labels.append(torch.as_tensor(batch[1]).cpu().flatten().long())
     return torch.cat(images), torch.cat(labels)
 
 
-def _through_hooks(trainer: L.Trainer, batch: Any) -> Any:
-    """As in validation, since hooks often augment while training."""
-    module = trainer.lightning_module
-    with replaced(trainer.state, "stage", RunningStage.VALIDATING), replaced(module, "training", False):
-        return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
+@contextmanager
+def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
+    """Of a copy, since a hook may learn from what it sees, and as in validation, since hooks augment in training."""
+    twin = copy_of(trainer.lightning_module).eval()
+    twin.trainer = trainer
+    vars(twin).update(log=lambda *_, **__: None, log_dict=lambda *_, **__: None)
+    with (
+        replaced(trainer.state, "stage", RunningStage.VALIDATING),
+        replaced(trainer.strategy, "_lightning_module", twin),
+    ):
+        yield lambda batch: twin._apply_batch_transfer_handler(twin._on_before_batch_transfer(batch))

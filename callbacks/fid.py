@@ -65,7 +65,10 @@ class FID(L.Callback):
         trained_on = release or _audit_data.real_images(trainer, "train")
         if real is None or trained_on is None:
             raise UsageError("FID found no real images to compare with. Pass them as FID(real=...).")
-        real_images, images = (_audit_data.sample(dataset, self._images)[0] for dataset in (real, trained_on))
+        if self._real is None and _audit_data.are_one_set(real, trained_on):
+            notify("FID is left out, because training and evaluation have one data set. Pass FID(real=...).")
+            return
+        real_images, images = (_audit_data.pixels(dataset, self._images) for dataset in (real, trained_on))
         reference = Reference(features, real_images, trainer.strategy.root_device)
         distance = reference.distance(images)
         self.result = asdict(distance)
@@ -84,6 +87,6 @@ class FID(L.Callback):
             return
         log_picture(trainer, "synthetic", contact_sheet(examples_by_class(release, 12)), private=False)
         for number, population in enumerate(release.rounds if self._rounds else ()):
-            distance = reference.distance(_audit_data.sample(population, self._images)[0], warn_if_few=False)
+            distance = reference.distance(_audit_data.pixels(population, self._images), warn_if_few=False)
             log_scalars(trainer, "fid_by_round", {features.name: distance.value}, step=number)
             log_picture(trainer, "round", contact_sheet(examples_by_class(population, 12)), private=False, step=number)

@@ -43,7 +43,8 @@ class Leakage(L.Callback):
         membership_images: The most members, and the most outsiders, to test. 0 leaves out the membership attacks
             and the search for copies.
         reference_models: An even number, for the likelihood-ratio attack. 0 leaves it out.
-        held_out: Real images that training never sees, if the data module does not supply them.
+        held_out: Real images that training never sees, if the data module does not supply them. They pass the
+            training loader's `collate_fn`.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Leakage(L.Callback):
             images = split_batch(batch)[0]
             _require_logits(_twin(pl_module), images)
             if self._held_out is not None and not _audit_data.has_batch_hooks(trainer):
-                _require_same_form(self._held_out, images)
+                _require_same_form(self._outsiders(trainer, None), images)
         if self._recorder is not None:
             self._recorder.before_batch(batch)
 
@@ -108,9 +109,10 @@ class Leakage(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         recorder, self._recorder = self._recorder, None
-        members, outsiders = _audit_data.real_images(trainer, "train"), self._held_out
-        with _left_out_if_it_fails("the test images"):
-            outsiders = _audit_data.real_images(trainer, "test") if outsiders is None else outsiders
+        members = outsiders = None
+        with _left_out_if_it_fails("the real images"):
+            members = _audit_data.real_images(trainer, "train")
+            outsiders = self._outsiders(trainer, members)
         network, release = _twin(pl_module), _audit_data.synthetic_images(trainer)
         self.results, self.pictures = dict.fromkeys(self.results), {}
         if self._membership_images and (members is None or outsiders is None):
@@ -131,6 +133,12 @@ class Leakage(L.Callback):
         log_scalars(trainer, "leakage", self.results)
         for name, picture in self.pictures.items():
             log_picture(trainer, name, picture, private=True)
+
+    def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
+        if self._held_out is not None:
+            return _audit_data.as_loaded_by(trainer.train_dataloader, self._held_out)
+        found = _audit_data.real_images(trainer, "test")
+        return None if _audit_data.are_one_set(members, found) else found
 
     def _infer_membership(self, trainer: L.Trainer, audit: MembershipAudit) -> None:
         ratio = None
@@ -175,7 +183,9 @@ def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
     try:
         form = tuple(_audit_data.sample(held_out, 1)[0].shape[1:])
     except (TypeError, AttributeError, RuntimeError) as error:
-        raise UsageError(f"Leakage needs held_out= to give image tensors and labels, but got {error!r}.") from error
+        raise UsageError(
+            f"Leakage needs held_out= to hold records like the training data's, but got {error!r}."
+        ) from error
     if form != images.shape[1:]:
         raise UsageError(
             f"The images of held_out= have the shape {form}, and the training images {tuple(images.shape[1:])}. "

@@ -8,7 +8,14 @@ import torch
 from PIL import Image
 from support import Net, bars, loader, trainer
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, random_split
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+    random_split,
+)
 
 from lightning_wgt import Notice, UsageError, synthesize
 from lightning_wgt.callbacks import FID, Leakage
@@ -161,3 +168,31 @@ def test_held_out_images_of_another_form_are_refused_at_the_first_batch():
     with pytest.raises(UsageError, match=r"shape \(1, 16, 16\)"):
         audited(module, *loaders("plain"), held_out=bars(side=16))
     assert module.trainer.global_step == 0
+
+
+def normalising(records):
+    images, labels = default_collate(records)
+    return centred(255 * images), labels
+
+
+def test_a_collate_function_reaches_held_out_images_and_not_fid():
+    members, the_same = (halves(PIXELS / 255)[0] for _ in range(2))
+    results = audited(Memorising(), loader(members, 200, collate_fn=normalising), held_out=the_same)
+    assert results["membership"]["auc"] == pytest.approx(0.5, abs=0.001)
+    fid = FID(nn.AdaptiveAvgPool2d(2), real=members)
+    trainer(max_steps=1, callbacks=[fid]).fit(Memorising(), loader(members, collate_fn=normalising))
+    assert fid.result["value"] == pytest.approx(0, abs=1e-4)
+    with pytest.warns(Notice, match="one data set"):
+        trainer(max_steps=1, callbacks=[FID(nn.AdaptiveAvgPool2d(2))]).fit(Memorising(), *[loader(members)] * 2)
+
+
+def test_a_hook_that_learns_is_shown_no_real_image_of_the_audit():
+    class Counting(Memorising):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.seen += len(batch[0])
+            return batch
+
+    module = Counting()
+    module.register_buffer("seen", torch.zeros(()))
+    assert audited(module, loaders("plain")[0], held_out=halves()[1])["membership"]["members"] == 200
+    assert module.seen == 2 * 200
