@@ -1,6 +1,6 @@
 """Keeping a module's buffers from learning, since they would do so without noise."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from lightning_wgt.errors import UsageError
+
+_FAINTEST_SIGNAL = 1e-3
 
 
 def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
@@ -31,6 +33,46 @@ def statistics_held(module: nn.Module) -> Iterator[list[str]]:
                     "batch. Use GroupNorm."
                 )
         yield held
+
+
+def new_batch_norms(module: nn.Module) -> dict[str, Any]:
+    """Those whose statistics are still as they were built."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, _BatchNorm)
+        and layer.running_mean is not None
+        and layer.running_var is not None
+        and not layer.running_mean.any()
+        and bool((layer.running_var == 1).all())
+    }
+
+
+def variances_that_keep_the_signal(module: nn.Module, forward: Callable[[], Any]) -> dict[str, float]:
+    """Held at a variance of 1, BatchNorm scales nothing, and in networks such as MobileNet the input then dies out.
+
+    If it does so in `forward`, give each layer the mean square of its input. `module` is a disposable copy.
+    """
+    names = {layer: name for name, layer in new_batch_norms(module).items()}
+    spreads: list[float] = []
+    variances: dict[str, float] = {}
+
+    def measure(layer: nn.Module, inputs: Any) -> None:
+        spreads.append(float(inputs[0].float().std(dim=0).mean()))
+
+    def rescale(layer: Any, inputs: Any) -> None:
+        layer.running_var.fill_(variances.setdefault(names[layer], float(inputs[0].float().square().mean()) or 1.0))
+
+    def run(hook: Callable[[Any, Any], None]) -> None:
+        with ExitStack() as stack:
+            for layer in names:
+                stack.enter_context(layer.register_forward_pre_hook(hook))
+            forward()
+
+    run(measure)
+    if any(0 < spread < _FAINTEST_SIGNAL for spread in spreads):
+        run(rescale)
+    return variances
 
 
 class BufferGuard:

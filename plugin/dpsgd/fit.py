@@ -17,7 +17,7 @@ from lightning_wgt.dpsgd.buffers import BufferGuard, statistics_held
 from lightning_wgt.dpsgd.per_sample import Recording
 from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.dpsgd.probe import Findings
-from lightning_wgt.dpsgd.rehearsal import rehearse
+from lightning_wgt.dpsgd.rehearsal import rehearse, variances_to_hold
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
@@ -71,6 +71,7 @@ class PrivateFit:
         if not 0 < steps < math.inf:
             raise UsageError("DPSGD must know the length of the run to set its noise. Set max_epochs or max_steps.")
         trainer_checks.check_optimizers(trainer)
+        self._scale_new_batch_norms()
         with _peers.failing_together():
             late = rehearse(trainer, self._loader, self._trained(), at_the_end=True)
             changing = self._rehearse().changing + late.changing
@@ -100,6 +101,15 @@ class PrivateFit:
             )
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
+
+    def _scale_new_batch_norms(self) -> None:
+        trainer = self._trainer
+        with _peers.failing_together():
+            own = variances_to_hold(trainer, self._loader) if trainer.is_global_zero and not trainer.global_step else {}
+        if variances := _peers.broadcast_value(own):
+            for name, variance in variances.items():
+                trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
+            notify("The input would die out in this network, so DPSGD set BatchNorm's variances from made-up records.")
 
     def begin_batch(self) -> None:
         if self._trainer.current_epoch != self._rehearsed_epoch:  # A hook may have changed what the step does.

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_wgt._randomness import random_state, seeded
 from lightning_wgt.dpsgd.buffers import same
 from lightning_wgt.dpsgd.per_sample import Recording
-from lightning_wgt.dpsgd.records import made_up_like
+from lightning_wgt.dpsgd.records import made_up_like, may_hold_float_labels
 from lightning_wgt.errors import UsageError
 
 _SMALL, _LARGE = 3, 12
@@ -29,6 +29,10 @@ class Findings:
     """Parameters with a term in the loss that no record's row carries."""
     changing: list[str]
     """Buffers that the step changes in the same way whatever the data."""
+
+
+class _UntestableError(UsageError):
+    """These made-up records show nothing about the step. Others may."""
 
 
 @dataclass
@@ -56,10 +60,29 @@ class Probe:
             for parameter in self._parameters.values():
                 if not parameter.any():  # A layer that starts at zero would hide whatever lies behind it.
                     parameter.normal_(std=0.02)
-        self._swaps_labels = False
+        self._swaps_labels = self._float_labels = False
+        self._first_label = 0
         self._start = [tensor.clone() for tensor in self._state()]
 
-    def run(self) -> Findings:
+    def run(self, *, with_one_record: bool) -> Findings:
+        """Labels may be stored as real numbers, or start at 1. Each reading that the step accepts must pass."""
+        findings, failures = [], []
+        for first_label in (0, 1):
+            for float_labels in (False, True) if may_hold_float_labels(self._template) else (False,):
+                self._first_label, self._float_labels = first_label, float_labels
+                try:
+                    found = self._check()
+                    if with_one_record:
+                        self._try(self._records(0, [0]), 0)
+                    findings.append(found)
+                except _UntestableError as error:
+                    failures.append(error)
+            if findings:
+                return findings[0]
+        raise UsageError(str(failures[0])) from failures[0].__cause__
+
+    def _check(self) -> Findings:
+        self._swaps_labels = False
         # A trained model may meet a margin for one label, but not for both.
         self._swaps_labels = not self._try(self._records(0, [0, 1, 0]), 0).first_row.any()
         first = self._try(self._records(0, [0, 1, 0]), 0, explain=True)
@@ -69,10 +92,10 @@ class Probe:
                 "records between steps, and draw random numbers from the global generators of torch, NumPy or random."
             )
         if not first.first_row.any():
-            raise UsageError("DPSGD found no gradient on a made-up batch, so it cannot check this training_step.")
+            raise _UntestableError("DPSGD found no gradient on a made-up batch, so it cannot check this training_step.")
         other = self._try(self._records(1, [1, 0, 1]), 0, explain=True)
         if not _differ(first.first_row, self._try(self._records(1, [0, 1, 0]), 0).first_row):
-            raise UsageError(
+            raise _UntestableError(
                 "DPSGD cannot check this training_step, because it cannot make up records of this type. Make each "
                 "record a tuple, dict or dataclass of tensors, arrays, numbers and text."
             )
@@ -118,7 +141,7 @@ class Probe:
 
     def _check_padding(self, first: _Outcome) -> None:
         for axes in (1, 2):
-            larger = made_up_like(self._template, np.random.default_rng(1), 0, grow_from=axes)
+            larger = self._record(np.random.default_rng(1), 0, grow_from=axes)
             try:
                 beside_it = self._try([*self._records(0, [0, 1]), larger], 0)
             except UsageError:  # Records of different sizes cannot share a batch at all.
@@ -157,7 +180,11 @@ class Probe:
     def _records(self, seed: int, labels: Sequence[int]) -> list[Any]:
         generator = np.random.default_rng(seed)
         labels = [1 - label if self._swaps_labels and label < 2 else label for label in labels]
-        return [made_up_like(self._template, generator, label) for label in labels]
+        return [self._record(generator, label) for label in labels]
+
+    def _record(self, generator: np.random.Generator, label: int, grow_from: int = 0) -> Any:
+        label += self._first_label
+        return made_up_like(self._template, generator, label, grow_from, float_labels=self._float_labels)
 
     def _state(self) -> list[torch.Tensor]:
         return [tensor.data for tensor in (*self._module.parameters(), *self._module.buffers())]
@@ -178,7 +205,7 @@ class Probe:
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(
+            raise _UntestableError(
                 f"DPSGD tries training_step on made-up records before it trains, and that failed with {error!r}. "
                 "The step must accept any batch size, and records with any values."
             ) from error
@@ -186,7 +213,7 @@ class Probe:
             recording.close()
         row = torch.cat([value.flatten().float() for value in rows.values()]) if rows else torch.zeros(1)
         if not row.isfinite().all():
-            raise UsageError(
+            raise _UntestableError(
                 "DPSGD cannot check this training_step, because its gradient on made-up records is not finite."
             )
         state = [tensor.clone() for tensor in self._state()] if explain else []

@@ -3,16 +3,34 @@
 import copy
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_wgt._copying import copy_of
 from lightning_wgt._patching import replaced
+from lightning_wgt._randomness import seeded
+from lightning_wgt.dpsgd.buffers import new_batch_norms, variances_that_keep_the_signal
 from lightning_wgt.dpsgd.probe import Findings, Probe
+from lightning_wgt.dpsgd.records import made_up_like
 from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
+
+_SAFE_FROM_BATCHES_OF_ONE = 24
+_RECORDS_FOR_VARIANCES = 8
+
+
+class _Silent:
+    """A logger, or any part of one, that takes every call."""
+
+    def __getattr__(self, name: str) -> "_Silent":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return None
 
 
 class _AtTheEnd:
@@ -30,13 +48,35 @@ class _AtTheEnd:
 
 
 def rehearse(trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *, at_the_end: bool = False) -> Findings:
-    module = trainer.lightning_module
     wanted = set(trained)
-    names = [name for name, parameter in module.named_parameters() if parameter in wanted]
+    names = [name for name, parameter in trainer.lightning_module.named_parameters() if parameter in wanted]
     if len(names) < len(wanted):
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
+    with _stand_in(trainer, loader, at_the_end=at_the_end) as (twin, loss):
+        probe = Probe(twin, names, loader.template, loss)
+        return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE)
+
+
+def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
+    """For new BatchNorm layers, if the module needs them. They come from made-up records, and so cost no budget."""
+    if not new_batch_norms(trainer.lightning_module):
+        return {}
+    generator = np.random.default_rng(0)
+    records = [made_up_like(loader.template, generator, 1, float_labels=True) for _ in range(_RECORDS_FOR_VARIANCES)]
+    with _stand_in(trainer, loader, at_the_end=False) as (twin, loss), seeded(0), torch.no_grad():
+        try:
+            return variances_that_keep_the_signal(twin, lambda: loss(records, 0))
+        except Exception:  # The probe runs the same step next, and says what is wrong.
+            return {}
+
+
+@contextmanager
+def _stand_in(
+    trainer: Any, loader: PoissonLoader, *, at_the_end: bool
+) -> Iterator[tuple[torch.nn.Module, Callable[[list[Any], int], torch.Tensor]]]:
+    """A copy of the module, and its loss on a list of records in a numbered trial."""
     try:
-        twin = copy_of(module)
+        twin = copy_of(trainer.lightning_module)
     except Exception as error:
         raise UsageError(
             f"DPSGD checks a copy of the module before training, and copying it failed: {error!r}."
@@ -53,5 +93,8 @@ def rehearse(trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *
         output = twin.training_step(batch, index) if wants_index else twin.training_step(batch)
         return output["loss"] if isinstance(output, Mapping) else output
 
-    with replaced(trainer.strategy, "_lightning_module", twin):  # Lightning calls the batch hooks through it.
-        return Probe(twin, names, loader.template, loss).run()
+    with (
+        replaced(trainer.strategy, "_lightning_module", twin),  # Lightning calls the batch hooks through it.
+        replaced(trainer, "_loggers", [_Silent() for _ in trainer.loggers]),
+    ):
+        yield twin, loss

@@ -148,7 +148,8 @@ class PoissonLoader(data.DataLoader[Any]):
     def __init__(
         self, loader: Any, dataset: data.Dataset[Any], rate: float, steps: int, pieces: int, noise: NoiseSource
     ) -> None:
-        self.template = made_up_like(loader.dataset[0], np.random.default_rng(0))
+        self.template = made_up_like(loader.dataset[0], np.random.default_rng(0), 1, float_labels=True)
+        self.expected_size = len(dataset) * rate / pieces  # type: ignore[arg-type]
         self.collate = loader.collate_fn
         self.current = Piece(0, 0)
         self._pieces = pieces

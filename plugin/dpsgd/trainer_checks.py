@@ -18,6 +18,10 @@ def check_module(trainer: Any, module: Any) -> None:
         raise UsageError(
             "DPSGD needs automatic optimisation: it cannot see what a manual step does with raw gradients."
         )
+    if getattr(module, "_compiler_ctx", None) is not None:
+        raise UsageError("DPSGD cannot follow the layers of a module under torch.compile. Pass the module itself.")
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise UsageError("DPSGD cannot check lazy layers that have no shape yet. Run one forward pass before fit.")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         raise UsageError("DPSGD needs training_step(batch, ...), because it must know which records each step uses.")
     if getattr(trainer.precision_plugin, "scaler", None) is not None:

@@ -14,7 +14,7 @@ import torchvision
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
-from support import Net, accuracy, assert_noise_level, flat, loader, on_ranks, points, trainer
+from support import Net, accuracy, assert_noise_level, bars, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
@@ -278,3 +278,25 @@ def test_resnet18_trains_unedited_and_its_checkpoint_loads(tmp_path):
     assert np.array_equal(flat(loaded), flat(module))
     assert np.isfinite(flat(loaded)).all()
     assert not np.array_equal(flat(loaded), before)
+
+
+def test_a_network_whose_input_would_die_out_learns_with_variances_that_owe_nothing_to_the_data():
+    def fitted(images):
+        torch.manual_seed(0)
+        blocks = (layer for _ in range(12) for layer in (nn.Linear(32, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU()))
+        network = nn.Sequential(nn.Flatten(), nn.Linear(144, 32), *blocks, nn.Linear(32, 2))
+        module = Net(network, lambda parameters: torch.optim.Adam(parameters, 0.005))
+        with pytest.warns(Notice, match="variances from made-up records"):
+            trainer(max_epochs=4, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(module, loader(images, 128))
+        return module
+
+    one, other = fitted(bars((500, 500))), fitted(bars((30, 100), seed=1))
+    assert accuracy(one, bars(seed=2)) > 0.9
+    assert all(map(torch.equal, one.buffers(), other.buffers()))
+
+
+def test_a_new_mobilenet_trains_unedited():
+    module = Net(torchvision.models.mobilenet_v2(num_classes=2, width_mult=0.25))
+    images = torch.rand(8, 3, 16, 16)
+    trainer(max_steps=1, callbacks=[DPSGD(3.0)]).fit(module, loader(TensorDataset(images, torch.arange(8) % 2), 4))
+    assert module.eval()(images).std(dim=0).min() > 1e-3

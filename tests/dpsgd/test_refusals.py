@@ -1,5 +1,6 @@
 """Set-ups under which the reported ε would be false."""
 
+import csv
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, GradientAccumulationScheduler, LearningRateFinder
+from lightning.pytorch.loggers import CSVLogger
 from support import Net, bars, loader, points, trainer, write_folders
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils import data
+from torchmetrics.functional.classification import binary_accuracy
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
@@ -248,3 +251,53 @@ def test_weight_averaging_with_pretrained_batch_norm():
     mean = network[0].running_mean.clone()
     trainer(max_epochs=3, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(Net(network), loader())
     torch.testing.assert_close(network[0].running_mean, mean)
+
+
+def labelled(convert):
+    features, labels = points().tensors
+    return loader(data.TensorDataset(features, convert(labels)), 2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "used"), [(lambda y: y.float(), lambda y: y.long()), (lambda y: y + 1, lambda y: y - 1)]
+)
+def test_labels_that_are_real_or_start_at_one_train_and_do_not_hide_class_weights(stored, used):
+    weighted = stepping(lambda m, x, y: cross_entropy(m(x), used(y), weight=torch.tensor([1.0, 1, 5])))
+    refused(weighted, "class weights", labelled(stored))
+    private = DPSGD(8.0)
+    trainer(max_epochs=1, callbacks=[private]).fit(
+        stepping(lambda m, x, y: cross_entropy(m(x), used(y))), labelled(stored)
+    )
+    assert private.spent > 7.9
+
+
+def test_real_labels_that_a_metric_checks():
+    def binary(module, inputs, labels):
+        binary_accuracy(logits := module(inputs)[:, 0], labels)
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+
+    private = DPSGD(8.0)
+    trainer(max_epochs=1, callbacks=[private]).fit(stepping(binary), labelled(lambda y: (y > 0).float()))
+    assert private.spent > 7.9
+
+
+def test_a_step_that_fails_on_one_record_is_refused_only_if_such_a_batch_may_come():
+    squeezing = stepping(lambda m, x, y: cross_entropy(m(x), y.squeeze()))
+    small = labelled(lambda y: y[:, None])
+    refused(squeezing, "any batch size", small)
+    trainer(max_epochs=1, callbacks=[DPSGD(8.0)]).fit(squeezing, loader(small.dataset, 32))
+
+
+def test_compiled_and_lazy_modules():
+    refused(torch.compile(Net(), backend="eager"), "torch.compile")
+    refused(Net(nn.LazyLinear(3)), "lazy")
+
+
+def test_made_up_losses_reach_no_logger(tmp_path):
+    def logging(module, inputs, labels):
+        module.logger.log_metrics({"own": 1.0})
+        return cross_entropy(module(inputs), labels)
+
+    trainer(max_steps=2, callbacks=[DPSGD(8.0)], logger=CSVLogger(tmp_path)).fit(stepping(logging), loader())
+    rows = csv.DictReader(next(tmp_path.rglob("metrics.csv")).read_text().splitlines())
+    assert sum(bool(row["own"]) for row in rows) == 2
