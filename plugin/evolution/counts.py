@@ -48,6 +48,7 @@ class CountEvolution:
         self._method, self._workshop, self._polls, self._sizes = method, workshop, polls, sizes
         self.plan = plan_counts(method, polls, sizes, slow=workshop.is_slow)
         self.populations: list[torch.Tensor] = []
+        self._drawn = [0] * len(sizes)
         self._late: list[list[torch.Tensor]] = [[] for _ in sizes]
 
     def rounds(self) -> Iterator[None]:
@@ -76,9 +77,10 @@ class CountEvolution:
         return self._workshop.render(self.populations[label][:count])
 
     def draw(self, label: int, count: int) -> torch.Tensor:
-        """The last population. If more is wanted, variations of the late rounds' populations."""
-        if count <= len(self.populations[label]):
-            return self.preview(label, count)
+        """What is left of the last population. If more is wanted, variations of the late rounds' populations."""
+        if count <= len(left := self.populations[label][self._drawn[label] :]):
+            self._drawn[label] += count
+            return self._workshop.render(left[:count])
         pool = torch.cat(self._late[label])
         parents = pool[distributions.resample(torch.ones(len(pool)), count)]
         # No vote follows, so the coarse scales would stray, and the fine ones would only repeat.

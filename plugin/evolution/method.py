@@ -56,6 +56,9 @@ class Method:
             raise UsageError(f"threshold must be a finite number of at least 0, not {self.threshold!r}.")
         if self.scales is not None and not (len(self.scales) and all(0 < scale <= 1 for scale in self.scales)):
             raise UsageError(f"scales must be a list of numbers in (0, 1], not {self.scales!r}.")
+        # NumPy's numbers could not be written into the release.
+        for name in ("rounds", "population", "images", "top_k", "lookahead", "threshold", "scales"):
+            object.__setattr__(self, name, _plain(getattr(self, name)))
         for name in _FOR_COUNTS_ONLY if self.votes == "guided" else ():
             if getattr(self, name) != getattr(Method, name):
                 raise UsageError(
@@ -91,7 +94,7 @@ class Method:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -13,6 +13,7 @@ from lightning_wgt.evolution.embedders import Embedder, build_embedder
 from lightning_wgt.evolution.generators.base import conform
 
 _VALUES_AT_A_TIME = 2**20
+_OVERSHOOT = 0.1
 
 
 class Workshop:
@@ -46,6 +47,7 @@ class Workshop:
         try:
             last = len(self.classes) - 1
             samples = self.random(last, 2)
+            _require_unit_range(self._as_rendered(samples))
             samples = self.render(samples) if guided else samples
             for scale in (0.01, 1.0):
                 if len(self.embed(self.render(self.vary(samples, scale, last)))) != 2:
@@ -65,13 +67,16 @@ class Workshop:
         return torch.cat(parts).to(samples.dtype)
 
     def render(self, samples: torch.Tensor) -> torch.Tensor:
+        return conform(self._as_rendered(samples), self.shape)
+
+    def _as_rendered(self, samples: torch.Tensor) -> torch.Tensor:
         render = getattr(self.generator, "render", lambda images: images)
         images = torch.cat([torch.as_tensor(render(part)).float().cpu() for part in samples.split(self.chunk)])
         if images.ndim != 4 or not images.isfinite().all():
             raise UsageError(
                 f"The generator must give finite images as (n, channels, height, width), not {tuple(images.shape)}."
             )
-        return conform(images, self.shape)
+        return images
 
     def embed(self, images: torch.Tensor) -> torch.Tensor:
         return self._embedder(images)
@@ -82,3 +87,11 @@ class Workshop:
         if size:
             return Basis(self.shape, int(size)) if kind == "basis" else Bands(self.shape, int(size))
         return {"embedder": self._embedder, "tones": tones.histograms}[name]
+
+
+def _require_unit_range(images: torch.Tensor) -> None:
+    if (images - images.clamp(0, 1)).abs().mean() > _OVERSHOOT:
+        raise UsageError(
+            f"The generator must give pixels in [0, 1], but they run from {float(images.min()):.3g} to "
+            f"{float(images.max()):.3g}. Rescale them."
+        )

@@ -159,9 +159,26 @@ class Broken(Warp):
         return samples.view(7)
 
 
+class Rescaled(Warp):
+    def __init__(self, black, white):
+        self.black, self.white = black, white
+
+    def random(self, label, n):
+        return self.black + (self.white - self.black) * torch.rand(n, *self.image_shape)
+
+
+def test_count_votes_do_not_repeat_their_population_in_each_part_of_a_release_of_large_images():
+    options = {"votes": "counts", "rounds": np.int64(1), "population": np.int32(64), "scales": np.array([0.3])}
+    release = synthesize(bars((3, 3), side=150, channels=3), 1.0, images=384, insecure_seed=0, **options)
+    assert len(np.unique(release._pixels.reshape(384, -1)[:, ::97], axis=0)) > 250
+    release.save("release")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"generator": Rescaled(-1, 1)}, r"pixels in \[0, 1\]"),
+        ({"generator": Rescaled(0, 255)}, r"pixels in \[0, 1\]"),
         ({"source": "missing"}, "does not exist"),
         ({"source": bars((9,))}, "at least two"),
         ({"epsilon": 0}, "epsilon"),

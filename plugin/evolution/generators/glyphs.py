@@ -41,15 +41,15 @@ class Glyphs(Generator):
     def __init__(
         self, fonts: Sequence[str | os.PathLike[str]] | None = None, texts: Sequence[str] | None = None
     ) -> None:
-        self._fonts, self.texts = fonts, texts
+        self.fonts, self.texts = fonts and [os.fspath(font) for font in fonts], texts
 
     def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
         super().prepare(classes, image_shape, device)
         texts = classes if self.texts is None else self.texts
         if len(texts) != len(classes):
             raise UsageError(f"Glyphs has {len(texts)} texts for {len(classes)} classes. Give one for each.")
-        fonts = [Path(font) for font in self._fonts or _bundled_fonts()]
-        self._shapes = [_distance_maps(text, fonts, with_pen=not self._fonts) for text in texts]
+        fonts = [Path(font) for font in self.fonts or _bundled_fonts()]
+        self._shapes = [_distance_maps(text, fonts, with_pen=not self.fonts) for text in texts]
 
     def random(self, label: int, n: int) -> torch.Tensor:
         choices = [torch.full((n,), label), torch.randint(len(self._shapes[label]), (n,)), torch.randint(2, (n,))]
