@@ -54,6 +54,7 @@ class Classifier(L.LightningModule):
             raise UsageError(f"lr must be a finite number above 0, not {lr!r}.")
         self.save_hyperparameters()
         self.network: nn.Module | None = None
+        self._classes: list[str] = []
         if num_classes is not None and image_shape is not None:
             self._build(num_classes, image_shape)
 
@@ -72,10 +73,32 @@ class Classifier(L.LightningModule):
             self._build(num_classes, image_shape)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["classes"] = self._classes
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        of_the_data, self._classes = self._classes, checkpoint.get("classes") or self._classes
+        self._require_same_labels(of_the_data)
+
+    def _require_same_labels(self, classes: list[str]) -> None:
+        """Data that lacks a class gives the later ones other labels."""
+        labels = {name: label for label, name in enumerate(self._classes)}
+        outputs = self.hparams["num_classes"] or len(classes)
+        if len(classes) > outputs or any(labels.get(name, label) != label for label, name in enumerate(classes)):
+            raise UsageError(
+                f"The data has the classes {classes}, but this Classifier is for {self._classes or outputs}. "
+                "Read the data with the same classes=, or make a new Classifier."
+            )
+
     def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        classes = getattr(data, "classes", None)
+        if isinstance(classes, list) and getattr(data, "num_classes", None) == len(classes):
+            classes = [str(name) for name in classes]
+            self._require_same_labels(classes)
+            self._classes = classes if stage == "fit" else self._classes or classes
         if self.network is not None:
             return
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
         num_classes = self.hparams["num_classes"] or getattr(data, "num_classes", None)
         image_shape = self.hparams["image_shape"] or getattr(data, "image_shape", None)
         if stage == "fit" and not (num_classes and image_shape):
@@ -86,6 +109,8 @@ class Classifier(L.LightningModule):
             num_classes = num_classes or len(getattr(dataset, "classes", ()))
             image_shape = image_shape or next(iter(loader))[0].shape[1:]
         if not (num_classes and image_shape):
+            if stage != "fit":  # A checkpoint may bring the shape.
+                return
             raise UsageError(
                 "The Classifier cannot tell its shape from this data. Pass num_classes= and image_shape=, "
                 "or use ImageDataModule or PEDataModule."

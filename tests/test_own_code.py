@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 
 import lightning_wgt as lw
 from lightning_wgt.callbacks import DPSGD, FID, Leakage
+from lightning_wgt.models import Classifier
 
 
 class Model(L.LightningModule):
@@ -135,3 +136,16 @@ def test_local_weights_need_no_network(root, tmp_path):
     save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     (result,) = on_ranks(1, without_internet, root, tmp_path)
     assert (result["features"], result["value"] > 0) == ("test_resnet", True)
+
+
+def test_a_classifier_s_checkpoint_knows_its_classes_and_its_shape(tmp_path):
+    images, fitting = bars((20, 20, 20)), trainer(max_epochs=8)
+    fitting.fit(Classifier(), lw.ImageDataModule(images, 8))
+    fitting.save_checkpoint(path := tmp_path / "model.ckpt")
+    fewer = write_folders(tmp_path / "fewer", images.subset(images.labels > 0))
+    with pytest.raises(lw.UsageError, match="same classes="):
+        trainer().test(Classifier.load_from_checkpoint(path), lw.ImageDataModule(fewer))
+    with pytest.raises(lw.UsageError, match="same classes="):
+        trainer().test(Classifier(), lw.ImageDataModule(fewer), ckpt_path=path)
+    for data in (lw.ImageDataModule(fewer, classes=images.classes), DataLoader(images, 60)):
+        assert trainer().test(Classifier(), data, ckpt_path=path, verbose=False)[0]["test_accuracy"] == 1

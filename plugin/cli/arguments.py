@@ -69,8 +69,9 @@ class _CommaSeparated(argparse.Action):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        items = values[0].split(",") if len(values) == 1 else values
-        setattr(namespace, self.dest, [name for item in items if (name := item.strip(", "))])
+        by_commas = len(values) == 1 or any(value.endswith(",") for value in values)
+        items = ",".join(values).split(",") if by_commas else values
+        setattr(namespace, self.dest, [name for item in items if (name := item.strip())])
 
 
 def _mapping(text: str) -> dict[str, Any]:

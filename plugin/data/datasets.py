@@ -1,6 +1,6 @@
 """Any torch `Dataset` of (image, label) pairs."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -79,7 +79,7 @@ def _names_by_label(classes: Any) -> dict[str, str]:
         for pairs in (list(classes.items()), [(number, name) for name, number in classes.items()]):
             if all(isinstance(number, Integral) for number, _ in pairs):
                 return {str(number): str(name) for number, name in sorted(pairs)}
-    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | Set)
+    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | set | frozenset)
     return {str(number): str(name) for number, name in enumerate(classes)} if is_list else {}
 
 

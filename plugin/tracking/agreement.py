@@ -40,6 +40,12 @@ def trainer_facts(trainer: Any) -> dict[str, Any]:
     return facts
 
 
+def data_facts(trainer: Any) -> dict[str, Any]:
+    """For our data modules. A site that lacks a class would give the later ones other labels."""
+    is_ours = hasattr(trainer.datamodule, "private_images_for_audit")
+    return {"classes=": trainer.datamodule.classes if is_ours else None}
+
+
 def model_facts(module: nn.Module, optimizers: list[Optimizer]) -> dict[str, Any]:
     """Learning rates are left out: each agent may have its own."""
     facts: dict[str, Any] = {

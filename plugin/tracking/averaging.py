@@ -30,11 +30,8 @@ def _differing(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: t for (name, t), sums in zip(weights.items(), by_tensor, strict=True) if len(set(sums)) > 1}
 
 
-def copy_from_first_rank(module: nn.Module, *, resumed: bool) -> None:
-    """As DDP does. After a resume, only the buffers that no checkpoint holds."""
-    saved = weights_of(module)
-    unsaved = {name: buffer.data for name, buffer in module.named_buffers() if name not in saved}
-    for named in in_buckets(_differing(unsaved if resumed else saved | unsaved)):
+def copy_from_first_rank(module: nn.Module) -> None:
+    for named in in_buckets(_differing(weights_of(module))):
         flat = Flat(list(named.values()))
         dist.broadcast(flat.filled_from(list(named.values())), 0)
         torch._foreach_copy_(list(named.values()), flat.views)

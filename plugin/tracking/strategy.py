@@ -195,10 +195,12 @@ class WGTStrategy(DDPStrategy):
         fitting = trainer.state.fn == "fit"
         with self._waiting():
             agreement.require_same("models", agreement.model_facts(self._module, self.optimizers if fitting else []))
+            agreement.require_same("data", agreement.data_facts(trainer))
             for optimizer in self.optimizers if fitting else []:
                 check_optimizer(optimizer, loss_is_scaled=getattr(self.precision_plugin, "scaler", None) is not None)
-            averaging.copy_from_first_rank(self._module, resumed=self._resumed is not None)
-            if self._resumed is not None:
+            if self._resumed is None:
+                averaging.copy_from_first_rank(self._module)
+            else:
                 averaging.put_back(self._module, self._resumed["weights"])
 
     def _setup_model(self, model: Any) -> Any:

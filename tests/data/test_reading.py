@@ -241,6 +241,7 @@ def test_bad_input_names_its_cause(source, options, message):
     [
         ({"dog": 1, "cat": 0}, ["cat", "dog"]),
         ({1: "dog", 0: "cat"}, ["cat", "dog"]),
+        ({"dog": 0, "cat": 1}.keys(), ["dog", "cat"]),
         (np.array(["dog", "cat"]), ["dog", "cat"]),
         *((other, ["0", "1"]) for other in (2, None, "ab", {"dog", "cat"})),
     ],

@@ -305,18 +305,18 @@ def fit_with_hooks_that_change_weights(rank):
 
     options = {"strategy": "wgt", "devices": 3, "use_distributed_sampler": False, "num_sanity_val_steps": 0}
     reset, averaged = Resetting(), Net()
-    reset.register_buffer("projection", torch.randn(3), persistent=False)
+    reset.register_buffer("counts", torch.tensor([float(rank)]), persistent=False)
     trainer(max_epochs=1, **options).fit(reset, loader(points(seed=rank)), loader())
     swa = StochasticWeightAveraging(0.1, 2)
     trainer(max_epochs=4, callbacks=[swa], **options).fit(averaged, loader(points(seed=rank)))
-    return *reset.after_validation, reset.projection.tolist(), flat(averaged).tolist()
+    return *reset.after_validation, float(reset.counts), flat(averaged).tolist()
 
 
-def test_changes_in_validation_stay_and_ranks_agree_on_unsaved_buffers_and_on_swa():
-    untouched, zeroed, projections, averaged = zip(*on_ranks(3, fit_with_hooks_that_change_weights), strict=True)
+def test_changes_in_validation_and_unsaved_buffers_stay_and_ranks_agree_on_swa():
+    untouched, zeroed, counts, averaged = zip(*on_ranks(3, fit_with_hooks_that_change_weights), strict=True)
     assert untouched[0] != untouched[1]
     assert not np.any(zeroed)
-    assert projections[0] == projections[1] == projections[2]
+    assert counts == (0, 1, 2)
     assert averaged[0] == averaged[1] == averaged[2]
 
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from reference import LeastSquares, optimum
-from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
+from support import Net, assert_all_refused, bars, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.optim import SGD
 
-from lightning_wgt import WGTStrategy
+from lightning_wgt import ImageDataModule, WGTStrategy
+from lightning_wgt.models import Classifier
 
 SIZES = [50, 20, 10]
 
@@ -87,6 +88,16 @@ def fit_with_a_difference(rank, difference):
 )
 def test_ranks_that_differ_get_an_error_and_no_hang(difference, words):
     assert_all_refused(on_ranks(3, fit_with_a_difference, difference, may_fail=True), words)
+
+
+def fit_with_a_missing_class(rank):
+    images = bars()
+    images.classes = ["cat", "dog", "eel"][rank : rank + 2]
+    trainer(strategy="wgt", devices=2, max_steps=1).fit(Classifier(), ImageDataModule(images))
+
+
+def test_sites_whose_labels_mean_other_classes_are_refused():
+    assert_all_refused(on_ranks(2, fit_with_a_missing_class, may_fail=True), "classes= is ['cat', 'dog'] on rank 0")
 
 
 TIMEOUT = 15
