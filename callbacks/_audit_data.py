@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from lightning_wgt._copying import copy_of
 from lightning_wgt._patching import replaced
@@ -81,8 +81,9 @@ def _real_records(loader: Any) -> Any:
         return None
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it to shard it.
-    if isinstance(sampler, SubsetRandomSampler):
-        dataset = Subset(dataset, [int(index) for index in sampler.indices])
+    with suppress(AttributeError, TypeError, ValueError):  # As in SubsetRandomSampler, and not a list for each class.
+        if (indices := np.asarray(sampler.indices)).ndim == 1 and indices.dtype.kind in "iu":  # type: ignore[union-attr]
+            dataset = Subset(dataset, indices.tolist())
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, ImageSet):
         dataset = dataset.dataset.subset(dataset.indices)
     return as_loaded_by(loader, dataset)
@@ -111,7 +112,7 @@ def has_batch_hooks(trainer: L.Trainer) -> bool:
 
 def pixels(records: Any, count: int) -> torch.Tensor:
     """Up to `count` images as the data set gives them, before a collate function normalises or mixes them."""
-    with suppress(TypeError, UsageError):  # Pictures and records of other types need that function.
+    with suppress(TypeError, RuntimeError, UsageError):  # Pictures, and images of several sizes, need that function.
         return sample(_unwrapped(records), count)[0]
     return sample(records, count)[0]
 

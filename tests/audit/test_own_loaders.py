@@ -196,3 +196,22 @@ def test_a_hook_that_learns_is_shown_no_real_image_of_the_audit():
     module.register_buffer("seen", torch.zeros(()))
     assert audited(module, loaders("plain")[0], held_out=halves()[1])["membership"]["members"] == 200
     assert module.seen == 2 * 200
+
+
+@pytest.mark.parametrize(
+    ("indices", "members"), [(list(range(50)), 50), ([[0, 1], [2]], 200), ([[0], [1]], 200), ({0: [0], 1: [1]}, 200)]
+)
+def test_a_sampler_s_indices_count_only_if_they_list_records(indices, members):
+    class Own(list):
+        pass
+
+    sampler, (train, test) = Own(range(50)), halves()
+    sampler.indices = indices
+    assert audited(Memorising(), loader(train, sampler=sampler), held_out=test)["membership"]["members"] == members
+
+
+def test_fid_takes_images_that_only_the_collate_function_brings_to_one_size():
+    records, fid = [(torch.rand(1, 12, 12 + n % 3), 0) for n in range(20)], FID(nn.AdaptiveAvgPool2d(2), real=bars())
+    cropped = loader(records, collate_fn=lambda some: default_collate([(x[..., :12], y) for x, y in some]))
+    trainer(max_steps=1, callbacks=[fid]).fit(Memorising(), cropped)
+    assert fid.result["synthetic_images"] == 20
