@@ -70,9 +70,8 @@ def variances_that_keep_the_signal(module: nn.Module, forward: Callable[[], Any]
             forward()
 
     run(measure)
-    if any(0 < spread < _FAINTEST_SIGNAL for spread in spreads):
-        run(rescale)
-    return variances
+    run(rescale)  # Also in vain, since the step may hold a collective.
+    return variances if any(0 < spread < _FAINTEST_SIGNAL for spread in spreads) else {}
 
 
 class BufferGuard:

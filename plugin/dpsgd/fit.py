@@ -34,6 +34,7 @@ class PrivateFit:
         self._all_reduces = all_reduces
         self._recording: Recording | None = None
         self._penalised: set[str] = set()
+        self._filler: Any = None
         session.callback(self.end_batch)
         strategy = trainer.strategy
         wrappers: dict[str, Callable[..., Any]] = {
@@ -71,12 +72,17 @@ class PrivateFit:
         if not 0 < steps < math.inf:
             raise UsageError("DPSGD must know the length of the run to set its noise. Set max_epochs or max_steps.")
         trainer_checks.check_optimizers(trainer)
-        self._scale_new_batch_norms()
         with _peers.failing_together():
+            variances = {} if trainer.global_step else variances_to_hold(trainer, self._loader)
+            self._hold(variances)
             late = rehearse(trainer, self._loader, self._trained(), at_the_end=True)
             changing = self._rehearse().changing + late.changing
-            averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
-            self._buffers = BufferGuard(trainer.lightning_module, changing, averaged=averaged)
+        shared = _peers.broadcast_value(variances)  # Hosts round differently.
+        self._hold(dict.fromkeys(variances, 1.0) | shared)
+        if shared:
+            notify("The input would die out in this network, so DPSGD set BatchNorm's variances from made-up records.")
+        averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
+        self._buffers = BufferGuard(trainer.lightning_module, changing, averaged=averaged)
         if trainer.global_step and not self._account.has_begun:
             notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
             steps = max(steps - trainer.global_step, 1)
@@ -102,14 +108,9 @@ class PrivateFit:
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
 
-    def _scale_new_batch_norms(self) -> None:
-        trainer = self._trainer
-        with _peers.failing_together():
-            own = variances_to_hold(trainer, self._loader) if trainer.is_global_zero and not trainer.global_step else {}
-        if variances := _peers.broadcast_value(own):
-            for name, variance in variances.items():
-                trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
-            notify("The input would die out in this network, so DPSGD set BatchNorm's variances from made-up records.")
+    def _hold(self, variances: dict[str, float]) -> None:
+        for name, variance in variances.items():
+            self._trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
 
     def begin_batch(self) -> None:
         if self._trainer.current_epoch != self._rehearsed_epoch:  # A hook may have changed what the step does.
@@ -161,6 +162,7 @@ class PrivateFit:
         )
         steps = math.ceil(max(sizes) / (batch_size * pieces * self._sampling.samplers))
         self._loader = sampling.PoissonLoader(loader, dataset, self._sampling.rate, steps, pieces, self._noise)
+        self._loader.filler = self._loader.filler if self._filler is None else self._filler
         return process(self._loader)
 
     def _transfer(self, transfer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -186,8 +188,9 @@ class PrivateFit:
         return output
 
     def _rehearse(self) -> Findings:
-        findings = rehearse(self._trainer, self._loader, self._trained())
+        findings = rehearse(self._trainer, self._loader, self._trained(), again=self._filler is not None)
         self._loss_is_mean, self._rehearsed_epoch = findings.loss_is_mean, self._trainer.current_epoch
+        self._filler = self._loader.filler = findings.filler
         if set(findings.penalised) - self._penalised:
             self._penalised.update(findings.penalised)
             notify(

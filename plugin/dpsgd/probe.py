@@ -13,7 +13,7 @@ from torch import nn
 from lightning_wgt._randomness import random_state, seeded
 from lightning_wgt.dpsgd.buffers import same
 from lightning_wgt.dpsgd.per_sample import Recording
-from lightning_wgt.dpsgd.records import made_up_like, may_hold_float_labels
+from lightning_wgt.dpsgd.records import IsLabel, made_up_like, readings_of
 from lightning_wgt.errors import UsageError
 
 _SMALL, _LARGE = 3, 12
@@ -29,10 +29,8 @@ class Findings:
     """Parameters with a term in the loss that no record's row carries."""
     changing: list[str]
     """Buffers that the step changes in the same way whatever the data."""
-
-
-class _UntestableError(UsageError):
-    """These made-up records show nothing about the step. Others may."""
+    filler: Any
+    """A made-up record that the step accepts."""
 
 
 @dataclass
@@ -60,31 +58,31 @@ class Probe:
             for parameter in self._parameters.values():
                 if not parameter.any():  # A layer that starts at zero would hide whatever lies behind it.
                     parameter.normal_(std=0.02)
-        self._swaps_labels = self._float_labels = False
-        self._first_label = 0
+        self._swaps_labels, self._first_label = False, 0
+        self._is_label: IsLabel = lambda shape: False
         self._start = [tensor.clone() for tensor in self._state()]
 
-    def run(self, *, with_one_record: bool) -> Findings:
-        """Labels may be stored as real numbers, or start at 1. Each reading that the step accepts must pass."""
-        findings, failures = [], []
+    def run(self, *, with_one_record: bool, again: bool) -> Findings:
+        """Labels may be stored as real numbers, or start at 1. Every reading that the step runs on must pass."""
+        findings: list[Findings] = []
+        failures = []
         for first_label in (0, 1):
-            for float_labels in (False, True) if may_hold_float_labels(self._template) else (False,):
-                self._first_label, self._float_labels = first_label, float_labels
+            for is_label in readings_of(self._template):
+                self._first_label, self._is_label, self._swaps_labels = first_label, is_label, False
                 try:
-                    found = self._check()
-                    if with_one_record:
-                        self._try(self._records(0, [0]), 0)
-                    findings.append(found)
-                except _UntestableError as error:
+                    # A trained model may meet a margin for one label, but not for both.
+                    self._swaps_labels = not self._try(self._records(0, [0, 1, 0]), 0).first_row.any()
+                except UsageError as error:
+                    if not findings and error.__cause__ is None:  # The step ran, and what it gave is refused.
+                        raise
                     failures.append(error)
+                else:
+                    findings.append(self._check(with_one_record=with_one_record, again=again))
             if findings:
                 return findings[0]
-        raise UsageError(str(failures[0])) from failures[0].__cause__
+        raise failures[0]
 
-    def _check(self) -> Findings:
-        self._swaps_labels = False
-        # A trained model may meet a margin for one label, but not for both.
-        self._swaps_labels = not self._try(self._records(0, [0, 1, 0]), 0).first_row.any()
+    def _check(self, *, with_one_record: bool, again: bool) -> Findings:
         first = self._try(self._records(0, [0, 1, 0]), 0, explain=True)
         if _differ(first.first_row, self._try(self._records(0, [0, 1, 0]), 0).first_row):
             raise UsageError(
@@ -92,17 +90,21 @@ class Probe:
                 "records between steps, and draw random numbers from the global generators of torch, NumPy or random."
             )
         if not first.first_row.any():
-            raise _UntestableError("DPSGD found no gradient on a made-up batch, so it cannot check this training_step.")
+            raise UsageError("DPSGD found no gradient on a made-up batch, so it cannot check this training_step.")
         other = self._try(self._records(1, [1, 0, 1]), 0, explain=True)
-        if not _differ(first.first_row, self._try(self._records(1, [0, 1, 0]), 0).first_row):
-            raise _UntestableError(
+        # Once this has passed, a later failure would only show that noise has made the model ignore its input.
+        if not again and not _differ(first.first_row, self._try(self._records(1, [0, 1, 0]), 0).first_row):
+            raise UsageError(
                 "DPSGD cannot check this training_step, because it cannot make up records of this type. Make each "
                 "record a tuple, dict or dataclass of tensors, arrays, numbers and text."
             )
         changing = self._check_state(first, other)
         self._check_independence(first)
         self._check_padding(first)
-        return Findings(self._loss_is_mean(first.drew_random_numbers), self._penalised(first, other), changing)
+        (filler,) = self._records(0, [0])
+        if with_one_record:
+            self._try([filler], 0)
+        return Findings(self._loss_is_mean(first.drew_random_numbers), self._penalised(first, other), changing, filler)
 
     def _check_state(self, first: _Outcome, other: _Outcome) -> list[str]:
         names = [name for name, _ in (*self._module.named_parameters(), *self._module.named_buffers())]
@@ -121,8 +123,9 @@ class Probe:
         labels = np.random.default_rng(0).permutation(classes)[:_MOST_LABELS].tolist()
         mixes = [[1, 1], [0, 0]] + [labels[start : start + _LARGE - 1] for start in range(0, len(labels), _LARGE - 1)]
         mixes += [[1, 0, 1]] * (_TRIALS_IF_RANDOM if first.drew_random_numbers else 0)
-        for trial, mix in enumerate(mixes):
-            watched, *others = self._records(2 * trial, [0] * (len(mix) + 1))
+        # A weight from the batch's balance may touch only one of the labels.
+        for trial, (label, mix) in enumerate([*((0, mix) for mix in mixes), (1, [1, 1]), (1, [0, 1, 1])]):
+            watched, *others = self._records(2 * trial, [label] + [0] * len(mix))
             replaced = self._records(2 * trial + 1, mix)
             at = trial % 2 * len(mix)
             before = self._try([*others[:at], watched, *others[at:]], trial, at)
@@ -184,7 +187,7 @@ class Probe:
 
     def _record(self, generator: np.random.Generator, label: int, grow_from: int = 0) -> Any:
         label += self._first_label
-        return made_up_like(self._template, generator, label, grow_from, float_labels=self._float_labels)
+        return made_up_like(self._template, generator, label, grow_from, is_label=self._is_label)
 
     def _state(self) -> list[torch.Tensor]:
         return [tensor.data for tensor in (*self._module.parameters(), *self._module.buffers())]
@@ -205,7 +208,7 @@ class Probe:
         except UsageError:
             raise
         except Exception as error:
-            raise _UntestableError(
+            raise UsageError(
                 f"DPSGD tries training_step on made-up records before it trains, and that failed with {error!r}. "
                 "The step must accept any batch size, and records with any values."
             ) from error
@@ -213,7 +216,7 @@ class Probe:
             recording.close()
         row = torch.cat([value.flatten().float() for value in rows.values()]) if rows else torch.zeros(1)
         if not row.isfinite().all():
-            raise _UntestableError(
+            raise UsageError(
                 "DPSGD cannot check this training_step, because its gradient on made-up records is not finite."
             )
         state = [tensor.clone() for tensor in self._state()] if explain else []

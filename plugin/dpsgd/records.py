@@ -1,31 +1,38 @@
 """Made-up records with the structure of the real ones, for probing a module and for filling an empty batch."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves
+
+IsLabel = Callable[[Sequence[int]], bool]
 
 
 def made_up_like(
-    record: Any, generator: np.random.Generator, label: int, grow_from: int = 0, *, float_labels: bool = False
+    record: Any,
+    generator: np.random.Generator,
+    label: int,
+    grow_from: int = 0,
+    *,
+    is_label: IsLabel = lambda shape: False,
 ) -> Any:
     """A record with the types and shapes of `record`, and none of its values.
 
     Real numbers and bytes are random. Other integers may be class indices, so a single one is `label`, and several
-    are 0 or 1. With `float_labels`, so are real numbers with at most one axis.
+    are 0 or 1. So are real numbers whose shape `is_label`.
     With `grow_from`, whatever has at least that many axes is wider than in `record`.
     """
 
     def like(part: Any) -> Any:
-        return made_up_like(part, generator, label, grow_from, float_labels=float_labels)
+        return made_up_like(part, generator, label, grow_from, is_label=is_label)
 
     def values_of(kind: str, shape: Sequence[int]) -> np.ndarray:
-        kind = "i" if kind == "f" and float_labels and len(shape) <= 1 else kind
+        kind = "i" if kind != "i" and is_label(shape) else kind
         return _values(kind, shape_of(shape), generator, label)
 
     def shape_of(shape: Sequence[int]) -> tuple[int, ...]:
@@ -62,17 +69,23 @@ def made_up_like(
     return record
 
 
-def may_hold_float_labels(record: Any) -> bool:
-    def is_short_and_real(part: Any) -> bool:
-        if isinstance(part, torch.Tensor):
-            return part.is_floating_point() and part.ndim <= 1
-        return (
-            isinstance(part, np.ndarray | np.generic | float)
-            and np.ndim(part) <= 1
-            and np.result_type(part).kind == "f"
-        )
+def readings_of(record: Any) -> list[IsLabel]:
+    """Which real numbers may be labels: none, single ones, or those and the vectors of one length.
 
-    return any(map(is_short_and_real, tree_leaves(record)))
+    The largest field is the input, and stays real.
+    """
+    shapes: list[Sequence[int]] = []
+
+    def note(shape: Sequence[int]) -> bool:
+        shapes.append(shape)
+        return False
+
+    def of_length(length: int) -> IsLabel:
+        return lambda shape: len(shape) <= 1 and math.prod(shape) in (1, length)
+
+    made_up_like(record, np.random.default_rng(0), 0, is_label=note)
+    lengths = {math.prod(shape) for shape in sorted(shapes, key=math.prod)[:-1] if len(shape) <= 1}
+    return [lambda shape: False, *map(of_length, sorted(lengths))]
 
 
 def _values(kind: str, shape: tuple[int, ...], generator: np.random.Generator, label: int) -> np.ndarray:

@@ -4,11 +4,12 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lightning_wgt._copying import copy_of
 from lightning_wgt._patching import replaced
@@ -21,13 +22,17 @@ from lightning_wgt.errors import UsageError
 
 _SAFE_FROM_BATCHES_OF_ONE = 24
 _RECORDS_FOR_VARIANCES = 8
+_ABOUT_A_LOGGER = ("name", "version", "root_dir", "log_dir", "save_dir")
 
 
 class _Silent:
     """A logger, or any part of one, that takes every call."""
 
-    def __getattr__(self, name: str) -> "_Silent":
-        return self
+    def __init__(self, logger: Any = None) -> None:
+        self._logger = logger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name) if name in _ABOUT_A_LOGGER and self._logger else _Silent()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         return None
@@ -47,34 +52,45 @@ class _AtTheEnd:
         return getattr(self._trainer, name)
 
 
-def rehearse(trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *, at_the_end: bool = False) -> Findings:
+def rehearse(
+    trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *, at_the_end: bool = False, again: bool = False
+) -> Findings:
     wanted = set(trained)
     names = [name for name, parameter in trainer.lightning_module.named_parameters() if parameter in wanted]
     if len(names) < len(wanted):
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
-    with _stand_in(trainer, loader, at_the_end=at_the_end) as (twin, loss):
-        probe = Probe(twin, names, loader.template, loss)
-        return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE)
+    with _stand_in(trainer, at_the_end=at_the_end) as (twin, loss):
+        probe = Probe(
+            twin, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
+        )
+        return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE, again=again)
 
 
 def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     """For new BatchNorm layers, if the module needs them. They come from made-up records, and so cost no budget."""
     if not new_batch_norms(trainer.lightning_module):
         return {}
-    generator = np.random.default_rng(0)
-    records = [made_up_like(loader.template, generator, 1, float_labels=True) for _ in range(_RECORDS_FOR_VARIANCES)]
-    with _stand_in(trainer, loader, at_the_end=False) as (twin, loss), seeded(0), torch.no_grad():
-        try:
-            return variances_that_keep_the_signal(twin, lambda: loss(records, 0))
-        except Exception:  # The probe runs the same step next, and says what is wrong.
-            return {}
+    try:
+        batch = loader.collate([copy.deepcopy(loader.template) for _ in range(_RECORDS_FOR_VARIANCES)])
+    except Exception:  # The probe does the same next, and says what is wrong.
+        return {}
+    # The template has one real record's size, and any field that cannot be made up. Neither may reach the variances.
+    if not all(isinstance(leaf, torch.Tensor | np.ndarray | str | int | float) for leaf in tree_leaves(batch)):
+        return {}
+    with _stand_in(trainer, at_the_end=False) as (twin, loss), seeded(0), torch.no_grad():
+
+        def forward() -> None:
+            with suppress(Exception):  # The loss may mind the labels, but it comes after the layers.
+                loss(made_up_like(batch, np.random.default_rng(0), 0), 0)
+
+        return variances_that_keep_the_signal(twin, forward)
 
 
 @contextmanager
 def _stand_in(
-    trainer: Any, loader: PoissonLoader, *, at_the_end: bool
-) -> Iterator[tuple[torch.nn.Module, Callable[[list[Any], int], torch.Tensor]]]:
-    """A copy of the module, and its loss on a list of records in a numbered trial."""
+    trainer: Any, *, at_the_end: bool
+) -> Iterator[tuple[torch.nn.Module, Callable[[Any, int], torch.Tensor]]]:
+    """A copy of the module, and its loss on a batch in a numbered trial."""
     try:
         twin = copy_of(trainer.lightning_module)
     except Exception as error:
@@ -85,9 +101,9 @@ def _stand_in(
     vars(twin).update(log=lambda *_, **__: None, log_dict=lambda *_, **__: None)
     wants_index = len(inspect.signature(twin.training_step).parameters) > 1
 
-    def loss(records: list[Any], trial: int) -> torch.Tensor:
+    def loss(batch: Any, trial: int) -> torch.Tensor:
         index = max(trainer.num_training_batches - 1 - trial, 0) if at_the_end else trial
-        batch = trainer.precision_plugin.convert_input(loader.collate(copy.deepcopy(records)))
+        batch = trainer.precision_plugin.convert_input(batch)
         batch = twin._apply_batch_transfer_handler(twin._on_before_batch_transfer(batch), twin.device)
         twin.on_train_batch_start(batch, index)
         output = twin.training_step(batch, index) if wants_index else twin.training_step(batch)
@@ -95,6 +111,6 @@ def _stand_in(
 
     with (
         replaced(trainer.strategy, "_lightning_module", twin),  # Lightning calls the batch hooks through it.
-        replaced(trainer, "_loggers", [_Silent() for _ in trainer.loggers]),
+        replaced(trainer, "_loggers", [_Silent(logger) for logger in trainer.loggers]),
     ):
         yield twin, loss

@@ -133,22 +133,21 @@ class _PoissonBatches(data.Sampler[list[int]]):
 @dataclass
 class _CountingCollate:
     collate: Callable[[list[Any]], Any]
-    filler: Any
 
     def __call__(self, records: list[Any]) -> tuple[Any, int]:
-        return self.collate(records or [copy.deepcopy(self.filler)]), len(records)
+        return self.collate(records) if records else None, len(records)
 
 
 class PoissonLoader(data.DataLoader[Any]):
     """`steps` Poisson samples an epoch, each in `pieces` batches for Lightning to accumulate.
 
-    `current` describes the batch last handed out. An empty one holds a made-up record, which must be ignored.
+    `current` describes the batch last handed out. An empty one holds the made-up `filler`, which must be ignored.
     """
 
     def __init__(
         self, loader: Any, dataset: data.Dataset[Any], rate: float, steps: int, pieces: int, noise: NoiseSource
     ) -> None:
-        self.template = made_up_like(loader.dataset[0], np.random.default_rng(0), 1, float_labels=True)
+        self.template = self.filler = made_up_like(loader.dataset[0], np.random.default_rng(0), 0)
         self.expected_size = len(dataset) * rate / pieces  # type: ignore[arg-type]
         self.collate = loader.collate_fn
         self.current = Piece(0, 0)
@@ -156,11 +155,11 @@ class PoissonLoader(data.DataLoader[Any]):
         super().__init__(
             dataset,
             batch_sampler=_PoissonBatches(len(dataset), rate, steps, pieces, noise),  # type: ignore[arg-type]
-            collate_fn=_CountingCollate(loader.collate_fn, self.template),
+            collate_fn=_CountingCollate(loader.collate_fn),
             **{name: getattr(loader, name) for name in _KEPT_OPTIONS},
         )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         for position, (batch, size) in enumerate(super().__iter__()):
             self.current = Piece(self.current.sample + (position % self._pieces == 0), size)
-            yield batch
+            yield batch if size else self.collate([copy.deepcopy(self.filler)])

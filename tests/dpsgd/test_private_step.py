@@ -17,7 +17,7 @@ from opacus.optimizers import DPOptimizer
 from support import Net, accuracy, assert_noise_level, bars, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from lightning_wgt import BudgetExceededError, Notice, UsageError
 from lightning_wgt.callbacks import DPSGD
@@ -287,10 +287,15 @@ def test_a_network_whose_input_would_die_out_learns_with_variances_that_owe_noth
         network = nn.Sequential(nn.Flatten(), nn.Linear(144, 32), *blocks, nn.Linear(32, 2))
         module = Net(network, lambda parameters: torch.optim.Adam(parameters, 0.005))
         with pytest.warns(Notice, match="variances from made-up records"):
-            trainer(max_epochs=4, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(module, loader(images, 128))
+            trainer(max_epochs=4, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(
+                module, loader(images, 128, collate_fn=padded)
+            )
         return module
 
-    one, other = fitted(bars((500, 500))), fitted(bars((30, 100), seed=1))
+    def padded(records):
+        return default_collate([(nn.functional.pad(x, (0, 12 - x.shape[2])), y) for x, y in records])
+
+    one, other = fitted(bars((500, 500))), fitted([(x[..., :5], y) for x, y in bars((10, 30), seed=1)])
     assert accuracy(one, bars(seed=2)) > 0.9
     assert all(map(torch.equal, one.buffers(), other.buffers()))
 

@@ -272,12 +272,12 @@ def test_labels_that_are_real_or_start_at_one_train_and_do_not_hide_class_weight
 
 
 def test_real_labels_that_a_metric_checks():
-    def binary(module, inputs, labels):
-        binary_accuracy(logits := module(inputs)[:, 0], labels)
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+    def measured(module, inputs, labels):
+        binary_accuracy((logits := module(inputs))[:, 0], labels)
+        return binary(logits, labels)
 
     private = DPSGD(8.0)
-    trainer(max_epochs=1, callbacks=[private]).fit(stepping(binary), labelled(lambda y: (y > 0).float()))
+    trainer(max_epochs=1, callbacks=[private]).fit(stepping(measured), labelled(lambda y: (y > 0).float()))
     assert private.spent > 7.9
 
 
@@ -295,9 +295,72 @@ def test_compiled_and_lazy_modules():
 
 def test_made_up_losses_reach_no_logger(tmp_path):
     def logging(module, inputs, labels):
-        module.logger.log_metrics({"own": 1.0})
+        module.logger.log_metrics({"own": len(Path(module.logger.log_dir).parts)})
         return cross_entropy(module(inputs), labels)
 
     trainer(max_steps=2, callbacks=[DPSGD(8.0)], logger=CSVLogger(tmp_path)).fit(stepping(logging), loader())
     rows = csv.DictReader(next(tmp_path.rglob("metrics.csv")).read_text().splitlines())
     assert sum(bool(row["own"]) for row in rows) == 2
+
+
+def binary(logits, labels, **options):
+    return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], labels.float(), **options)
+
+
+def ranked(logits, labels):
+    margins = logits[labels == 0, 0] - logits[labels == 1, 0].min() if (labels == 0).any() else logits[:1, 0] * 0
+    return binary(logits, labels) + nn.functional.softplus(margins).mean()
+
+
+def scaled_by_the_batch(module, inputs, labels):
+    binary_accuracy(inputs[:, 0], labels)
+    return binary(module(inputs / inputs.abs().max()), labels)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, x, y: binary(m(x), y, pos_weight=(y == 0).sum() / (y > 0).sum()),
+        lambda m, x, y: binary(m(x), y, pos_weight=(y == 0).sum() / (y == 1).sum().clamp(min=1)),
+        lambda m, x, y: ranked(m(x), y),
+        scaled_by_the_batch,
+    ],
+)
+def test_no_reading_of_the_labels_lets_records_interact(loss, dtype):
+    refused(stepping(loss), "DPSGD", labelled(lambda y: (y > 0).to(dtype)))
+
+
+def test_real_labels_in_records_of_a_custom_class_do_not_hide_class_weights():
+    records = [SimpleNamespace(inputs=inputs, label=float(label)) for inputs, label in points()]
+    train = loader(records, collate_fn=lambda some: data.default_collate([(r.inputs, r.label) for r in some]))
+    refused(
+        stepping(lambda m, x, y: cross_entropy(m(x), y.long(), weight=torch.tensor([1.0, 1, 5]))),
+        "class weights",
+        train,
+    )
+
+
+def test_an_empty_batch_is_filled_with_a_record_that_the_step_accepts():
+    features = points().tensors[0]
+    module = stepping(lambda m, x, scales: -torch.distributions.Normal(m(x), scales).log_prob(x[:, :3]).mean())
+    private = DPSGD(8.0, insecure_seed=0)
+    trainer(max_epochs=1, callbacks=[private]).fit(module, loader(data.TensorDataset(features, torch.ones(64, 3)), 1))
+    assert private.spent > 7.9
+
+
+def test_a_weight_for_each_record_is_accepted():
+    records = [(inputs, label, 0.5 + float(label)) for inputs, label in points()]
+    module, private = stepping(lambda m, x, y, w: (w * cross_entropy(m(x), y, reduction="none")).mean()), DPSGD(8.0)
+    trainer(max_epochs=1, callbacks=[private]).fit(module, loader(records))
+    assert private.spent > 7.9
+
+
+def test_a_model_that_comes_to_ignore_its_input_finishes_its_run():
+    class Dying(Net):
+        def on_train_epoch_end(self):
+            self.network[0].bias.data.fill_(-1000)
+
+    private = DPSGD(8.0)
+    trainer(max_epochs=2, callbacks=[private]).fit(Dying(), loader())
+    assert private.spent > 7.9

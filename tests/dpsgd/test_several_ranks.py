@@ -219,3 +219,20 @@ def test_sites_that_die_and_come_back_with_other_ranks_are_told_that_the_runs_ad
 @pytest.mark.parametrize(("hook", "message"), [("gather", "share_metrics"), ("buffer", "seen changed")])
 def test_a_site_s_raw_values_are_stopped_before_they_leave(tmp_path, hook, message):
     assert_all_refused(on_ranks(2, fit_sites, tmp_path, hook, may_fail=True), message)
+
+
+def fit_with_a_collective_in_the_step(rank):
+    class Gathering(Net):
+        def training_step(self, batch, batch_idx):
+            self.all_gather(torch.ones(1))
+            return super().training_step(batch, batch_idx)
+
+    blocks = (layer for _ in range(12) for layer in (torch.nn.Linear(4, 4, bias=False), torch.nn.BatchNorm1d(4)))
+    module = Gathering(torch.nn.Sequential(*blocks))
+    trainer(strategy="wgt", devices=2, max_steps=2, callbacks=[DPSGD(2.0)]).fit(module, loader())
+    return module.network[-1].running_var.tolist()
+
+
+def test_all_ranks_hold_the_same_made_up_variances():
+    first, second = on_ranks(2, fit_with_a_collective_in_the_step)
+    assert first == second != [1.0] * 4
