@@ -94,4 +94,7 @@ def _values(kind: str, shape: tuple[int, ...], generator: np.random.Generator, l
         return np.asarray(generator.random(shape) * generator.uniform(0.3, 1.0))
     if kind == "u" and len(shape) > 1:
         return generator.integers(0, 256, shape)
-    return np.full(shape, label) if np.prod(shape) == 1 else np.asarray(generator.integers(0, 2, shape))
+    values = np.asarray(generator.integers(0, 2, shape))
+    # Label 0 always brings a zero, so a field that must be positive fails at once and is not taken for labels.
+    values.flat[:1] = label if values.size == 1 else min(label, 1)
+    return values

@@ -37,8 +37,9 @@ def cache_folder(root: Path, site: int | None = None) -> Path:
     A new run must not follow another under `root`, whose images may be the same or overlap.
     """
     folder = root if site is None else root / f"site{site}"
-    if not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
-        for other in filter(_answers_in, [root, *root.glob(_SITES)]):
+    others = [other for other in (root, *root.glob(_SITES)) if other != folder]
+    if others and not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
+        for other in filter(_answers_in, others):
             raise UsageError(
                 f"A budget was spent in {other}, and this run would spend a second one in {folder}. Open that run's "
                 f"release with Release.load('{other / 'release'}'), give this site the rank and the sites= that it "
