@@ -13,14 +13,14 @@ _COLOURS = dict(zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7"
 
 
 def _axes(xlabel: str, ylabel: str) -> Axes:
-    axes = Figure(figsize=(4.4, 3.3), dpi=160, layout="constrained").subplots()
+    axes = Figure(figsize=(4.4, 3.8), dpi=160, layout="constrained").subplots()
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
 def _png(axes: Axes) -> bytes:
-    axes.legend(fontsize=8, frameon=False)
+    axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     buffer = io.BytesIO()
     axes.figure.savefig(buffer, format="png")  # type: ignore[union-attr]
     return buffer.getvalue()
