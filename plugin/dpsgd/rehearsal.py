@@ -75,7 +75,7 @@ def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     except Exception:  # The probe does the same next, and says what is wrong.
         return {}
     # The template has one real record's size, and any field that cannot be made up. Neither may reach the variances.
-    if not all(isinstance(leaf, torch.Tensor | np.ndarray | str | int | float) for leaf in tree_leaves(batch)):
+    if not all(map(_is_free_of_the_template, tree_leaves(batch))):
         return {}
     with _stand_in(trainer, at_the_end=False) as (twin, loss), seeded(0), torch.no_grad():
 
@@ -84,6 +84,13 @@ def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
                 loss(made_up_like(batch, np.random.default_rng(0), 0), 0)
 
         return variances_that_keep_the_signal(twin, forward)
+
+
+def _is_free_of_the_template(leaf: Any) -> bool:
+    """A part of a batch whose values can be made up, and whose shape is that of a stack and not of one record."""
+    if isinstance(leaf, torch.Tensor | np.ndarray):
+        return leaf.shape[:1] in ((), (_RECORDS_FOR_VARIANCES,))
+    return isinstance(leaf, str | int | float)
 
 
 @contextmanager

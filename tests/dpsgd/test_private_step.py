@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import math
@@ -305,3 +306,16 @@ def test_a_new_mobilenet_trains_unedited():
     images = torch.rand(8, 3, 16, 16)
     trainer(max_steps=1, callbacks=[DPSGD(3.0)]).fit(module, loader(TensorDataset(images, torch.arange(8) % 2), 4))
     assert module.eval()(images).std(dim=0).min() > 1e-3
+
+
+def test_the_size_of_a_record_that_is_not_stacked_reaches_no_variance():
+    class Padding(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return default_collate([(nn.functional.pad(x, (0, 12 - x.shape[2])), y) for x, y in batch])
+
+    blocks = (layer for _ in range(12) for layer in (nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8)))
+    module = Padding(nn.Sequential(nn.Flatten(), nn.Linear(144, 8), *blocks))
+    records = [(x[..., : 5 + n % 3], y) for n, (x, y) in enumerate(bars())]
+    with contextlib.suppress(UsageError):  # With its input dying out, the probe may refuse the network.
+        trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, loader(records, collate_fn=list))
+    assert module.network[-1].running_var.equal(torch.ones(8))
