@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lightning_wgt._copying import copy_of
-from lightning_wgt._patching import replaced
+from lightning_wgt._copying import standing_in
 from lightning_wgt._randomness import seeded
 from lightning_wgt.dpsgd.buffers import new_batch_norms, variances_that_keep_the_signal
 from lightning_wgt.dpsgd.probe import Findings, Probe
@@ -22,20 +21,6 @@ from lightning_wgt.errors import UsageError
 
 _SAFE_FROM_BATCHES_OF_ONE = 24
 _RECORDS_FOR_VARIANCES = 8
-_ABOUT_A_LOGGER = ("name", "version", "root_dir", "log_dir", "save_dir")
-
-
-class _Silent:
-    """A logger, or any part of one, that takes every call."""
-
-    def __init__(self, logger: Any = None) -> None:
-        self._logger = logger
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._logger, name) if name in _ABOUT_A_LOGGER and self._logger else _Silent()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        return None
 
 
 class _AtTheEnd:
@@ -98,15 +83,6 @@ def _stand_in(
     trainer: Any, *, at_the_end: bool
 ) -> Iterator[tuple[torch.nn.Module, Callable[[Any, int], torch.Tensor]]]:
     """A copy of the module, and its loss on a batch in a numbered trial."""
-    try:
-        twin = copy_of(trainer.lightning_module)
-    except Exception as error:
-        raise UsageError(
-            f"DPSGD checks a copy of the module before training, and copying it failed: {error!r}."
-        ) from error
-    twin.trainer = _AtTheEnd(trainer) if at_the_end else trainer
-    vars(twin).update(log=lambda *_, **__: None, log_dict=lambda *_, **__: None)
-    wants_index = len(inspect.signature(twin.training_step).parameters) > 1
 
     def loss(batch: Any, trial: int) -> torch.Tensor:
         index = max(trainer.num_training_batches - 1 - trial, 0) if at_the_end else trial
@@ -116,8 +92,6 @@ def _stand_in(
         output = twin.training_step(batch, index) if wants_index else twin.training_step(batch)
         return output["loss"] if isinstance(output, Mapping) else output
 
-    with (
-        replaced(trainer.strategy, "_lightning_module", twin),  # Lightning calls the batch hooks through it.
-        replaced(trainer, "_loggers", [_Silent(logger) for logger in trainer.loggers]),
-    ):
+    with standing_in(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as twin:
+        wants_index = len(inspect.signature(twin.training_step).parameters) > 1
         yield twin, loss

@@ -1,10 +1,15 @@
 """The audits with the many ways in which users split, load and train."""
 
+import csv
+import threading
+from pathlib import Path
+
 import lightning as L
 import numpy as np
 import pytest
 import timm
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from support import Net, bars, loader, trainer
 from torch import nn
@@ -196,6 +201,25 @@ def test_a_hook_that_learns_is_shown_no_real_image_of_the_audit():
     module.register_buffer("seen", torch.zeros(()))
     assert audited(module, loaders("plain")[0], held_out=halves()[1])["membership"]["members"] == 200
     assert module.seen == 2 * 200
+
+
+def test_a_data_module_s_hook_learns_and_logs_nothing_of_the_audit():
+    class Counting(Hooked):
+        def __init__(self):
+            super().__init__()
+            self.state, self.uncopyable = {"seen": torch.zeros(())}, threading.Lock()
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            with self.uncopyable:
+                self.state["seen"] += len(batch[0])
+            self.trainer.logger.log_metrics({"records": len(batch[0])})
+            return super().on_after_batch_transfer(batch, dataloader_idx)
+
+    data, leakage = Counting(), Leakage(1, 0.2, max_images=1, reference_models=0)
+    trainer(max_epochs=2, callbacks=[leakage], logger=CSVLogger("logs")).fit(Memorising(), data)
+    assert leakage.results["membership"]["members"] == 200
+    logged = csv.DictReader(next(Path("logs").rglob("metrics.csv")).read_text().splitlines())
+    assert data.state["seen"] == sum(float(row["records"] or 0) for row in logged) == 2 * 200
 
 
 @pytest.mark.parametrize(

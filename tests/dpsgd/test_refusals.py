@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from lightning import LightningDataModule
 from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, GradientAccumulationScheduler, LearningRateFinder
 from lightning.pytorch.loggers import CSVLogger
 from support import Net, bars, loader, points, trainer, write_folders
@@ -89,6 +90,30 @@ def test_mixup_in_the_collate_function_or_a_batch_hook():
 
     refused(Net(), "mixup", loader(collate_fn=collate))
     refused(InHook(), "mixup")
+
+
+class Hooked(LightningDataModule):
+    def __init__(self, hook):
+        super().__init__()
+        self.hook, self.mean, self.batches = hook, torch.zeros(4), 0
+
+    def train_dataloader(self):
+        return loader()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.batches += 1
+        return self.hook(self, *batch)
+
+
+def test_a_data_module_s_hook_that_mixes_late_or_learns():
+    refused(Net(), "mixup", Hooked(lambda own, x, y: mixed(x, y) if own.trainer.global_step > 5 else (x, y)))
+    refused(Net(), "DPSGD", Hooked(lambda own, x, y: (x - own.mean.lerp_(x.mean(dim=0), 0.1), y)))
+
+
+def test_made_up_records_leave_no_trace_in_a_data_module():
+    counting = Hooked(lambda own, x, y: (x, y))
+    trainer(max_steps=3, callbacks=[DPSGD(8.0)]).fit(Net(), counting)
+    assert counting.batches == 3
 
 
 def test_mixup_in_a_callback():
