@@ -1,9 +1,12 @@
 import os
+import random
+import secrets
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from support import seed_global_generators
 
 from lightning_wgt import read_images
 from lightning_wgt.data.images import ImageSet
@@ -18,11 +21,23 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["LIGHTNING_WGT_INCEPTION_URL"] = "file:///nonexistent/inception.pth"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--noise-seed", default="0", help="another value gives every test other privacy noise")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_noise(request, monkeypatch):
+    """Privacy noise is keyed by the system, so a test of what it protects would fail now and then by chance."""
+    if not request.node.get_closest_marker("system_entropy"):
+        keys = random.Random(f"{request.config.getoption('--noise-seed')} {request.node.name}")
+        monkeypatch.setattr(secrets, "randbits", keys.getrandbits)
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
-    torch.manual_seed(0)
+    seed_global_generators(0)
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import secrets
 import socket
 import sys
@@ -28,6 +29,7 @@ PROCESSES.set_forkserver_preload(
     ["lightning_wgt.callbacks", "lightning_wgt.models", "torch._dynamo", "dp_accounting", "pytest"]
 )
 
+_SYSTEM_ENTROPY = secrets.randbits
 COMMAND = str(Path(sys.executable).with_name("lightning-wgt"))
 QUIET = {
     "accelerator": "cpu",
@@ -59,10 +61,18 @@ def free_port():
             return probe.getsockname()[1]
 
 
-def _as_rank(rank, port, folder, function, args):
+def seed_global_generators(seed):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def _as_rank(rank, port, folder, noise_seed, function, args):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
-    torch.manual_seed(rank)
+    seed_global_generators(rank)
+    if noise_seed is not None:
+        secrets.randbits = random.Random(noise_seed).getrandbits
     warnings.simplefilter("ignore")
     try:
         result = function(rank, *args)
@@ -76,8 +86,11 @@ def on_ranks(ranks, function, *args, may_fail=False, ignore=(), seconds=120):
     """Call `function(rank, *args)` in a process for each rank. Those in `ignore` need not finish."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
+        # Where this test's noise is repeatable, so is that of its ranks.
+        seeds = [None if secrets.randbits is _SYSTEM_ENTROPY else secrets.randbits(64) for _ in range(ranks)]
         processes = [
-            PROCESSES.Process(target=_as_rank, args=(rank, port, folder, function, args)) for rank in range(ranks)
+            PROCESSES.Process(target=_as_rank, args=(rank, port, folder, seed, function, args))
+            for rank, seed in enumerate(seeds)
         ]
         for process in processes:
             process.start()

@@ -90,26 +90,33 @@ def test_the_margin_of_accuracy_is_near_that_of_the_exact_interval(right, images
     assert 0.9 * (high - low) / 2 < Row([{"accuracy": right / images}], images).margin < right / images - low
 
 
+def saved_model(file):
+    model = Classifier()
+    model.load_state_dict(load_file(file))
+    return model.eval()
+
+
 def test_each_arm_s_weights_are_kept(comparison):
     files = list(comparison[0].glob("private/*/weights.safetensors"))
     assert len(files) == 5
     for file in files:
-        model = Classifier()
-        model.load_state_dict(load_file(file))
-        assert accuracy(model, bars(seed=1)) > 0.9
+        assert accuracy(saved_model(file), bars(seed=1)) > 0.9
 
 
 def test_each_arm_s_model_runs_without_this_package(comparison):
-    images = bars((4, 3), seed=1)
-    np.save("images.npy", images.take(range(7)).numpy())
+    images = bars((4, 3), seed=1).take(range(7))
+    np.save("images.npy", images.numpy())
     script = (
         "import sys; sys.modules.update(lightning_wgt=None, lightning=None); import numpy, torch\n"
         "for path in sys.argv[1:]:\n"
-        "    print(torch.export.load(path).module()(torch.tensor(numpy.load('images.npy'))).argmax(1).tolist())"
+        "    print(torch.export.load(path).module()(torch.tensor(numpy.load('images.npy'))).tolist())"
     )
     files = list(comparison[0].glob("private/*/model.pt2"))
     printed = subprocess.check_output([sys.executable, "-c", script, *files], text=True)
-    assert printed.splitlines() == [str(images.labels.tolist())] * 5
+    assert len(files) == 5
+    for file, logits in zip(files, printed.splitlines(), strict=True):
+        expected = saved_model(file.with_name("weights.safetensors"))(images)
+        np.testing.assert_allclose(json.loads(logits), expected.detach(), atol=1e-4)
     assert b"site-packages" not in files[0].read_bytes()
 
 

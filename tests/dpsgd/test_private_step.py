@@ -212,6 +212,7 @@ def test_steps_lost_in_a_crash_still_count(tmp_path):
         fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt", max_epochs=9)
 
 
+@pytest.mark.system_entropy
 def test_one_seed_gives_fresh_noise(tmp_path):
     first, second = (fit_reference(0, tmp_path / name, max_steps=1)[2][0] for name in "ab")
     assert np.abs(first - second).mean() > 0.01

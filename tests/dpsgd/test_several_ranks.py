@@ -110,6 +110,7 @@ class SimpleResult:
         self.spent, self.steps, self.events, self.noise, self.weights = fields
 
 
+@pytest.mark.system_entropy
 def test_each_site_has_its_own_noise_and_ledger_and_cycled_batches_count(tmp_path):
     small, large = on_ranks(2, fit_private, "wgt", False, tmp_path)
     assert [(site.steps, len(site.events), site.events[0]["sampling_rate"]) for site in (small, large)] == [

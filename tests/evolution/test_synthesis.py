@@ -107,6 +107,7 @@ def test_shares_and_size_come_from_noisy_counts():
     assert 2 < counts[:, 0].sum() / counts[:, 1].sum() < 4.5
 
 
+@pytest.mark.system_entropy
 def test_a_run_leaves_the_global_generators_alone_and_is_new_each_time():
     state = torch.get_rng_state()
     first, second = (synthesize(bars(), 5.0, images=20) for _ in range(2))

@@ -32,6 +32,7 @@ def test_the_noise_drawn_is_the_noise_recorded(event, law):
     assert stats.kstest(noise, law(scale=15).cdf).pvalue > 1e-9
 
 
+@pytest.mark.system_entropy
 def test_no_global_seed_copy_or_fork_repeats_the_noise():
     draws = []
     for _ in range(2):
