@@ -29,6 +29,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 METHODS: dict[str, dict[str, Any] | None] = {
     "all-reduce": None,
     "wgt": {},
+    "wgt-equal": {"mixing": "equal"},
     "wgt-16": {"wire_bits": 16},
     "wgt-8": {"wire_bits": 8},
     "wgt-exponential": {"topology": "exponential"},

@@ -24,7 +24,7 @@ class StepRecorder:
         self._run = (
             trainer.strategy._run if isinstance(trainer.strategy, WGTStrategy) and trainer.world_size > 1 else None
         )
-        self._wiretap = Wiretap()
+        self._wiretap = Wiretap(self._run.site.topology.neighbour_weight if self._run else 1.0)
         self._kept_update: Named = {}
         if self._run is not None:
             self._run.site.listeners.append(self._wiretap)

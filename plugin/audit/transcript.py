@@ -33,7 +33,8 @@ class Transcript:
 class Wiretap:
     """Listens to one site's links. Old shares of y are only needed as a running total for each link."""
 
-    def __init__(self) -> None:
+    def __init__(self, neighbour_weight: float) -> None:
+        self._neighbour_weight = neighbour_weight
         self._outflow: defaultdict[int, Named] = defaultdict(dict)
         self._recent: list[Message] = []
 
@@ -74,19 +75,16 @@ class Wiretap:
         terms = [term for term in terms if any(values.any() for values in term.values())]
         # A neighbour may have heard no x at the step before. Then the one sent at this step is its best guess.
         before = self._heard("x", step - 1, neighbour) or (self._heard("x", step, neighbour) if step else [])
-        versions = {(message.outgoing, 0 if message.outgoing else message.peer) for message in before}
-        mixed = [
-            {
-                name: values
-                for m in before
-                if (m.outgoing, 0 if m.outgoing else m.peer) == version
-                for name, values in m.values.items()
-            }
-            for version in versions
-        ]
-        parameters = {**start, **_scaled(_sum(mixed), 1 / max(len(mixed), 1))}
+        parameters = start | self._mixed(before)
         span = terms if secret_weights or neighbour is not None else []
         return Transcript("listener" if neighbour is None else "neighbour", parameters, _sum(terms), span, batch_size)
+
+    def _mixed(self, messages: list[Message]) -> Named:
+        by_owner: defaultdict[int | None, Named] = defaultdict(dict)
+        for message in messages:
+            by_owner[None if message.outgoing else message.peer] |= message.values
+        weights = {owner: 1.0 if owner is None else self._neighbour_weight for owner in by_owner}
+        return _sum(_scaled(x, weights[owner] / sum(weights.values())) for owner, x in by_owner.items())
 
     def _heard(self, kind: str, step: int, neighbour: int | None) -> list[Message]:
         return [m for m in self._recent if (m.kind, m.step) == (kind, step) and neighbour in (None, m.peer)]

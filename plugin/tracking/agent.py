@@ -197,11 +197,10 @@ class Agent:
             ParameterBucket(named, bits, self._open_channel, self.site.listeners) for named in in_buckets(new)
         ]
 
-    def _open_channel(self, wire: Wire) -> Channel:
+    def _open_channel(self, kind: str, wire: Wire) -> Channel:
         site = self.site
-        self._channels.append(
-            Channel(site.transport, site.topology, next(site.tags), wire.blank, self.step, self._lead)
-        )
+        topology = site.topology if kind == "x" else site.topology.of_shares
+        self._channels.append(Channel(site.transport, topology, next(site.tags), wire.blank, self.step, self._lead))
         return self._channels[-1]
 
 

@@ -27,7 +27,8 @@ class Message(NamedTuple):
 
 
 Listener = Callable[[Message], None]
-OpenChannel = Callable[[Wire], Channel]
+OpenChannel = Callable[[str, Wire], Channel]
+"""From the kind of message, as in `Message`."""
 
 
 class ParameterBucket:
@@ -40,7 +41,7 @@ class ParameterBucket:
         self.x = Flat(self.parameters)
         self.balance = Flat(self.parameters, torch.promote_types(self.x.values.dtype, torch.float32))
         self._x_wire, self._y_wire = Wire(self.x.values, bits), Wire(self.balance.values, bits)
-        self.x_channel, self.y_channel = open_channel(self._x_wire), open_channel(self._y_wire)
+        self.x_channel, self.y_channel = open_channel("x", self._x_wire), open_channel("y", self._y_wire)
         self._listeners = listeners
         # It holds the outgoing share while that is in flight, and then the step's net inflow.
         self.transfer = Flat(self.balance.views)
@@ -62,7 +63,7 @@ class ParameterBucket:
     def send_x(self, links: Links) -> None:
         self._adopt_parameters()
         self._outgoing_x = self._x_wire.encode(self.x.values)
-        messages = dict.fromkeys(links.push, self._outgoing_x)
+        messages = dict.fromkeys(links.readers, self._outgoing_x)
         if self._listeners:
             self._read("x", messages, outgoing=True)
         self.x_channel.send(messages)
@@ -134,7 +135,7 @@ class BufferBucket:
         # A module may replace a buffer with a new tensor, so each is looked up anew.
         self._places = [(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names]
         self._flat = Flat(self._buffers())
-        self.x_channel = open_channel(Wire(self._flat.values, 32))
+        self.x_channel = open_channel("x", Wire(self._flat.values, 32))
 
     def send_x(self, links: Links) -> None:
         buffers = self._buffers()
@@ -144,7 +145,7 @@ class BufferBucket:
                     f"WGT cannot mix the buffer {name}, which changed its shape. If its first use sizes it, as in "
                     "quantisation-aware training, run one forward pass before fit."
                 )
-        self.x_channel.send(dict.fromkeys(links.push, self._flat.filled_from(buffers)))
+        self.x_channel.send(dict.fromkeys(links.readers, self._flat.filled_from(buffers)))
 
     def mix(self, links: Links) -> None:
         def use(received: Messages) -> None:

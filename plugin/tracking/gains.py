@@ -1,4 +1,4 @@
-"""How strongly an agent with momentum answers the shares that it exchanges."""
+"""How strongly an agent answers the shares that it exchanges."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from lightning_wgt.tracking.topology import Topology
 
 _BRISK_LASTING, _BRISK_FRESH = 3.0, 1.45
+_MOST_LASTING_IF_STAGGERED = 0.25
 _MOST_AGENTS_ANALYSED = 64
 
 
@@ -34,8 +35,13 @@ def gains_for(topology: Topology, momentum: float, *, normalised: bool) -> Gains
         # A larger fresh gain makes y noisier, and an optimiser that divides by that noise would slow down.
         for fresh in (1.0,) if normalised else (_BRISK_FRESH, 1.0):
             if _brisk_is_faster(topology, round(momentum, 2), fresh):  # A scheduler may change it at every step.
-                return _brisk(momentum, fresh)
-    return Gains.plain(momentum)
+                return _calmed(topology, _brisk(momentum, fresh))
+    return _calmed(topology, Gains.plain(momentum))
+
+
+def _calmed(topology: Topology, gains: Gains) -> Gains:
+    """A balance that follows each batch's noise feeds it back. Without momentum, this is a B nearer the identity."""
+    return gains._replace(lasting=min(gains.lasting, _MOST_LASTING_IF_STAGGERED)) if topology.staggered else gains
 
 
 def _brisk(momentum: float, fresh: float) -> Gains:
@@ -44,9 +50,12 @@ def _brisk(momentum: float, fresh: float) -> Gains:
 
 @lru_cache(maxsize=256)
 def _brisk_is_faster(topology: Topology, momentum: float, fresh: float) -> bool:
-    plain = _contraction(topology, momentum, Gains.plain(momentum))
+    plain, brisk = (
+        _contraction(topology, momentum, _calmed(topology, gains))
+        for gains in (Gains.plain(momentum), _brisk(momentum, fresh))
+    )
     # All ranks must decide alike, so a tie is not left to rounding.
-    return _contraction(topology, momentum, _brisk(momentum, fresh)) < plain - 1e-4
+    return brisk < plain - 1e-4
 
 
 def _contraction(topology: Topology, momentum: float, gains: Gains) -> float:

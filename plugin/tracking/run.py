@@ -36,7 +36,7 @@ class Run:
         names = [name for name, _ in site.module.named_parameters()]
         self._control: Control | None = None
         if control_transport is not None:
-            self._control = Control(control_transport, site.topology, names, site.in_use, first_step)
+            self._control = Control(control_transport, site.topology.of_any_message, names, site.in_use, first_step)
         self._watches: list[DivergenceWatch] = []
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._refuse_a_hidden_optimizer))

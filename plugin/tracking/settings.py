@@ -15,7 +15,7 @@ from lightning_wgt.tracking.topology import check_name
 class Settings:
     topology: Any = "one_peer_exponential"
     decay: Decay | float | None = None
-    mixing: str = "equal"
+    mixing: str = "auto"
     step_sizes: Sequence[float] | None = None
     wire_bits: int = 32
     seed: int | None = None
@@ -25,8 +25,8 @@ class Settings:
         if isinstance(self.topology, str):
             check_name(self.topology)
         resolve_decay(self.decay, math.inf)
-        if self.mixing not in ("equal", "random"):
-            raise UsageError(f"mixing must be 'equal' or 'random', not {self.mixing!r}.")
+        if self.mixing not in ("auto", "equal", "random"):
+            raise UsageError(f"mixing must be 'auto', 'equal' or 'random', not {self.mixing!r}.")
         if self.wire_bits not in (32, 16, 8):
             raise UsageError(f"wire_bits must be 32, 16 or 8, not {self.wire_bits!r}.")
         if self.step_sizes is not None and not all(0 < size < math.inf for size in self.step_sizes):
@@ -40,6 +40,6 @@ class Settings:
         return float(self.step_sizes[agent])
 
     def draw_mixing_seed(self) -> int | None:
-        if self.mixing == "equal":
+        if self.mixing != "random":
             return None
         return secrets.randbits(63) if self.seed is None else self.seed

@@ -41,7 +41,7 @@ class Simulator:
         steps: int | None = None,
         topology: Any = "one_peer_exponential",
         decay: Decay | float | None = None,
-        mixing: str = "equal",
+        mixing: str = "auto",
         step_sizes: Sequence[float] | None = None,
         wire_bits: int = 32,
         seed: int | None = None,
@@ -51,7 +51,7 @@ class Simulator:
         if agents > MAX_AGENTS:
             raise UsageError(f"The simulator runs at most {MAX_AGENTS} agents, not {agents}.")
         settings = Settings(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
-        graph, weights = Topology.build(topology, agents), resolve_decay(decay, steps or math.inf)
+        graph, weights = Topology.build(topology, agents, mixing), resolve_decay(decay, steps or math.inf)
         self.models = [copy.deepcopy(model) for _ in range(agents)]
         self.optimizers = [optimizer(model.parameters()) for model in self.models]
         check_optimizer(self.optimizers[0])

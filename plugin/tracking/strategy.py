@@ -42,7 +42,8 @@ class WGTStrategy(DDPStrategy):
         decay: λ, as a number (1.0 is plain gradient tracking) or a function of the step. By default `LateDecay`
             over the length of the run.
         timeout: A rank that dies or freezes ends the others within this time.
-        mixing: `"equal"` weights, or `"random"` ones that each rank draws anew at every step.
+        mixing: `"equal"` weights, or `"random"` ones that each rank draws anew at every step. `"auto"` staggers x and y
+            on the default graph from 3 ranks on, which suits sites whose data differ, and is `"equal"` elsewhere.
         step_sizes: A factor on the learning rate for each rank.
         site_weights: Whether each rank's data counts `"equal"`ly or by its `"size"`.
         wire_bits: 32 is exact. 16 and 8 send rounded values, and the sender keeps the remainder.
@@ -61,7 +62,7 @@ class WGTStrategy(DDPStrategy):
         decay: float | Callable[[int], float] | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
         *,
-        mixing: str = "equal",
+        mixing: str = "auto",
         step_sizes: Sequence[float] | None = None,
         site_weights: str = "equal",
         wire_bits: int = 32,
@@ -139,7 +140,7 @@ class WGTStrategy(DDPStrategy):
         self._take_over_loops(trainer, self._session)
         with self._waiting():
             with _peers.failing_together():
-                self._topology = Topology.build(self._settings.topology, self.world_size)
+                self._topology = Topology.build(self._settings.topology, self.world_size, self._settings.mixing)
                 self._settings.step_size(self.global_rank, self.world_size)
             own = {
                 "topology": self._topology.digest,

@@ -24,6 +24,8 @@ class Links:
     """The weight of each in-neighbour's x."""
     push: dict[int, float]
     """The share of y for each out-neighbour."""
+    readers: list[int]
+    """Those who are sent x."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class Topology:
 
     agents: int
     graphs: tuple[Edges, ...]
+    staggered: bool = False
+    """Whether y takes the links that x took a step earlier, and a neighbour's x counts twice an agent's own.
+
+    Both keep an agent's own step from coming straight back to it, which unsettles sites whose data differ.
+    """
 
     @classmethod
-    def build(cls, description: Any, agents: int) -> "Topology":
+    def build(cls, description: Any, agents: int, mixing: str = "equal") -> "Topology":
         """From a name, a networkx graph, an edge list, or a list of graphs or edge lists that repeats."""
         if isinstance(description, str):
             graphs = _named(description, agents)
@@ -55,7 +62,21 @@ class Topology:
                 f"The topology is not strongly connected over one period: nothing from rank {sink} ever reaches "
                 f"rank {cut_off}. Add edges so that every rank reaches every other."
             )
-        return cls(agents, tuple(graphs))
+        return cls(agents, tuple(graphs), mixing == "auto" and isinstance(description, str) and len(graphs) > 1)
+
+    @cached_property
+    def of_shares(self) -> "Topology":
+        """The links that y takes."""
+        return Topology(self.agents, self.graphs[-1:] + self.graphs[:-1]) if self.staggered else self
+
+    @cached_property
+    def of_any_message(self) -> "Topology":
+        return Topology(self.agents, tuple(map(frozenset.union, self.graphs, self.of_shares.graphs)))
+
+    @property
+    def neighbour_weight(self) -> float:
+        """What a received x counts beside the agent's own, unless the weights are random."""
+        return 2.0 if self.staggered else 1.0
 
     def senders(self, agent: int, step: int) -> list[int]:
         return self._neighbours[step % len(self.graphs)][agent][0]
@@ -64,17 +85,19 @@ class Topology:
         return self._neighbours[step % len(self.graphs)][agent][1]
 
     def links(self, agent: int, step: int, seed: int | None = None) -> Links:
-        """Equal weights, or with a seed random ones that stay within a factor of three of each other."""
+        """Fixed weights, or with a seed random ones that stay within a factor of three of each other."""
         generator = None if seed is None else np.random.default_rng([seed, agent, step])
 
-        def weights(peers: list[int]) -> dict[int, float]:
-            raw = np.ones(len(peers) + 1) if generator is None else generator.uniform(0.5, 1.5, len(peers) + 1)
+        def weights(peers: list[int], each: float) -> dict[int, float]:
+            fixed = np.array([1.0] + [each] * len(peers))
+            raw = fixed if generator is None else generator.uniform(0.5, 1.5, len(fixed))
             return dict(zip(peers, (raw[1:] / raw.sum()).tolist(), strict=True))
 
-        return Links(weights(self.senders(agent, step)), weights(self.receivers(agent, step)))
+        pull = weights(self.senders(agent, step), self.neighbour_weight)
+        return Links(pull, weights(self.of_shares.receivers(agent, step), 1.0), self.receivers(agent, step))
 
     def matrices(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """A and B with equal weights."""
+        """A and B with the fixed weights."""
         a, b = np.zeros((2, self.agents, self.agents))
         for agent in range(self.agents):
             links = self.links(agent, step)
@@ -97,7 +120,8 @@ class Topology:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr([sorted(graph) for graph in self.graphs]).encode()).hexdigest()[:12]
+        edges = [sorted(graph) for graph in self.graphs + self.of_shares.graphs]
+        return hashlib.sha256(repr(edges).encode()).hexdigest()[:12]
 
     @cached_property
     def _neighbours(self) -> list[list[tuple[list[int], list[int]]]]:

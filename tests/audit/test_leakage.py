@@ -67,7 +67,8 @@ def outside(span, vector):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "topology"), [("sgd", "one_peer_exponential"), ("momentum", "complete"), ("adam", "ring")]
+    ("optimizer", "topology"),
+    [("sgd", "one_peer_exponential"), ("momentum", "one_peer_exponential"), ("momentum", "complete"), ("adam", "ring")],
 )
 def test_a_listener_gets_lambda_times_the_gradient_from_the_messages_alone(optimizer, topology):
     for estimate, spans, gradient, estimated_x, x in on_ranks(3, listen, optimizer, {"topology": topology}):

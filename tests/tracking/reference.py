@@ -28,10 +28,17 @@ def optimum(agents, weights=None):
     return np.linalg.solve(sum(term[0] for term in terms), sum(term[1] for term in terms))
 
 
-def one_peer_exponential(agents, step):
+def one_peer(agents, step, weight):
     hop = 2 ** (step % max(1, int(np.ceil(np.log2(agents)))))
-    matrix = (np.eye(agents) + np.roll(np.eye(agents), hop, axis=0)) / 2
-    return matrix, matrix
+    return (1 - weight) * np.eye(agents) + weight * np.roll(np.eye(agents), hop, axis=0)
+
+
+def one_peer_exponential(agents, step):
+    return one_peer(agents, step, 1 / 2), one_peer(agents, step, 1 / 2)
+
+
+def staggered(share):
+    return lambda agents, step: (one_peer(agents, step, 2 / 3), one_peer(agents, step - 1, share))
 
 
 def follow_the_paper(

@@ -271,6 +271,22 @@ def test_what_cannot_work_is_refused_by_name(case):
     assert_all_refused(on_ranks(2, fit_what_cannot_work, case, may_fail=True), case)
 
 
+def thaw_on_odd_ranks(rank):
+    class Thawing(Net):
+        def on_train_batch_start(self, *args):
+            self.network[0].requires_grad_(rank % 2 == 1 and self.global_step >= 1)
+
+    module = Thawing()
+    module.network[0].requires_grad_(False)
+    trainer(strategy=WGTStrategy(timeout=timedelta(seconds=40)), devices=4, max_steps=4).fit(
+        module, loader(points(300))
+    )
+
+
+def test_ranks_that_exchange_only_y_at_a_step_notice_that_they_differ():
+    assert_all_refused(on_ranks(4, thaw_on_odd_ranks, may_fail=True), "out of step")
+
+
 def decay_with_three_steps_a_batch(rank, limit):
     seen = []
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import OPTIMIZERS, LeastSquares, follow_the_paper, gradients, optimum
+from reference import OPTIMIZERS, LeastSquares, follow_the_paper, gradients, optimum, staggered
 from support import Net, flat, loader, on_ranks, points, trainer
 
 from lightning_wgt import DivergenceError, LateDecay, PowerDecay, Simulator, UsageError, WGTStrategy
@@ -18,9 +18,16 @@ from lightning_wgt.tracking.transport import BatchedTransport
 from lightning_wgt.tracking.wire import Wire
 
 STEPS = 12
-# How far the gains lie above those of the two equations, for a few agents.
-EXTRA = {"sgd": (0, 0), "decayed": (0, 0), "momentum": (0.2, 0.405), "adam": (0.2, 0)}
 LOPSIDED = [[(0, 1), (1, 2), (0, 2)], [(2, 3), (3, 0), (1, 0)]]
+
+
+def documented(agents, optimizer, mixing="auto"):
+    """A and B on the default graph, and how far the gains lie above those of the two equations."""
+    is_staggered = mixing == "auto" and agents > 2
+    if optimizer in ("sgd", "decayed"):
+        return {"matrices": staggered(1 / 8)} if is_staggered else {}
+    fresh = 0.405 if optimizer == "momentum" and agents < 64 else 0
+    return {"matrices": staggered(1 / 2), "extra": (0.15, fresh)} if is_staggered else {"extra": (0.2, fresh)}
 
 
 def fit_with_each_optimizer(rank, ranks, strategy="wgt", names=tuple(OPTIMIZERS)):
@@ -42,7 +49,7 @@ def test_real_processes_follow_the_two_equations(ranks):
         x, y, gradient, final = (
             np.stack([result[name][part] for result in results], axis=-2) for part in ("x", "y", "gradient", "final")
         )
-        expected = follow_the_paper(ranks, STEPS, decay, name, extra=EXTRA[name])
+        expected = follow_the_paper(ranks, STEPS, decay, name, **documented(ranks, name))
         np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-11)
         np.testing.assert_allclose(final, np.tile(expected[-1].mean(axis=0), (ranks, 1)), rtol=1e-9)
         if name != "decayed":
@@ -56,20 +63,29 @@ def lopsided_matrices(agents, step):
     return edges / edges.sum(axis=1, keepdims=True), edges / edges.sum(axis=0)
 
 
-def fit_lopsided(rank, by_nccl_rules):
+def fit_with_own_step_sizes(rank, topology, by_nccl_rules):
     if by_nccl_rules:
         gloo = strategy_module.GlooTransport
-        strategy_module.GlooTransport = lambda timeout, *group: gloo(timeout, *group) if group else BatchedTransport()
-    options = {"topology": LOPSIDED, "decay": PowerDecay(0.7, 3), "step_sizes": [1, 0.5, 2, 1.5]}
+        # As on NCCL, the control messages need a group of their own, since the batched ones carry no tags.
+        strategy_module.GlooTransport = lambda timeout, *of_control: (
+            gloo(timeout, torch.distributed.new_group()) if of_control else BatchedTransport()
+        )
+    options = {"topology": topology, "decay": PowerDecay(0.7, 3), "step_sizes": [1, 0.5, 2, 1.5]}
     return fit_with_each_optimizer(rank, 4, options, ["sgd"])["sgd"]["x"]
 
 
-@pytest.mark.parametrize("by_nccl_rules", [False, True])
-def test_a_changing_directed_graph_with_own_step_sizes(by_nccl_rules):
-    expected = follow_the_paper(4, STEPS, lambda k: (1 + k / 3) ** -0.7, "sgd", lopsided_matrices, [1, 0.5, 2, 1.5])
-    np.testing.assert_allclose(
-        np.stack(on_ranks(4, fit_lopsided, by_nccl_rules), axis=1), expected, rtol=1e-9, atol=1e-11
-    )
+@pytest.mark.parametrize(
+    ("topology", "matrices", "by_nccl_rules"),
+    [
+        (LOPSIDED, lopsided_matrices, False),
+        (LOPSIDED, lopsided_matrices, True),
+        ("one_peer_exponential", staggered(1 / 8), True),
+    ],
+)
+def test_a_changing_directed_graph_with_own_step_sizes(topology, matrices, by_nccl_rules):
+    expected = follow_the_paper(4, STEPS, lambda k: (1 + k / 3) ** -0.7, "sgd", matrices, [1, 0.5, 2, 1.5])
+    x = np.stack(on_ranks(4, fit_with_own_step_sizes, topology, by_nccl_rules), axis=1)
+    np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-11)
 
 
 def collectives_between_batches(rank):
@@ -102,10 +118,10 @@ def simulate(agents, steps, optimizer="sgd", **options):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("agents", [5, 64])
-def test_the_simulator_follows_the_two_equations(agents, optimizer):
-    x = np.stack([flat(model) for model in simulate(agents, 8, optimizer).models])
-    lasting, fresh = EXTRA[optimizer]
-    expected = follow_the_paper(agents, 8, LateDecay(8), optimizer, extra=(lasting, fresh if agents == 5 else 0))
+@pytest.mark.parametrize("mixing", ["auto", "equal"])
+def test_the_simulator_follows_the_two_equations(agents, optimizer, mixing):
+    x = np.stack([flat(model) for model in simulate(agents, 8, optimizer, mixing=mixing).models])
+    expected = follow_the_paper(agents, 8, LateDecay(8), optimizer, **documented(agents, optimizer, mixing))
     np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
 
 
@@ -117,10 +133,10 @@ def test_on_a_long_ring_the_two_equations_hold_for_the_momentum(optimizer):
     np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
 
 
-def disagreement(topology, agents, momentum):
+def disagreement(topology, agents, momentum, mixing="equal"):
     """After 60 steps on gradients that differ between the agents and never change."""
     model, make = torch.nn.Linear(1, 1, dtype=torch.float64), partial(torch.optim.SGD, lr=1e-3, momentum=momentum)
-    simulator = Simulator(model, make, agents, topology=topology, decay=1.0)
+    simulator = Simulator(model, make, agents, topology=topology, decay=1.0, mixing=mixing)
     for _ in range(60):
         simulator.step(lambda agent, model: agent**2 * model.bias.sum())
     return (
@@ -146,6 +162,20 @@ def test_brisk_gains_are_taken_only_where_they_settle_sooner(monkeypatch, topolo
         assert chosen < plain / 3
 
 
+@pytest.mark.parametrize("momentum", [0.3, 0.8, 0.9])
+@pytest.mark.parametrize("agents", [3, 4, 7, 16])
+def test_staggered_agents_settle(agents, momentum):
+    assert disagreement("one_peer_exponential", agents, momentum, "auto") < 1e-3
+
+
+def test_staggering_bears_a_larger_step_on_sites_that_differ():
+    def error(mixing):
+        simulator = simulate(8, 40, decay=1.0, mixing=mixing, step_sizes=[10] * 8)
+        return np.linalg.norm(flat(simulator.average()) - optimum(8)) + simulator.consensus_distance()
+
+    assert error("auto") < 0.5 < 2 < error("equal")
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -167,7 +197,7 @@ def test_agents_reach_the_optimum(options):
     st.integers(2, 7),
     st.sampled_from(NAMES),
     st.sampled_from([32, 16, 8]),
-    st.sampled_from(["equal", "random"]),
+    st.sampled_from(["auto", "equal", "random"]),
     st.sampled_from(["sgd", "momentum", "adam"]),
 )
 def test_the_sum_of_y_is_conserved_on_any_wire(agents, topology, bits, mixing, optimizer):
