@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from lightning_wgt._copying import BATCH_HOOKS, standing_in
+from lightning_wgt._dry_run import dry_run
 from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit.membership import Labelled
@@ -24,6 +24,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release import Release
 
 _BATCH = 64
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
 
 def has_batch_hooks(trainer: L.Trainer) -> bool:
     owners = (trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
-    return any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
+    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
 
 
 def pixels(records: Any, count: int) -> torch.Tensor:
@@ -138,7 +139,7 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
 
 @contextmanager
 def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
-    """Of a copy, since a hook may learn from what it sees, and as in validation, since hooks augment in training."""
-    with standing_in(trainer) as twin, replaced(trainer.state, "stage", RunningStage.VALIDATING):
-        twin.eval()
-        yield lambda batch: twin._apply_batch_transfer_handler(twin._on_before_batch_transfer(batch))
+    """In a dry run, since a hook may learn from what it sees, and as in validation, since training augments."""
+    with dry_run(trainer) as module, replaced(trainer.state, "stage", RunningStage.VALIDATING):
+        module.eval()
+        yield lambda batch: module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from lightning_wgt._copying import copy_of
+from lightning_wgt._dry_run import changes_undone
 from lightning_wgt._randomness import seeded
 from lightning_wgt.audit.copying import audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
@@ -93,7 +94,8 @@ class Leakage(L.Callback):
         if not self._checked:
             self._checked = True
             images = split_batch(batch)[0]
-            _require_logits(_twin(pl_module), images)
+            with changes_undone(trainer):
+                _require_logits(_twin(pl_module), images)
             if self._held_out is not None and not _audit_data.has_batch_hooks(trainer):
                 _require_same_form(self._outsiders(trainer, None), images)
         if self._recorder is not None:
@@ -108,12 +110,19 @@ class Leakage(L.Callback):
             self._recorder.after_batch()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        recorder, self._recorder = self._recorder, None
         members = outsiders = None
         with _left_out_if_it_fails("the real images"):
             members = _audit_data.real_images(trainer, "train")
             outsiders = self._outsiders(trainer, members)
-        network, release = _twin(pl_module), _audit_data.synthetic_images(trainer)
+        with changes_undone(trainer):  # The attacks run on a copy, whose hooks may still reach what the module holds.
+            self._attack(trainer, _twin(pl_module), members, outsiders)
+        log_scalars(trainer, "leakage", self.results)
+        for name, picture in self.pictures.items():
+            log_picture(trainer, name, picture, private=True)
+
+    def _attack(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any) -> None:
+        recorder, self._recorder = self._recorder, None
+        release = _audit_data.synthetic_images(trainer)
         self.results, self.pictures = dict.fromkeys(self.results), {}
         if self._membership_images and (members is None or outsiders is None):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
@@ -130,9 +139,6 @@ class Leakage(L.Callback):
             with _left_out_if_it_fails("gradient inversion"):
                 self._invert(trainer, network, recorder, members, outsiders)
         self._untrained = None
-        log_scalars(trainer, "leakage", self.results)
-        for name, picture in self.pictures.items():
-            log_picture(trainer, name, picture, private=True)
 
     def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
         if self._held_out is not None:

@@ -51,7 +51,7 @@ def new_batch_norms(module: nn.Module) -> dict[str, Any]:
 def variances_that_keep_the_signal(module: nn.Module, forward: Callable[[], Any]) -> dict[str, float]:
     """Held at a variance of 1, BatchNorm scales nothing, and in networks such as MobileNet the input then dies out.
 
-    If it does so in `forward`, give each layer the mean square of its input. `module` is a disposable copy.
+    If it does so in `forward`, give each layer the mean square of its input. This changes `module`.
     """
     names = {layer: name for name, layer in new_batch_norms(module).items()}
     spreads: list[float] = []

@@ -44,7 +44,7 @@ class _Outcome:
 
 
 class Probe:
-    """`module` is a disposable copy, and `loss` takes it from a list of records and a batch index to the loss."""
+    """The probe changes `module`. `loss` takes it from a list of records and a batch index to the loss."""
 
     def __init__(
         self, module: nn.Module, trained: Sequence[str], template: Any, loss: Callable[[list[Any], int], torch.Tensor]

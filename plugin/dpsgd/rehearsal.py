@@ -1,4 +1,4 @@
-"""Running the probe on a copy of a Lightning module, through the same hooks that a real batch passes."""
+"""Running the probe on a Lightning module, through the same hooks that a real batch passes."""
 
 import copy
 import inspect
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lightning_wgt._copying import standing_in
+from lightning_wgt._dry_run import dry_run
 from lightning_wgt._randomness import seeded
 from lightning_wgt.dpsgd.buffers import new_batch_norms, variances_that_keep_the_signal
 from lightning_wgt.dpsgd.probe import Findings, Probe
@@ -44,9 +44,9 @@ def rehearse(
     names = [name for name, parameter in trainer.lightning_module.named_parameters() if parameter in wanted]
     if len(names) < len(wanted):
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
-    with _stand_in(trainer, at_the_end=at_the_end) as (twin, loss):
+    with _on_trial(trainer, at_the_end=at_the_end) as (module, loss):
         probe = Probe(
-            twin, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
+            module, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
         )
         return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE, again=again)
 
@@ -62,13 +62,13 @@ def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     # The template has one real record's size, and any field that cannot be made up. Neither may reach the variances.
     if not all(map(_is_free_of_the_template, tree_leaves(batch))):
         return {}
-    with _stand_in(trainer, at_the_end=False) as (twin, loss), seeded(0), torch.no_grad():
+    with _on_trial(trainer, at_the_end=False) as (module, loss), seeded(0), torch.no_grad():
 
         def forward() -> None:
             with suppress(Exception):  # The loss may mind the labels, but it comes after the layers.
                 loss(made_up_like(batch, np.random.default_rng(0), 0), 0)
 
-        return variances_that_keep_the_signal(twin, forward)
+        return variances_that_keep_the_signal(module, forward)
 
 
 def _is_free_of_the_template(leaf: Any) -> bool:
@@ -79,19 +79,19 @@ def _is_free_of_the_template(leaf: Any) -> bool:
 
 
 @contextmanager
-def _stand_in(
+def _on_trial(
     trainer: Any, *, at_the_end: bool
 ) -> Iterator[tuple[torch.nn.Module, Callable[[Any, int], torch.Tensor]]]:
-    """A copy of the module, and its loss on a batch in a numbered trial."""
+    """The module in a dry run, and its loss on a batch in a numbered trial."""
 
     def loss(batch: Any, trial: int) -> torch.Tensor:
         index = max(trainer.num_training_batches - 1 - trial, 0) if at_the_end else trial
         batch = trainer.precision_plugin.convert_input(batch)
-        batch = twin._apply_batch_transfer_handler(twin._on_before_batch_transfer(batch), twin.device)
-        twin.on_train_batch_start(batch, index)
-        output = twin.training_step(batch, index) if wants_index else twin.training_step(batch)
+        batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch), module.device)
+        module.on_train_batch_start(batch, index)
+        output = module.training_step(batch, index) if wants_index else module.training_step(batch)
         return output["loss"] if isinstance(output, Mapping) else output
 
-    with standing_in(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as twin:
-        wants_index = len(inspect.signature(twin.training_step).parameters) > 1
-        yield twin, loss
+    with dry_run(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as module:
+        wants_index = len(inspect.signature(module.training_step).parameters) > 1
+        yield module, loss

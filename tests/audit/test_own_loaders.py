@@ -203,6 +203,23 @@ def test_a_hook_that_learns_is_shown_no_real_image_of_the_audit():
     assert module.seen == 2 * 200
 
 
+def test_a_forward_through_a_closure_is_attacked_and_learns_nothing_of_the_audit():
+    class Closed(Memorising):
+        def __init__(self):
+            super().__init__(nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(144, 4)))
+            sizes = self.sizes = []
+            self.run = lambda images: sizes.append(len(images)) or self.network(images)
+
+        def forward(self, images):
+            return self.run(images)
+
+    module, leakage = Closed(), Leakage(1, 4, max_images=1, reference_models=2)
+    trainer(max_epochs=2, callbacks=[leakage]).fit(module, *loaders("plain"))
+    assert leakage.results["inversion"]["gradient_cosine"] > 0.999
+    assert leakage.results["membership"]["likelihood_ratio"]["reference_models"] == 2
+    assert (sum(module.sizes), module.network[0].num_batches_tracked) == (2 * 200, len(module.sizes))
+
+
 def test_a_data_module_s_hook_learns_and_logs_nothing_of_the_audit():
     class Counting(Hooked):
         def __init__(self):

@@ -1,6 +1,7 @@
 """Set-ups under which the reported ε would be false."""
 
 import csv
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,6 +115,64 @@ def test_made_up_records_leave_no_trace_in_a_data_module():
     counting = Hooked(lambda own, x, y: (x, y))
     trainer(max_steps=3, callbacks=[DPSGD(8.0)]).fit(Net(), counting)
     assert counting.batches == 3
+
+
+class Centring:
+    """Its hook takes a statistic of the batch, which comes back through a closure over the object or a part of it."""
+
+    def __init__(self, through):
+        super().__init__()
+        stats = self.stats = {"mean": 0}
+        self.centre = (lambda x: x - self.mean) if through == "self" else (lambda x: x - stats["mean"])
+
+    def train_dataloader(self):
+        return loader()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.mean = self.stats["mean"] = batch[0].mean(dim=0)
+        return self.centre(batch[0]), batch[1]
+
+
+@pytest.mark.parametrize("through", ["self", "a part"])
+def test_batch_statistics_that_pass_through_a_closure(through):
+    refused(type("Own", (Centring, Net), {})(through), "batch statistics")
+    refused(Net(), "batch statistics", type("Own", (Centring, LightningDataModule), {})(through))
+
+
+def test_class_weights_that_a_data_module_hands_to_the_loss():
+    def weigh(own, inputs, labels):
+        own.weights = 1 / (1 + labels.bincount(minlength=3))
+        return inputs, labels
+
+    counting = Hooked(weigh)
+    counting.weights = torch.ones(3)
+    refused(
+        stepping(lambda m, x, y: (counting.weights[y] * cross_entropy(m(x), y, reduction="none")).mean()),
+        "DPSGD",
+        counting,
+    )
+
+
+def test_made_up_records_leave_no_trace_in_what_a_step_reaches():
+    class Plain(LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+    def step(module, inputs, labels):
+        module.trainer.datamodule.steps.append(module.global_step)
+        if module.global_step > 1:
+            module.network[0].requires_grad_(False)
+            module.trainer.optimizers[0].param_groups[0]["lr"] = 0.01
+        return cross_entropy(module(inputs), labels)
+
+    class Watching(Callback):
+        def on_train_batch_start(self, fitting, module, *_):
+            settings.append((fitting.optimizers[0].param_groups[0]["lr"], module.network[0].weight.requires_grad))
+
+    source, settings, module = Plain(), [], stepping(step)
+    source.steps, module.lock = [], threading.Lock()
+    trainer(max_steps=3, callbacks=[DPSGD(8.0), Watching()]).fit(module, source)
+    assert (source.steps, settings) == ([0, 1, 2], [(0.1, True)] * 3)
 
 
 def test_mixup_in_a_callback():
