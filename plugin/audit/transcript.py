@@ -62,7 +62,7 @@ class Wiretap:
         secret_weights: bool,
         neighbour: int | None = None,
     ) -> Transcript:
-        """The site's net outflow of y plus the y that it holds is λ times its gradient, exactly.
+        """The site's net outflow of y times the gains, plus the y that it holds, is λ times its gradient, exactly.
 
         With momentum the shares are of the momentum, and two steps in a row give the gradient. `start` holds the
         initial parameters, which rank 0 sent to all.

@@ -143,6 +143,7 @@ class WGTStrategy(DDPStrategy):
                 self._topology = Topology.build(self._settings.topology, self.world_size, self._settings.mixing)
                 self._settings.step_size(self.global_rank, self.world_size)
             own = {
+                "mixing": self._settings.mixing,
                 "topology": self._topology.digest,
                 "wire_bits": self._settings.wire_bits,
                 "site_weights": self._site_weights,

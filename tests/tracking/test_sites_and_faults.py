@@ -68,6 +68,7 @@ def fit_with_a_difference(rank, difference):
     strategy = WGTStrategy(
         on_rank_one("topology", "ring", "complete"),
         on_rank_one("decay", 0.5, 1.0),
+        mixing=on_rank_one("mixing", "random", "equal"),
         wire_bits=on_rank_one("wire", 8, 32),
     )
     trainer(strategy=strategy, devices=3, max_epochs=on_rank_one("epochs", 2, 1)).fit(module, loader(data))
@@ -82,6 +83,7 @@ def fit_with_a_difference(rank, difference):
         ("momentum", "is [0.9] on rank 0 and [0.5] on rank 1"),
         ("topology", "topology"),
         ("decay", "decay"),
+        ("mixing", "mixing is equal on rank 0 and random on rank 1"),
         ("wire", "wire_bits"),
         ("epochs", "max_epochs is 1 on rank 0 and 2 on rank 1"),
     ],
