@@ -11,6 +11,7 @@ from lightning_wgt.evolution import queries
 from lightning_wgt.evolution.polls import Polls
 
 _SPREAD_OF_LOG_LENGTH = 0.3
+_SPREAD_OF_LOG_GUESS = 0.4
 
 Observed = tuple[torch.Tensor, torch.Tensor]
 """Noisy estimates, one a row, and the variance of each one's noise."""
@@ -46,6 +47,18 @@ def mean_offsets(
         distance = clip * min(max(1 + trust * (float(sums[:, 1].sum()) * per_vote - 1), 0.1), queries.DISTANCE_CAP)
         estimates.append(MeanOffsets(counts, sums[:, 2:] * unit[:, None], (spread * unit) ** 2, distance))
     return estimates
+
+
+def distances(polls: Polls, name: str, share: float, query: queries.LogDistances, sizes: torch.Tensor) -> list[float]:
+    """Each class's typical distance. It departs from that of all images only as far as noise cannot explain."""
+    event = polls.event(share)
+    sums = torch.cat(polls.ask(name, query, event)) * queries.LOG_DISTANCE_CAP
+    spread = polls.spread(event) * queries.LOG_DISTANCE_CAP
+    shared = sums.sum() / sizes.sum()
+    shared = shared / (1 + len(sizes) * (spread / sizes.sum() / _SPREAD_OF_LOG_GUESS) ** 2)
+    own = sums / sizes - shared
+    own = own.sign() * (own**2 - (2.5 * spread / sizes) ** 2).clamp_min(0).sqrt()
+    return (query.guess * (shared + own).clamp(-queries.LOG_DISTANCE_CAP, queries.LOG_DISTANCE_CAP).exp()).tolist()
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,16 @@ from lightning_wgt.evolution import estimates, shrinkage
 from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.estimates import Observed
 from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.queries import GuidedVotes, SecondMoments
+from lightning_wgt.evolution.queries import GuidedVotes, LogDistances, SecondMoments
 
 SHARES = {
     "centre 1": 0.005,
     "centre 2": 0.01,
+    "distances": 0.005,
     "means": 0.04,
     "spectrum": 0.02,
     "shared moment": 0.11,
-    "class moments": 0.19,
+    "class moments": 0.185,
 }
 
 
@@ -43,10 +44,15 @@ class Survey:
 
     def __init__(self, polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int) -> None:
         self._polls, self._sizes, self._view, self._leading = polls, sizes, f"basis {basis.size}", leading
-        self._centre, self._distance = _centre(polls, basis, sizes, start)
+        self._centre, guess = _centre(polls, basis, sizes, start)
+        # A clip that is too short pulls a class's mean to the centre, and a rare class lies far from the centre.
+        query = LogDistances(self._view, [self._centre[None]] * len(sizes), False, guess)
+        self._clips = estimates.distances(polls, "distances", SHARES["distances"], query, sizes)
         self._offsets = self._ask_for_means("means", SHARES["means"])
         means = self._centre + shrinkage.shrink(*self._offsets, basis.low_bands)
-        spreads, self._grain = _spectrum(polls, basis, sizes, means, self._distance)
+        spreads, self._grain = _spectrum(
+            polls, basis, sizes, means, float(sizes @ torch.tensor(self._clips) / sizes.sum())
+        )
         typical = spreads.square().mean(dim=0)
         self._shared, self._axes = _shared_axes(polls, self._view, sizes, means, typical)
         self._variances = self._shared * (spreads**2 @ self._axes**2) / (typical @ self._axes**2)
@@ -74,8 +80,7 @@ class Survey:
         return self._centre @ self._axes + shrinkage.shrink(offsets @ self._axes, noise, blocks)
 
     def _ask_for_means(self, name: str, share: float) -> Observed:
-        classes = len(self._sizes)
-        query = GuidedVotes(self._view, [self._centre[None]] * classes, False, [self._distance] * classes)
+        query = GuidedVotes(self._view, [self._centre[None]] * len(self._sizes), False, self._clips)
         by_class = estimates.mean_offsets(self._polls, name, share, query, self._sizes)
         return estimates.joined(by_class, "offsets")
 

@@ -16,6 +16,7 @@ from lightning_wgt._nearest import nearest
 # How a guided vote's unit length is shared between its count, its distance and its offset.
 COUNT_PART, DISTANCE_PART, OFFSET_PART = math.sqrt(0.06), math.sqrt(0.01), math.sqrt(0.93)
 DISTANCE_CAP = 2.0
+LOG_DISTANCE_CAP = math.log(8)
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,20 @@ class GuidedVotes(Query):
 
 
 @dataclass(frozen=True)
+class LogDistances(Query):
+    """The logarithm of the distance to the nearest candidate over `guess`, in units of its cap, and cut to ±1."""
+
+    guess: float
+
+    def shape(self, group: int) -> tuple[int, ...]:
+        return (1,)
+
+    def total(self, group: int, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        ratios = self._offsets(group, rows)[1].norm(dim=1) / self.guess
+        return ((ratios.log() / LOG_DISTANCE_CAP).nan_to_num().clamp(-1, 1) * weights).sum(dim=0, keepdim=True)
+
+
+@dataclass(frozen=True)
 class SecondMoments(Query):
     """For each candidate, the sum of o oᵀ, with o the projected offset cut to length 1. Its Frobenius norm is ‖o‖²."""
 
@@ -132,7 +147,9 @@ class SecondMoments(Query):
         return torch.stack([part.T @ part for part in parts])
 
 
-_KINDS: dict[str, type[Query]] = {kind.__name__: kind for kind in (Votes, FamilyVotes, GuidedVotes, SecondMoments)}
+_KINDS: dict[str, type[Query]] = {
+    kind.__name__: kind for kind in (Votes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments)
+}
 
 
 def query_to_message(query: Query) -> tuple[str, dict[str, Any]]:

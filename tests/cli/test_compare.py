@@ -30,8 +30,10 @@ pytestmark = pytest.mark.xdist_group("one comparison")
 def comparison(tmp_path_factory):
     """All five arms on a machine that can get no pretrained model."""
     folder = tmp_path_factory.mktemp("compare")
-    images = bars((300, 300))
-    np.savez(folder / "scans.npz", train_images=images._pixels, train_labels=np.array(CLASSES)[images.labels])
+    arrays = {}
+    for split, images in (("train", bars((300, 300))), ("test", bars((200, 200), seed=2))):
+        arrays |= {f"{split}_images": images._pixels, f"{split}_labels": np.array(CLASSES)[images.labels]}
+    np.savez(folder / "scans.npz", **arrays)
     recipes = json.dumps({name: {"epochs": 4, "batch_size": 48} for name in ARMS})
     flags = [
         "compare",

@@ -39,6 +39,17 @@ def test_guided_votes_learn_digits_and_spend_exactly_the_budget(digits):
     assert usefulness(release, digits.subset(range(4000, 5000))) > 0.8
 
 
+@pytest.mark.parametrize("counts", [(270, 270), (900, 150)])
+def test_few_images_or_a_rare_class_do_not_pull_the_classes_together(counts):
+    real = bars(counts)
+    wanted = [pixels(real)[real.labels == label].mean(axis=0) for label in (0, 1)]
+    for seed in range(5):
+        release = synthesize(real, 6.0, images=600, insecure_seed=seed)
+        for label in (0, 1):
+            error = np.linalg.norm(pixels(release)[release.labels == label].mean(axis=0) - wanted[label])
+            assert error < 0.2 * np.linalg.norm(wanted[0] - wanted[1])
+
+
 def test_without_a_budget_to_speak_of_nothing_is_learnt(digits):
     assert (
         usefulness(

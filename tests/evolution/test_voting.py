@@ -35,6 +35,7 @@ def every_query(count, pooled=False):
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0]),
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], absolute=True),
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], projection=10 * torch.randn(6, 4)),
+        queries.LogDistances("pixels", candidates, pooled, 0.3),
         queries.SecondMoments("pixels", candidates, pooled, [scale * torch.randn(6, 4) for scale in (0.1, 1, 100)]),
     ]
 
@@ -65,7 +66,7 @@ def test_the_sensitivities_are_reached():
 def test_every_answer_has_the_noise_that_its_event_records():
     private = voters(np.random.rand(50, 6), np.arange(50) % 3)
     for number, query in enumerate(every_query(400)):
-        if not isinstance(query, queries.FamilyVotes):
+        if not isinstance(query, queries.FamilyVotes | queries.LogDistances):
             noise = private.answer(str(number), query, GaussianEvent(2.0)) - private._exact_sums(query)
             assert_noise_level(noise, 2.0 * (3**0.5 if number == 1 else 1))
     query = every_query(2000)[1]
