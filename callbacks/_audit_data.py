@@ -140,6 +140,7 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
 @contextmanager
 def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
     """In a dry run, since a hook may learn from what it sees, and as in validation, since training augments."""
-    with dry_run(trainer) as module, replaced(trainer.state, "stage", RunningStage.VALIDATING):
+    module = trainer.lightning_module
+    with dry_run(trainer), replaced(trainer.state, "stage", RunningStage.VALIDATING):
         module.eval()
         yield lambda batch: module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))

@@ -114,15 +114,15 @@ class Leakage(L.Callback):
         with _left_out_if_it_fails("the real images"):
             members = _audit_data.real_images(trainer, "train")
             outsiders = self._outsiders(trainer, members)
+        release = _audit_data.synthetic_images(trainer)
         with changes_undone(trainer):  # The attacks run on a copy, whose hooks may still reach what the module holds.
-            self._attack(trainer, _twin(pl_module), members, outsiders)
+            self._attack(trainer, _twin(pl_module), members, outsiders, release)
         log_scalars(trainer, "leakage", self.results)
         for name, picture in self.pictures.items():
             log_picture(trainer, name, picture, private=True)
 
-    def _attack(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any) -> None:
+    def _attack(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any, release: Any) -> None:
         recorder, self._recorder = self._recorder, None
-        release = _audit_data.synthetic_images(trainer)
         self.results, self.pictures = dict.fromkeys(self.results), {}
         if self._membership_images and (members is None or outsiders is None):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")

@@ -1,7 +1,9 @@
 """Running a user's hooks on data that they must not remember."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 from lightning_wgt._patching import replaced
@@ -10,29 +12,51 @@ from lightning_wgt._snapshot import restored
 _ABOUT_A_LOGGER = ("name", "version", "root_dir", "log_dir", "save_dir")
 
 
-def changes_undone(trainer: Any) -> AbstractContextManager[None]:
+def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:
     """Whatever the block does to the module, the data module and the optimisers' settings is undone."""
+    settings = SimpleNamespace(groups=[optimizer.param_groups for optimizer in trainer.optimizers])
+    ours = [c for c in trainer.callbacks if any(k.__module__.startswith("lightning_wgt.") for k in type(c).__mro__)]
     return restored(
         trainer.lightning_module,
-        trainer.datamodule,
-        *(optimizer.param_groups for optimizer in trainer.optimizers),
-        outside=[trainer, trainer.strategy, *trainer.callbacks, *trainer.loggers, *trainer.optimizers],
+        settings,
+        *([] if trainer.datamodule is None else [trainer.datamodule]),
+        outside=[trainer, trainer.strategy, *ours, *trainer.loggers, *trainer.optimizers],
     )
 
 
 @contextmanager
-def dry_run(trainer: Any, seen_as: Any = None) -> Iterator[Any]:
-    """The module, whose hooks now leave no trace in it, in the data module or in the logs.
+def dry_run(trainer: Any, seen_as: Any = None) -> Iterator[list[Any]]:
+    """The module's hooks leave no trace in it, in the data module or in the logs, and find `seen_as` as their Trainer.
 
-    The hooks find `seen_as` where they look for their Trainer.
+    Yields the callbacks that the module holds, as it does those that have put a hook on a layer.
     """
     module = trainer.lightning_module
-    with changes_undone(trainer), replaced(trainer, "_loggers", [_Silent(logger) for logger in trainer.loggers]):
+    with ExitStack() as stack:
+        held = stack.enter_context(changes_undone(trainer))
+        writers = {id(part) for logger in trainer.loggers for part in (logger, vars(logger).get("_experiment", logger))}
+        for table in (value for value in held if type(value) is dict):
+            table |= {name: other for name, value in table.items() if (other := _stand_in(value, writers)) is not value}
+        stack.enter_context(replaced(trainer, "_loggers", [_Silent(logger) for logger in trainer.loggers]))
         vars(module).update(log=_Silent(), log_dict=_Silent())
         for owner in (module, trainer.datamodule):
             if owner is not None:
                 owner.trainer = seen_as or trainer
-        yield module
+        for parameter in module.parameters():
+            if hooks := parameter._backward_hooks:
+                stack.callback(hooks.update, hooks.copy())
+                hooks.clear()
+        callbacks = set(map(id, trainer.callbacks))
+        yield [value for value in held if id(value) in callbacks]
+
+
+def _stand_in(value: Any, writers: set[int]) -> Any:
+    """For what cannot be put back once it is used."""
+    if id(value) in writers or type(value).__name__ == "SummaryWriter":
+        return _Silent(value)
+    if type(value).__module__ == "builtins" and isinstance(value, Iterator):
+        with suppress(TypeError):  # A generator cannot be copied.
+            return copy.copy(value)
+    return value
 
 
 class _Silent:

@@ -38,7 +38,7 @@ def counter():
 
 STATE = {
     "list": (lambda: [1], lambda s: s.append(2), list),
-    "long list": (lambda: [0] * 5000, lambda s: s.append(2), list),
+    "long list": (lambda: [0] * 50_000, lambda s: s.append(2), list),
     "set": (lambda: {1}, lambda s: s.add(2), set),
     "deque": (lambda: deque([1], 1), lambda s: s.append(2), list),
     "order": (lambda: OrderedDict(a=1, b=2), lambda s: s.move_to_end("a"), lambda s: list(s.items())),
@@ -108,9 +108,24 @@ def test_large_data_is_not_duplicated_and_small_state_beside_it_is_kept():
     assert not holder.mean.any()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_data_does_not_crowd_out_the_module_s_own_state_and_a_large_index_is_not_walked():
+    module = Net(torch.jit.script(nn.BatchNorm1d(4)))
+    module.total = torch.zeros(256, 256)
+    data = SimpleNamespace(scans=[np.zeros(50_000, "u1") for _ in range(1500)])
+    data.index = {patient: [{"slice": number} for number in range(100)] for patient in range(1000)}
+    with restored(module, data) as held:
+        module.total += 1
+        module(torch.rand(3, 4))
+        module.eval().network.weight.data.zero_()
+    assert len(held) < 12_000
+    assert not module.total.any()
+    assert (module.network.training, module.network.running_mean.any(), module.network.weight.all()) == (True, 0, 1)
+
+
 def test_a_copy_s_closures_use_its_own_layers():
     module = Net()
-    layer, bias = module.network[0], module.network[2].bias
+    layer, bias = module.network[0].forward, module.network[2].bias
     module.run = lambda inputs, *, scale=2: scale * (module(inputs).sum() + layer(inputs).sum() + bias.sum())
     twin = copy_of(module)
     twin.run(torch.ones(4)).backward()

@@ -17,7 +17,7 @@ from lightning_wgt.dpsgd.buffers import BufferGuard, statistics_held
 from lightning_wgt.dpsgd.per_sample import Recording
 from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.dpsgd.probe import Findings
-from lightning_wgt.dpsgd.rehearsal import rehearse, variances_to_hold
+from lightning_wgt.dpsgd.rehearsal import rehearse, switches, variances_to_hold
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
@@ -34,6 +34,7 @@ class PrivateFit:
         self._all_reduces = all_reduces
         self._recording: Recording | None = None
         self._penalised: set[str] = set()
+        self._rehearsed: set[tuple[Any, ...]] = set()
         self._filler: Any = None
         session.callback(self.end_batch)
         strategy = trainer.strategy
@@ -113,7 +114,9 @@ class PrivateFit:
             self._trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
 
     def begin_batch(self) -> None:
-        if self._trainer.current_epoch != self._rehearsed_epoch:  # A hook may have changed what the step does.
+        # The start's own rehearsal does not count, as it came before the module's hooks.
+        if (now := switches(self._trainer)) not in self._rehearsed:
+            self._rehearsed.add(now)
             self._rehearse()
 
     def clip(self) -> None:
@@ -189,7 +192,7 @@ class PrivateFit:
 
     def _rehearse(self) -> Findings:
         findings = rehearse(self._trainer, self._loader, self._trained(), again=self._filler is not None)
-        self._loss_is_mean, self._rehearsed_epoch = findings.loss_is_mean, self._trainer.current_epoch
+        self._loss_is_mean = findings.loss_is_mean
         self._filler = self._loader.filler = findings.filler
         if set(findings.penalised) - self._penalised:
             self._penalised.update(findings.penalised)

@@ -51,6 +51,13 @@ def rehearse(
         return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE, again=again)
 
 
+def switches(trainer: Any) -> tuple[Any, ...]:
+    """What a hook may have switched on since the last rehearsal: the epoch, and each flag, amount or optional part."""
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    values = ((name, value) for owner in owners for name, value in vars(owner).items() if not name.startswith("_"))
+    return trainer.current_epoch, *(name for name, v in values if (v if isinstance(v, int | float) else v is not None))
+
+
 def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     """For new BatchNorm layers, if the module needs them. They come from made-up records, and so cost no budget."""
     if not new_batch_norms(trainer.lightning_module):
@@ -88,10 +95,13 @@ def _on_trial(
         index = max(trainer.num_training_batches - 1 - trial, 0) if at_the_end else trial
         batch = trainer.precision_plugin.convert_input(batch)
         batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch), module.device)
+        for callback in hooked_in:
+            callback.on_train_batch_start(module.trainer, module, batch, index)
         module.on_train_batch_start(batch, index)
         output = module.training_step(batch, index) if wants_index else module.training_step(batch)
         return output["loss"] if isinstance(output, Mapping) else output
 
-    with dry_run(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as module:
+    module = trainer.lightning_module
+    with dry_run(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as hooked_in:
         wants_index = len(inspect.signature(module.training_step).parameters) > 1
         yield module, loss

@@ -35,6 +35,11 @@ def check_module(trainer: Any, module: Any) -> None:
                 f"DPSGD cannot run with {name}, which uses batches that were not planned for. Remove it. "
                 "EMAWeightAveraging is safe."
             )
+    if hooked := [name for name, parameter in module.named_parameters() if parameter._backward_hooks]:
+        notify(
+            f"DPSGD sets the gradients itself, so the gradient hook on {hooked[0]} has no effect on training. "
+            "Change the noised gradient in on_before_optimizer_step."
+        )
 
 
 def has_callback(trainer: Any, name: str) -> bool:

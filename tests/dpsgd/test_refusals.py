@@ -175,6 +175,68 @@ def test_made_up_records_leave_no_trace_in_what_a_step_reaches():
     assert (source.steps, settings) == ([0, 1, 2], [(0.1, True)] * 3)
 
 
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_train_batch_end"])
+@pytest.mark.parametrize(("off", "on"), [(False, True), (0.0, 0.2), (None, mixed)])
+def test_mixup_that_a_hook_switches_on_is_refused_before_its_first_step(hook, off, on):
+    def step(module, inputs, labels):
+        module.mixed_steps += [module.global_step] * bool(module.mixup)
+        return with_mixup(module, inputs, labels, module.mixup)
+
+    module = stepping(step)
+    module.mixup, module.mixed_steps = off, []
+    setattr(type(module), hook, lambda own, *_: setattr(own, "mixup", on))
+    with pytest.raises(UsageError, match="mixup"):
+        trainer(max_epochs=1, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    assert module.mixed_steps == []
+
+
+def test_mixup_in_a_callback_s_hook_on_a_layer():
+    class Manifold(Callback):
+        order = slice(None)
+
+        def on_fit_start(self, fitting, module):
+            module.network[1].register_forward_hook(lambda layer, inputs, output: output + output[self.order])
+
+        def on_train_batch_start(self, fitting, module, batch, batch_idx):
+            self.order = torch.randperm(len(batch[0]))
+
+    refused(Net(), "mixup", callbacks=[Manifold()])
+
+
+def test_made_up_records_reach_no_data_set_schedule_writer_or_callback_of_the_module():
+    class Watching(Callback):
+        batches = 0
+
+        def count(self, *_):
+            self.batches += 1
+
+    def step(module, inputs, labels):
+        module.records.augment &= module.global_step < 2
+        module.seen.append((next(module.schedule, None), module.records.augment))
+        module.own_logger.log_metrics({"own": 1})
+        module.writer.log_metrics({"own": 1})
+        return cross_entropy(module(inputs), labels)
+
+    module, watching, logger = stepping(step), Watching(), CSVLogger("logs")
+    module.network[1].register_forward_hook(watching.count)
+    module.records, module.schedule, module.seen = points(), iter(range(3)), []
+    module.records.augment, module.own_logger, module.writer = True, logger, logger.experiment
+    trainer(max_steps=3, callbacks=[DPSGD(8.0), watching], logger=logger).fit(module, loader(module.records))
+    assert (module.seen, watching.batches) == ([(0, True), (1, True), (2, False)], 3)
+    rows = csv.DictReader(next(Path("logs").rglob("metrics.csv")).read_text().splitlines())
+    assert sum(bool(row["own"]) for row in rows) == 6
+
+
+def test_a_gradient_hook_gets_a_notice_and_is_kept():
+    module = Net()
+    module.network[0].weight.register_hook(torch.zeros_like)
+    with pytest.warns(Notice, match=r"gradient hook on network\.0\.weight"):
+        trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    module.zero_grad()
+    module(torch.ones(1, 4)).sum().backward()
+    assert not module.network[0].weight.grad.any()
+
+
 def test_mixup_in_a_callback():
     class Mixing(Callback):
         def on_train_batch_start(self, fitting, module, batch, batch_idx):
