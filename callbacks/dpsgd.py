@@ -93,9 +93,6 @@ class DPSGD(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.start()
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
-        self._running.begin_batch()
-
     def on_after_backward(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.clip()
 

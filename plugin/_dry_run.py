@@ -6,15 +6,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from types import SimpleNamespace
 from typing import Any
 
-from lightning_wgt._patching import replaced
+from lightning_wgt._patching import gradient_hooks_suspended, replaced
 from lightning_wgt._snapshot import restored
 
 _ABOUT_A_LOGGER = ("name", "version", "root_dir", "log_dir", "save_dir")
 
 
 def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:
-    """Whatever the block does to the module, the data module and the optimisers' settings is undone."""
-    settings = SimpleNamespace(groups=[optimizer.param_groups for optimizer in trainer.optimizers])
+    """Whatever the block does to the module, the data module and the optimisers' schedules is undone."""
+    settings = SimpleNamespace(
+        groups=[optimizer.param_groups for optimizer in trainer.optimizers],
+        schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
+    )
     ours = [c for c in trainer.callbacks if any(k.__module__.startswith("lightning_wgt.") for k in type(c).__mro__)]
     return restored(
         trainer.lightning_module,
@@ -34,17 +37,17 @@ def dry_run(trainer: Any, seen_as: Any = None) -> Iterator[list[Any]]:
     with ExitStack() as stack:
         held = stack.enter_context(changes_undone(trainer))
         writers = {id(part) for logger in trainer.loggers for part in (logger, vars(logger).get("_experiment", logger))}
+        writers.discard(id(None))  # A logger has no experiment until it is first used, and none beyond rank 0.
         for table in (value for value in held if type(value) is dict):
             table |= {name: other for name, value in table.items() if (other := _stand_in(value, writers)) is not value}
         stack.enter_context(replaced(trainer, "_loggers", [_Silent(logger) for logger in trainer.loggers]))
+        stack.enter_context(replaced(trainer, "save_checkpoint", _Silent()))
+        stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
         vars(module).update(log=_Silent(), log_dict=_Silent())
         for owner in (module, trainer.datamodule):
             if owner is not None:
                 owner.trainer = seen_as or trainer
-        for parameter in module.parameters():
-            if hooks := parameter._backward_hooks:
-                stack.callback(hooks.update, hooks.copy())
-                hooks.clear()
+        stack.enter_context(gradient_hooks_suspended(module.parameters()))
         callbacks = set(map(id, trainer.callbacks))
         yield [value for value in held if id(value) in callbacks]
 

@@ -31,7 +31,7 @@ def reachable(roots: list[Any], outside: Sequence[Any] = (), *, into_data: bool 
         waiting, allowance = deque([attribute]), _MOST_ITEMS_OF_AN_ATTRIBUTE
         while waiting:
             value = waiting.popleft()
-            if id(value) in seen or not _may_be_state(value) or (not into_data and isinstance(value, Dataset)):
+            if id(value) in seen or not may_be_state(value) or (not into_data and isinstance(value, Dataset)):
                 continue
             seen.add(id(value))
             found.append(value)
@@ -50,7 +50,7 @@ def fields_of(value: Any) -> list[Any]:
     return [field for kind in slotted for field in vars(kind).values() if isinstance(field, MemberDescriptorType)]
 
 
-def _may_be_state(value: Any) -> bool:
+def may_be_state(value: Any) -> bool:
     if isinstance(value, _CONTAINER | nn.Module | CellType | MethodType | random.Random):
         return True
     origin = value if isinstance(value, FunctionType) else type(value)

@@ -17,8 +17,9 @@ from lightning_wgt.dpsgd.buffers import BufferGuard, statistics_held
 from lightning_wgt.dpsgd.per_sample import Recording
 from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.dpsgd.probe import Findings
-from lightning_wgt.dpsgd.rehearsal import rehearse, switches, variances_to_hold
+from lightning_wgt.dpsgd.rehearsal import Moment, rehearse, variances_to_hold
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
+from lightning_wgt.dpsgd.switches import Switches
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
 
@@ -34,7 +35,7 @@ class PrivateFit:
         self._all_reduces = all_reduces
         self._recording: Recording | None = None
         self._penalised: set[str] = set()
-        self._rehearsed: set[tuple[Any, ...]] = set()
+        self._switches = Switches(trainer)
         self._filler: Any = None
         session.callback(self.end_batch)
         strategy = trainer.strategy
@@ -76,8 +77,8 @@ class PrivateFit:
         with _peers.failing_together():
             variances = {} if trainer.global_step else variances_to_hold(trainer, self._loader)
             self._hold(variances)
-            late = rehearse(trainer, self._loader, self._trained(), at_the_end=True)
-            changing = self._rehearse().changing + late.changing
+            late = rehearse(trainer, self._loader, self._trained(), Moment.END)
+            changing = self._rehearse(Moment.START).changing + late.changing
         shared = _peers.broadcast_value(variances)  # Hosts round differently.
         self._hold(dict.fromkeys(variances, 1.0) | shared)
         if shared:
@@ -112,12 +113,6 @@ class PrivateFit:
     def _hold(self, variances: dict[str, float]) -> None:
         for name, variance in variances.items():
             self._trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
-
-    def begin_batch(self) -> None:
-        # The start's own rehearsal does not count, as it came before the module's hooks.
-        if (now := switches(self._trainer)) not in self._rehearsed:
-            self._rehearsed.add(now)
-            self._rehearse()
 
     def clip(self) -> None:
         assert self._recording is not None
@@ -184,14 +179,16 @@ class PrivateFit:
                 "A hook changed the batch in on_train_batch_start, where DPSGD cannot check it for mixup. "
                 "Do that in on_after_batch_transfer or in training_step."
             )
+        if self._switches.moved():  # Only here have all the hooks before this step run.
+            self._rehearse(Moment.NOW)
         self._recording = Recording(self._trainer.lightning_module, self._trained(), max(self._loader.current.size, 1))
         output = training_step(batch, *args)
         if output is None:
             raise UsageError("DPSGD needs a loss for every batch: skipping one would depend on its records.")
         return output
 
-    def _rehearse(self) -> Findings:
-        findings = rehearse(self._trainer, self._loader, self._trained(), again=self._filler is not None)
+    def _rehearse(self, moment: Moment) -> Findings:
+        findings = rehearse(self._trainer, self._loader, self._trained(), moment, again=self._filler is not None)
         self._loss_is_mean = findings.loss_is_mean
         self._filler = self._loader.filler = findings.filler
         if set(findings.penalised) - self._penalised:

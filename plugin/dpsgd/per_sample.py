@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_wgt._patching import gradient_hooks_suspended
 from lightning_wgt.dpsgd.layers import (
     RowFunction,
     Rows,
@@ -52,6 +53,8 @@ class Recording:
         self._hidden: list[torch.Tensor] = []
         self._hooks = ExitStack()
         self._hooks.callback(self._reveal)
+        # The fallback would run them once for each record, so one with state would carry a record into other rows.
+        self._hooks.enter_context(gradient_hooks_suspended(module.parameters()))
         wanted = set(self.parameters)
         for name, layer in module.named_modules():
             own = [parameter for parameter in layer.parameters(recurse=False) if parameter in wanted]

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ _SAFE_FROM_BATCHES_OF_ONE = 24
 _RECORDS_FOR_VARIANCES = 8
 
 
+class Moment(Enum):
+    """The part of the run that a rehearsal stands for. Those for its start and its end are held before it begins."""
+
+    START = auto()
+    END = auto()
+    NOW = auto()
+
+
 class _AtTheEnd:
     """The Trainer as it will look at the last step, for modules that switch mixup on late."""
 
@@ -38,24 +47,26 @@ class _AtTheEnd:
 
 
 def rehearse(
-    trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], *, at_the_end: bool = False, again: bool = False
+    trainer: Any, loader: PoissonLoader, trained: list[torch.Tensor], moment: Moment, *, again: bool = False
 ) -> Findings:
     wanted = set(trained)
     names = [name for name, parameter in trainer.lightning_module.named_parameters() if parameter in wanted]
     if len(names) < len(wanted):
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
-    with _on_trial(trainer, at_the_end=at_the_end) as (module, loss):
-        probe = Probe(
-            module, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
-        )
-        return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE, again=again)
 
+    def run(*, prepared: bool) -> Findings:
+        with _on_trial(trainer, moment, prepared=prepared) as (module, loss):
+            probe = Probe(
+                module, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
+            )
+            return probe.run(with_one_record=loader.expected_size < _SAFE_FROM_BATCHES_OF_ONE, again=again)
 
-def switches(trainer: Any) -> tuple[Any, ...]:
-    """What a hook may have switched on since the last rehearsal: the epoch, and each flag, amount or optional part."""
-    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
-    values = ((name, value) for owner in owners for name, value in vars(owner).items() if not name.startswith("_"))
-    return trainer.current_epoch, *(name for name, v in values if (v if isinstance(v, int | float) else v is not None))
+    try:
+        return run(prepared=False)
+    except UsageError as error:
+        if moment is Moment.NOW or error.__cause__ is None:
+            raise
+    return run(prepared=True)  # The step crashed, perhaps for want of what a hook sets up before the first batch.
 
 
 def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
@@ -69,7 +80,7 @@ def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     # The template has one real record's size, and any field that cannot be made up. Neither may reach the variances.
     if not all(map(_is_free_of_the_template, tree_leaves(batch))):
         return {}
-    with _on_trial(trainer, at_the_end=False) as (module, loss), seeded(0), torch.no_grad():
+    with _on_trial(trainer, Moment.START) as (module, loss), seeded(0), torch.no_grad():
 
         def forward() -> None:
             with suppress(Exception):  # The loss may mind the labels, but it comes after the layers.
@@ -87,21 +98,29 @@ def _is_free_of_the_template(leaf: Any) -> bool:
 
 @contextmanager
 def _on_trial(
-    trainer: Any, *, at_the_end: bool
+    trainer: Any, moment: Moment, *, prepared: bool = False
 ) -> Iterator[tuple[torch.nn.Module, Callable[[Any, int], torch.Tensor]]]:
     """The module in a dry run, and its loss on a batch in a numbered trial."""
 
     def loss(batch: Any, trial: int) -> torch.Tensor:
-        index = max(trainer.num_training_batches - 1 - trial, 0) if at_the_end else trial
+        index = max(trainer.num_training_batches - 1 - trial, 0) if moment is Moment.END else first_index + trial
         batch = trainer.precision_plugin.convert_input(batch)
         batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch), module.device)
-        for callback in hooked_in:
-            callback.on_train_batch_start(module.trainer, module, batch, index)
+        call_callbacks("on_train_batch_start", batch, index)
         module.on_train_batch_start(batch, index)
         output = module.training_step(batch, index) if wants_index else module.training_step(batch)
         return output["loss"] if isinstance(output, Mapping) else output
 
+    def call_callbacks(hook: str, *args: Any) -> None:
+        for callback in hooked_in:
+            with suppress(Exception):  # It may mind being called out of turn. Its hooks on layers still have to pass.
+                getattr(callback, hook)(module.trainer, module, *args)
+
     module = trainer.lightning_module
-    with dry_run(trainer, _AtTheEnd(trainer) if at_the_end else trainer) as hooked_in:
+    first_index = trainer.fit_loop.epoch_loop.batch_idx if moment is Moment.NOW else 0
+    with dry_run(trainer, _AtTheEnd(trainer) if moment is Moment.END else trainer) as hooked_in:
+        for hook in ("on_train_start", "on_train_epoch_start") if prepared else ():
+            call_callbacks(hook)
+            getattr(module, hook)()
         wants_index = len(inspect.signature(module.training_step).parameters) > 1
         yield module, loss
