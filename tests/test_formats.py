@@ -40,6 +40,19 @@ def test_a_cache_gives_its_release_and_spends_nothing(stored):
     assert (cache / "ledger.jsonl").read_bytes() == ledger
 
 
+@pytest.mark.parametrize("answers", [3, 8, 100])
+def test_an_unfinished_run_of_guided_votes_goes_on_with_the_same_questions(stored, answers):
+    def questions():
+        return [(entry["name"], entry["event"]) for entry in map(json.loads, ledger.read_text().splitlines()[1:])]
+
+    ledger = stored / "unfinished/ledger.jsonl"
+    planned, kept = questions(), "".join(ledger.read_text().splitlines(keepends=True)[: 1 + answers])
+    ledger.write_text(kept)
+    assert len(synthesize(stored / "scans.npz", 4, images=40, cache_dir=ledger.parent)) == 40
+    assert ledger.read_text().startswith(kept)
+    assert questions() == [(name, pytest.approx(event)) for name, event in planned]
+
+
 def test_results_and_a_comparison_that_is_resumed(stored):
     before = json.loads((stored / "comparison/results.json").read_text())
     assert "pe_wgt" in results.as_text(before)
