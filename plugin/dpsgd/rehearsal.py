@@ -4,15 +4,17 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from torchmetrics import Metric
 
 from lightning_wgt._dry_run import dry_run
+from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
 from lightning_wgt.dpsgd.buffers import new_batch_norms, variances_that_keep_the_signal
 from lightning_wgt.dpsgd.probe import Findings, Probe
@@ -55,7 +57,7 @@ def rehearse(
         raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
 
     def run(*, prepared: bool) -> Findings:
-        with _on_trial(trainer, moment, prepared=prepared) as (module, loss):
+        with _on_trial(trainer, loader, moment, prepared=prepared) as (module, loss):
             probe = Probe(
                 module, names, loader.template, lambda some, trial: loss(loader.collate(copy.deepcopy(some)), trial)
             )
@@ -80,7 +82,7 @@ def variances_to_hold(trainer: Any, loader: PoissonLoader) -> dict[str, float]:
     # The template has one real record's size, and any field that cannot be made up. Neither may reach the variances.
     if not all(map(_is_free_of_the_template, tree_leaves(batch))):
         return {}
-    with _on_trial(trainer, Moment.START) as (module, loss), seeded(0), torch.no_grad():
+    with _on_trial(trainer, loader, Moment.START) as (module, loss), seeded(0), torch.no_grad():
 
         def forward() -> None:
             with suppress(Exception):  # The loss may mind the labels, but it comes after the layers.
@@ -98,12 +100,12 @@ def _is_free_of_the_template(leaf: Any) -> bool:
 
 @contextmanager
 def _on_trial(
-    trainer: Any, moment: Moment, *, prepared: bool = False
+    trainer: Any, loader: PoissonLoader, moment: Moment, *, prepared: bool = False
 ) -> Iterator[tuple[torch.nn.Module, Callable[[Any, int], torch.Tensor]]]:
     """The module in a dry run, and its loss on a batch in a numbered trial."""
 
     def loss(batch: Any, trial: int) -> torch.Tensor:
-        index = max(trainer.num_training_batches - 1 - trial, 0) if moment is Moment.END else first_index + trial
+        index = (-1 - trial if moment is Moment.END else first_index + trial) % trainer.num_training_batches
         batch = trainer.precision_plugin.convert_input(batch)
         batch = module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch), module.device)
         call_callbacks("on_train_batch_start", batch, index)
@@ -118,9 +120,31 @@ def _on_trial(
 
     module = trainer.lightning_module
     first_index = trainer.fit_loop.epoch_loop.batch_idx if moment is Moment.NOW else 0
-    with dry_run(trainer, _AtTheEnd(trainer) if moment is Moment.END else trainer) as hooked_in:
+    with (
+        dry_run(
+            trainer, loader.dataset, loader.collate, seen_as=_AtTheEnd(trainer) if moment is Moment.END else trainer
+        ) as hooked_in,
+        _without_peers(trainer.strategy) if moment is Moment.NOW else nullcontext(),
+    ):
         for hook in ("on_train_start", "on_train_epoch_start") if prepared else ():
-            call_callbacks(hook)
-            getattr(module, hook)()
+            with seeded(0):
+                call_callbacks(hook)
+                getattr(module, hook)()
         wants_index = len(inspect.signature(module.training_step).parameters) > 1
         yield module, loss
+
+
+@contextmanager
+def _without_peers(strategy: Any) -> Iterator[None]:
+    """A switch may move on one rank alone, so the step's collectives answer as if all ranks held the same batch."""
+
+    def gather(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return torch.stack([tensor if sync_grads else tensor.detach()] * strategy.world_size)
+
+    with ExitStack() as stack:
+        if strategy.world_size > 1:
+            stack.enter_context(replaced(Metric, "_sync_dist", lambda *_, **__: None))
+            stack.enter_context(replaced(strategy, "all_gather", gather))
+            for name in ("reduce", "reduce_boolean_decision", "broadcast", "barrier"):
+                stack.enter_context(replaced(strategy, name, lambda value=None, *_, **__: value))
+        yield

@@ -3,64 +3,74 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_wgt._reach import may_be_state
 
-_MOST_POSITIONS = 8
-_MOST_PARTS = 200
+_MOST_POSITIONS, _MOST_COMBINATIONS, _MOST_PARTS = 8, 32, 200
+_IN_EVERY_LAYER = frozenset(vars(nn.Module())) - {"training"}
 
 
 class Switches:
-    """The positions in which each attribute has been probed in this epoch."""
+    """Each attribute is in a position, and each combination of positions is probed once in an epoch."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._epoch: int | None = None
-        self._probed: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
-        # A status line or a growing history is no switch, and must not cost a probe at every step.
-        self._restless: set[Hashable] = set()
+        self._last: dict[Hashable, Hashable] = {}
+        self._probed: set[frozenset[Hashable]] = set()
+        self._taken_within_epochs: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
 
     def moved(self) -> bool:
-        """Whether this is a new epoch, or an attribute is in a new position. The caller must then probe."""
-        moved = self._epoch != self._trainer.current_epoch
-        if moved:
-            self._epoch = self._trainer.current_epoch
-            self._probed.clear()
-        for key, value in self._attributes():
-            if key not in self._restless and (position := _position(value)) not in self._probed[key]:
-                moved = True
-                self._probed[key].add(position)
-                if len(self._probed[key]) > _MOST_POSITIONS:
-                    self._restless.add(key)
-        return moved
+        """Whether the step must be probed before it runs."""
+        now = {key: _position(value) for key, value in self._attributes() if self._is_a_switch(key)}
+        if self._epoch != self._trainer.current_epoch:
+            self._epoch, self._last, self._probed = self._trainer.current_epoch, now, set()
+        for key, position in now.items() - self._last.items():
+            self._taken_within_epochs[key].add(position)
+        self._last, combination = now, frozenset(now.items())
+        if combination in self._probed:
+            return False
+        # Flags that are drawn at random, one for each layer, would never run out of combinations.
+        if len(self._probed) >= _MOST_COMBINATIONS and not combination.difference(*self._probed):
+            return False
+        self._probed.add(combination)
+        return True
+
+    def _is_a_switch(self, key: Hashable) -> bool:
+        """A status line or a growing history is none, and must not cost a probe at every step."""
+        return len(self._taken_within_epochs.get(key, ())) <= _MOST_POSITIONS
 
     def _attributes(self) -> Iterator[tuple[Hashable, Any]]:
         trainer = self._trainer
-        callbacks = filter(may_be_state, trainer.callbacks)
-        for place, owner in enumerate((trainer.lightning_module, trainer.datamodule, *callbacks)):
-            yield from (((place, name), value) for name, value in getattr(owner, "__dict__", {}).items())
+        owners: dict[Hashable, Any] = dict(enumerate([trainer.datamodule, *filter(may_be_state, trainer.callbacks)]))
         for path, layer in trainer.lightning_module.named_modules():
-            yield path, f"{len(layer._forward_hooks) + len(layer._forward_pre_hooks)} hooks"
-            if path:
-                yield from (((path, name), value) for name, value in vars(layer).items() if not name.startswith("_"))
+            if not isinstance(layer, Metric):
+                owners[path] = layer
+                yield path, f"{type(layer)} with {len(layer._forward_hooks) + len(layer._forward_pre_hooks)} hooks"
+        for place, owner in owners.items():
+            for name in getattr(owner, "__dict__", {}).keys() - _IN_EVERY_LAYER:
+                yield (place, name), vars(owner)[name]
 
 
 def _position(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        parts = value
-    elif hasattr(value, "__dict__") and may_be_state(value) and not isinstance(value, nn.Module):
-        parts = vars(value)
-    else:
-        return _plain_position(value)
-    return tuple(map(_plain_position, islice(parts.values(), _MOST_PARTS)))
+    if isinstance(value, list | tuple | set):  # A list of transforms counts, and one of losses does not.
+        return frozenset(
+            _plain_position(part) for part in islice(value, _MOST_PARTS) if isinstance(part, str) or callable(part)
+        )
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {}) if may_be_state(value) else {}
+    return _plain_position(value), *map(_plain_position, islice(parts.values(), _MOST_PARTS))
 
 
 def _plain_position(value: Any) -> Hashable:
-    """Text as it is, a number by whether it is zero, and anything else by whether it is there."""
+    """Text as it is, a number by whether it is zero, a function by its code, and anything else by its type."""
     if isinstance(value, str):
         return value
-    return bool(value) if isinstance(value, int | float | np.number | np.bool_) else value is not None
+    if isinstance(value, int | float | np.number | np.bool_):
+        return bool(value)
+    return getattr(value, "__code__", None) if isinstance(value, FunctionType | MethodType) else id(type(value))

@@ -1,5 +1,6 @@
 """Users' hooks around the private step: what they switch on is probed, and the probe does not disturb them."""
 
+import csv
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,9 +9,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import CSVLogger
-from support import Net, flat, loader, on_ranks, trainer
+from support import Net, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torchmetrics import MeanMetric
 
 from lightning_wgt import UsageError
 from lightning_wgt.callbacks import DPSGD
@@ -24,6 +26,8 @@ SWITCHES = {
     "hyper-parameter": (lambda module: module.hparams, 0.0, 0.2),
     "flag of a helper": (lambda module: vars(module.helper), False, True),
     "flag of a layer": (lambda module: vars(module.network[1]), False, True),
+    "function": (lambda module: vars(module), lambda: 0, lambda: 1),
+    "list of names": (lambda module: vars(module), ["flip"], ["flip", "mixup"]),
 }
 
 
@@ -61,6 +65,16 @@ def test_mixup_that_a_later_callback_switches_on_for_one_batch(place, off, on):
     assert_refused_at(3, module, Switching())
 
 
+def test_mixup_that_needs_two_switches_which_were_each_on_before():
+    class Switching(Callback):
+        def on_train_batch_start(self, fitting, module, batch, batch_idx):
+            module.warm, module.network._turn = batch_idx >= 4, batch_idx % 2
+
+    module = Mixing(lambda own: own.warm and own.network._turn)
+    module.warm = False
+    assert_refused_at(5, module, Switching())
+
+
 def test_mixup_that_the_module_s_hook_keeps_to_the_middle_of_an_epoch():
     class Midway(Mixing):
         def on_train_batch_start(self, batch, batch_idx):
@@ -90,8 +104,29 @@ def test_a_status_line_and_a_history_do_not_cost_a_probe_at_every_step(monkeypat
     probed, rehearse, module = [], fit.rehearse, Chatty()
     monkeypatch.setattr(fit, "rehearse", lambda own, *a, **k: probed.append(own.global_step) or rehearse(own, *a, **k))
     module.history = {}
-    trainer(max_epochs=2, callbacks=[DPSGD(8.0)]).fit(module, loader(batch_size=4))
-    assert [step for step in probed if step > 9] == [16]
+    trainer(max_epochs=4, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    assert [step for step in probed if step > 12] == [16, 24]
+
+
+def test_a_probe_at_an_epoch_s_last_batch_stays_within_the_epoch_and_logs_nothing():
+    class Watching(Callback):
+        def on_fit_start(self, fitting, module):
+            module.network[1].register_forward_hook(lambda *_: setattr(self, "seen", True))
+
+        def on_train_batch_start(self, fitting, module, batch, batch_idx):
+            self.last = batch_idx == 7
+            self.log("index", float(batch_idx))
+
+    class Scheduled(Net):
+        def training_step(self, batch, batch_idx):
+            return torch.linspace(1, 1.01, 8)[batch_idx] * super().training_step(batch, batch_idx)
+
+    logger = CSVLogger("logs")
+    trainer(max_epochs=1, callbacks=[DPSGD(8.0), Watching()], logger=logger, log_every_n_steps=1).fit(
+        Scheduled(), loader()
+    )
+    rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+    assert [float(row["index"]) for row in rows if row["index"]] == list(range(8))
 
 
 def test_a_gradient_hook_with_state_cannot_carry_a_record_into_other_rows():
@@ -118,15 +153,19 @@ def test_a_step_may_use_what_the_start_of_an_epoch_sets_up():
     class Collecting(Net):
         def on_train_epoch_start(self):
             self.losses = []
+            if self.current_epoch == 1:
+                self.trainer.train_dataloader.dataset.augment = False
+            augmented.append(self.trainer.train_dataloader.dataset.augment)
 
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
             self.losses.append(loss.detach())
             return loss
 
-    module = Collecting()
-    trainer(max_epochs=2, callbacks=[DPSGD(8.0)]).fit(module, loader())
-    assert len(module.losses) == 8
+    module, records, augmented = Collecting(), points(), []
+    records.augment = True
+    trainer(max_epochs=2, callbacks=[DPSGD(8.0)]).fit(module, loader(records))
+    assert (len(module.losses), augmented[-2:]) == (8, [True, False])
 
 
 def test_mixup_in_such_a_step_is_still_refused_at_the_start():
@@ -183,3 +222,26 @@ def fit_with_a_logger(rank, strategy, folder):
 @pytest.mark.parametrize("strategy", ["ddp", "wgt"])
 def test_a_rank_whose_logger_writes_nothing_keeps_its_absent_parts_absent(tmp_path, strategy):
     assert np.array_equal(*on_ranks(2, fit_with_a_logger, strategy, tmp_path))
+
+
+def fit_with_a_switch_on_one_rank(rank, strategy):
+    class Syncing(Net):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.mean.update(loss.detach())
+            self.log("loss", self.mean.compute() + self.all_gather(loss)[1] + self.trainer.strategy.reduce(loss.data))
+            return loss
+
+    class Switching(Callback):
+        def on_train_batch_end(self, *_):
+            self.is_first = rank == 0
+
+    module, switching = Syncing(), Switching()
+    module.mean, switching.is_first = MeanMetric(), False
+    trainer(strategy=strategy, devices=2, max_steps=3, callbacks=[DPSGD(8.0), switching]).fit(module, loader())
+    return flat(module)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "wgt"])
+def test_one_rank_probes_alone_although_the_step_holds_collectives(strategy):
+    assert np.array_equal(*on_ranks(2, fit_with_a_switch_on_one_rank, strategy))
