@@ -1,6 +1,6 @@
 """Several hosts on one Linux machine: network namespaces on a bridge, with optional delay and bandwidth limits.
 
-Needs root and iproute2. Delay also needs vde-switch and vde-wirefilter, which work on kernels without netem.
+Needs root and iproute2. Delay also needs ping, and vde-switch and vde-wirefilter, which work without netem.
 """
 
 import os
@@ -85,6 +85,8 @@ class Network:
 @contextmanager
 def hosts(count: int, *, delay_ms: float = 0, megabits: float = 0) -> Iterator[Network]:
     """`delay_ms` is one way between any two hosts. `megabits` limits what each host sends."""
+    if delay_ms and not all(map(shutil.which, ("vde_switch", "wirefilter", "ping"))):
+        raise SystemExit("A delay needs the packages vde-switch, vde-wirefilter and iputils-ping. Install them.")
     switch = f"wgt{secrets.token_hex(3)}"
     with ExitStack() as stack:
         network = Network([f"{switch}-{host}" for host in range(count)], stack)
