@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
-from torchmetrics import Metric
 
 from lightning_wgt._dry_run import dry_run
 from lightning_wgt._patching import replaced
@@ -20,6 +19,7 @@ from lightning_wgt.dpsgd.buffers import new_batch_norms, variances_that_keep_the
 from lightning_wgt.dpsgd.probe import Findings, Probe
 from lightning_wgt.dpsgd.records import made_up_like
 from lightning_wgt.dpsgd.sampling import PoissonLoader
+from lightning_wgt.dpsgd.trainer_checks import torchmetrics_unsynced
 from lightning_wgt.errors import UsageError
 
 _SAFE_FROM_BATCHES_OF_ONE = 24
@@ -143,7 +143,7 @@ def _without_peers(strategy: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         if strategy.world_size > 1:
-            stack.enter_context(replaced(Metric, "_sync_dist", lambda *_, **__: None))
+            stack.enter_context(torchmetrics_unsynced())
             stack.enter_context(replaced(strategy, "all_gather", gather))
             for name in ("reduce", "reduce_boolean_decision", "broadcast", "barrier"):
                 stack.enter_context(replaced(strategy, name, lambda value=None, *_, **__: value))

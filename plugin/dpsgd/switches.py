@@ -63,7 +63,9 @@ def _position(value: Any) -> Hashable:
         return frozenset(
             _plain_position(part) for part in islice(value, _MOST_PARTS) if isinstance(part, str) or callable(part)
         )
-    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {}) if may_be_state(value) else {}
+    if not may_be_state(value):
+        return (_plain_position(value),)
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return _plain_position(value), *map(_plain_position, islice(parts.values(), _MOST_PARTS))
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -96,6 +96,11 @@ def metrics_kept_local(trainer: Any) -> Iterator[None]:
         replaced(strategy, "reduce", lambda value, *_, **__: value),
         replaced(strategy, "reduce_boolean_decision", decide),
         replaced(strategy, "all_gather", refuse),
-        replaced(Metric, "_sync_dist", lambda *_, **__: None),  # On the class, as a metric may be held anywhere.
+        torchmetrics_unsynced(),
     ):
         yield
+
+
+def torchmetrics_unsynced() -> AbstractContextManager[None]:
+    """Changes the class, as a metric may be held anywhere."""
+    return replaced(Metric, "_sync_dist", lambda *_, **__: None)
