@@ -1,12 +1,17 @@
 """The global random generators of torch, NumPy and Python. Privacy noise never comes from them."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_wgt._reach import reachable
+
+# Where torch's CPU generator keeps the 624 words of its Mersenne Twister, each in 8 bytes.
+_TWISTER_WORDS = slice(3, 3 + 624)
 
 
 def random_state() -> dict[str, Any]:
@@ -43,3 +48,49 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         set_random_state(state)
+
+
+def generators_in(owner: Any) -> list[Any]:
+    """The random generators that an object holds, such as a data set's own `np.random.default_rng(0)`."""
+    held = reachable([owner]) if hasattr(owner, "__dict__") else []
+    kinds = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+    return [value for value in held if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)]
+
+
+def reseed(key: int, own: Sequence[Any] = (), *, torch_key: int | None = None) -> None:
+    """Start the global generators, and a user's `own`, from a 256-bit key. Those of torch may have their own key."""
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    for number, generator in enumerate([torch.default_generator, np.random, random, *on_gpu, *own]):
+        is_torch = isinstance(generator, torch.Generator)
+        seeds = np.random.SeedSequence([torch_key if is_torch and torch_key is not None else key, number])
+        words = seeds.generate_state(8)
+        if is_torch:
+            generator.manual_seed(int(words.view(np.uint64)[0]))
+            if generator.device.type == "cpu":  # It reads only 32 bits of a seed, which could all be tried.
+                state = generator.get_state()
+                state.numpy().view(np.uint64)[_TWISTER_WORDS] = seeds.generate_state(632)[8:]
+                generator.set_state(state)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seeds).state
+        else:
+            generator.seed(words.tobytes() if generator is random or isinstance(generator, random.Random) else words)
+
+
+@contextmanager
+def secretly_seeded(key: int, own: Sequence[Any] = ()) -> Iterator[None]:
+    """For code that draws random numbers while it handles private records, such as dropout or a random flip.
+
+    With a known seed, one more record would shift the draws of every record after it, and so change far more than
+    its own term. The generators are put back afterwards, because how far they have moved depends on the data.
+    """
+    with ExitStack() as undo:
+        undo.callback(set_random_state, random_state())
+        for generator in own:
+            if isinstance(generator, np.random.Generator):
+                undo.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            elif isinstance(generator, random.Random):
+                undo.callback(generator.setstate, generator.getstate())
+            else:
+                undo.callback(generator.set_state, generator.get_state())
+        reseed(key, own)
+        yield

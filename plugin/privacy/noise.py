@@ -40,6 +40,10 @@ class NoiseSource:
     def laplace(self, scale: float, shape: tuple[int, ...]) -> NDArray[np.float64]:
         return self._stream().laplace(0.0, scale, shape)
 
+    def key(self) -> int:
+        """256 bits from which to seed the generators that a user's code draws from."""
+        return int.from_bytes(self._stream().bytes(32))
+
     def poisson_sample(self, records: int, rate: float, pieces: int = 1) -> list[NDArray[np.int64]]:
         """Indices of a sample that holds each record independently with probability `rate`, in disjoint pieces.
 
