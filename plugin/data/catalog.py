@@ -30,6 +30,10 @@ class Records:
     groups: Sequence[str] = ()
     """Each image's patient, if the source names them."""
     sites: Sequence[str] = ()
+    twins: "Records | None" = None
+    """The same records under a fixed seed, if the source draws them at random."""
+    repeatable: bool = True
+    """Whether another read of the source will know these records again."""
 
     def load(self, index: int) -> Stored:
         raise NotImplementedError

@@ -7,7 +7,8 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_wgt.data.images import ImageSet, Shape
+from lightning_wgt.data.draws import UNREPEATABLE
+from lightning_wgt.data.images import ImageSet, Shape, is_repeatable
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import check_partition, split_across_sites
 from lightning_wgt.data.reading import Groups, Source
@@ -81,6 +82,7 @@ class ImageDataModule(L.LightningDataModule):
         self._train_transform = train_transform
         self._num_workers = num_workers
         self._groups: Groups | None = None
+        self._insecure_seed: int | None = None
         self._splits: Splits | None = None
 
     @property
@@ -100,6 +102,7 @@ class ImageDataModule(L.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         images = self._training_images()
+        self._require_ranks_to_agree(images)
         sites, rank = self._sites(images)
         dataset = sites[rank] if self._train_transform is None else _Transformed(sites[rank], self._train_transform)
         if len(sites) == 1:
@@ -129,7 +132,7 @@ class ImageDataModule(L.LightningDataModule):
 
     def _private(self) -> Splits:
         if self._splits is None:
-            self._splits = Splits.read(self._source, self._options, *self._fractions, self._groups)
+            self._splits = Splits.read(self._source, self._options, *self._fractions, self._groups, self._insecure_seed)
         return self._splits
 
     def _training_images(self) -> ImageSet:
@@ -137,6 +140,14 @@ class ImageDataModule(L.LightningDataModule):
 
     def _validation_images(self) -> ImageSet:
         return self._private().val
+
+    def _require_ranks_to_agree(self, images: ImageSet) -> None:
+        """Each rank reads the source and places its records by itself, so a record must look the same to all."""
+        places_records = self._partition is not None or any(self._fractions)
+        if places_records and self.trainer is not None and self.trainer.world_size > 1 and not is_repeatable(images):
+            raise UsageError(
+                f"The ranks would not agree on which records are held out or at which site. {UNREPEATABLE}"
+            )
 
     def _sites(self, images: ImageSet) -> tuple[list[ImageSet], int]:
         if self._partition is None or self.trainer is None:

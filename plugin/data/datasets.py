@@ -14,14 +14,15 @@ from torch.utils.data import IterableDataset, Subset
 from lightning_wgt._progress import progress
 from lightning_wgt.data.arrays import label_names
 from lightning_wgt.data.catalog import Catalog, Records, in_natural_order, opened
+from lightning_wgt.data.draws import UNREPEATABLE, Read, Record, read_secretly
 from lightning_wgt.data.image_files import decode_picture
 from lightning_wgt.data.stored import Stored, channels_first
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 
 
 @dataclass
 class DatasetRecords(Records):
-    """Each record is read once, so a random transform cannot make one record look like several."""
+    """One version of each record is kept, so a random transform cannot make one record look like several."""
 
     images: list[NDArray[Any]]
     labels: list[str]
@@ -50,27 +51,48 @@ def _image_of(record: Any) -> Any:
     return record[0] if isinstance(record, tuple | list) else record
 
 
-def catalog_of_dataset(dataset: Any, *, labelled: bool) -> Catalog:
+def catalog_of_dataset(dataset: Any, *, labelled: bool, key: int | None) -> Catalog:
+    """`key` seeds whatever the Dataset draws at random. A public one has no key, and draws as it always does."""
     count = None if isinstance(dataset, IterableDataset) else len(dataset)
-    records: Iterable[Any] = dataset if count is None else (dataset[index] for index in range(count))
-    images: list[NDArray[Any]] = []
-    labels: list[str] = []
-    for record in progress(records, "Reading images", count):
-        image, label = image_and_label(record) if labelled else (_image_of(record), 0)
-        try:
-            images.append(_stored_values(image))
-        except UsageError as error:
-            raise UsageError(f"Cannot use record {len(images)} of the Dataset: {error}.") from error
-        labels.extend(label_names(np.asarray(label).reshape(1, -1), "the Dataset"))
-    if not images:
+
+    def read_one(index: int) -> Record:
+        return _converted(dataset[index], index, labelled)
+
+    def read_all() -> list[Record]:
+        records: Iterable[Any] = dataset if count is None else (dataset[index] for index in range(count))
+        return [_converted(record, n, labelled) for n, record in enumerate(progress(records, "Reading images", count))]
+
+    read = (
+        Read(read_all()) if key is None else read_secretly(dataset, read_all, None if count is None else read_one, key)
+    )
+    if not read.records:
         raise UsageError("The Dataset has no images. Give it at least one for each class.")
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    names = _names_by_label(getattr(dataset, "classes", None))
-    if names.keys() >= set(labels) and len(set(names.values())) == len(names):
-        records_by_name = DatasetRecords(images, [names[label] for label in labels])
-        return Catalog({"train": opened(records_by_name)}, list(names.values()))
-    return Catalog({"train": opened(DatasetRecords(images, labels))}, in_natural_order(labels))
+    if not read.repeatable:
+        notify(
+            f"{UNREPEATABLE} Hold-outs will differ from run to run, and a cache cannot be used again. If the Dataset "
+            "draws from a generator that it does not hold as an attribute, and its seed is known, any ε is false."
+        )
+    labels = [label for _, label in read.records]
+    names = _names_by_label(getattr(_unwrapped(dataset), "classes", None))
+    is_named = names.keys() >= set(labels) and len(set(names.values())) == len(names)
+    labels = [names[label] for label in labels] if is_named else labels
+    records = DatasetRecords([image for image, _ in read.records], labels)
+    records.twins = None if read.twins is None else DatasetRecords([image for image, _ in read.twins], labels)
+    records.repeatable = read.repeatable
+    return Catalog({"train": opened(records)}, list(names.values()) if is_named else in_natural_order(labels))
+
+
+def _converted(record: Any, index: int, labelled: bool) -> Record:
+    image, label = image_and_label(record) if labelled else (_image_of(record), 0)
+    try:
+        values = _stored_values(image)
+    except UsageError as error:
+        raise UsageError(f"Cannot use record {index} of the Dataset: {error}.") from error
+    return values, label_names(np.asarray(label).reshape(1, -1), "the Dataset")[0]
+
+
+def _unwrapped(dataset: Any) -> Any:
+    return _unwrapped(dataset.dataset) if isinstance(dataset, Subset) else dataset
 
 
 def _names_by_label(classes: Any) -> dict[str, str]:

@@ -2,6 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,10 @@ Pixels = NDArray[np.uint8] | NDArray[np.float32]
 """Channels first. Bytes run from 0 to 255, floats from 0 to 1."""
 
 _VALUES_IN_A_BATCH = 2**22
+
+# A Dataset that is being read may wrap an `ImageSet` in any way, so these two reach it past the wrappers.
+_identifying: ContextVar[bool] = ContextVar("identifying", default=False)
+_random_sets: ContextVar[set["ImageSet"] | None] = ContextVar("random_sets", default=None)
 
 
 def fingerprint(content: Pixels | str) -> int:
@@ -38,7 +45,11 @@ def as_floats(pixels: Pixels) -> NDArray[np.float32]:
 
 
 class ImageSet(Dataset[tuple[torch.Tensor, int]]):
-    """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`."""
+    """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`.
+
+    If the pixels were drawn at random, `twins` holds the same records under a fixed seed, which identify them.
+    `repeatable` is False if nothing does, so that another read of the source will not know its records again.
+    """
 
     def __init__(
         self,
@@ -53,6 +64,8 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         sites: NDArray[np.str_] | None = None,
         rows: NDArray[np.int64] | None = None,
         whole: "ImageSet | None" = None,
+        twins: Pixels | LazyPixels | None = None,
+        repeatable: bool = True,
     ) -> None:
         self.labels = np.asarray(labels, dtype=np.int64)
         self.classes = list(classes)
@@ -65,6 +78,8 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         self._sites = sites
         self._rows = np.arange(len(self.labels)) if rows is None else rows
         self._whole = whole
+        self._twins = twins
+        self._repeatable = repeatable
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -78,7 +93,10 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
     def take(self, indices: ArrayLike) -> torch.Tensor:
         """The images at `indices`, as one tensor."""
         rows = self._rows[np.asarray(indices, dtype=np.int64)]
-        return torch.from_numpy(as_floats(self._pixels[rows])) if len(rows) else torch.empty(0, *self.image_shape)
+        if is_random(self) and (watched := _random_sets.get()) is not None:
+            watched.add(self)
+        pixels = self._twins if self._twins is not None and _identifying.get() else self._pixels
+        return torch.from_numpy(as_floats(pixels[rows])) if len(rows) else torch.empty(0, *self.image_shape)
 
     def some(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Up to `count` images from all over the set, the same each time, and their labels."""
@@ -106,7 +124,62 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
             sites=None if self._sites is None else self._sites[chosen],
             rows=self._rows[chosen],
             whole=whole_of(self),
+            twins=self._twins,
+            repeatable=self._repeatable,
         )
+
+
+@contextmanager
+def identifying() -> Iterator[None]:
+    """In the body, every `ImageSet` gives the pixels that identify its records."""
+    token = _identifying.set(True)
+    try:
+        yield
+    finally:
+        _identifying.reset(token)
+
+
+@contextmanager
+def watching_for_random_sets() -> Iterator[set[ImageSet]]:
+    """Collects each `ImageSet` that the body takes randomly drawn pixels from."""
+    found: set[ImageSet] = set()
+    token = _random_sets.set(found)
+    try:
+        yield found
+    finally:
+        _random_sets.reset(token)
+
+
+def is_random(images: ImageSet) -> bool:
+    """Whether another read of the source would give other pixels."""
+    return images._twins is not None or not images._repeatable
+
+
+def is_repeatable(images: ImageSet) -> bool:
+    """Whether another read of the source would give the same fingerprints."""
+    return images._repeatable
+
+
+def joined(first: ImageSet, second: ImageSet) -> ImageSet:
+    """The records of two sets of one source and one shape."""
+
+    def both(own: NDArray[Any] | None, other: NDArray[Any] | None) -> NDArray[Any] | None:
+        return None if own is None or other is None else np.concatenate([own, other])
+
+    return ImageSet(
+        LazyPixels(partial(_from_either, first, second), len(first) + len(second), first.image_shape),
+        np.concatenate([first.labels, second.labels]),
+        first.classes,
+        inferred=first._inferred,
+        intensity_range=first._intensity_range,
+        fingerprints=both(fingerprints_of(first), fingerprints_of(second)),
+        groups=both(first._groups, second._groups),
+        sites=both(first._sites, second._sites),
+    )
+
+
+def _from_either(first: ImageSet, second: ImageSet, row: int) -> Pixels:
+    return (first.take([row]) if row < len(first) else second.take([row - len(first)]))[0].numpy()
 
 
 def whole_of(images: ImageSet) -> ImageSet:
@@ -115,11 +188,15 @@ def whole_of(images: ImageSet) -> ImageSet:
 
 
 def fingerprints_of(images: ImageSet) -> NDArray[np.uint64]:
-    """A hash of each image's own pixels. As private as the images."""
+    """A hash of each image's own pixels, or of its twin's. As private as the images."""
     if images._fingerprints is None:
-        hashes = [fingerprint(image) for batch in images.batches() for image in batch.numpy()]
-        images._fingerprints = np.array(hashes, dtype=np.uint64)
+        with identifying():
+            images._fingerprints = pixel_hashes(images)
     return images._fingerprints
+
+
+def pixel_hashes(images: ImageSet) -> NDArray[np.uint64]:
+    return np.array([fingerprint(image) for batch in images.batches() for image in batch.numpy()], dtype=np.uint64)
 
 
 def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:

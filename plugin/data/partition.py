@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_wgt.data.catalog import in_natural_order
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, sites_of
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, joined, sites_of
 from lightning_wgt.errors import UsageError, notify
 
 PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
@@ -31,6 +31,14 @@ def hold_out(images: ImageSet, fraction: float, purpose: str, seed: int = 0) -> 
     """The records that stay, and about `fraction` of them held out."""
     held = _lots(images, purpose, seed) < fraction
     return images.subset(~held), images.subset(held)
+
+
+def hold_out_with(images: ImageSet, marked: ImageSet, fraction: float, purpose: str) -> tuple[ImageSet, ImageSet]:
+    """Like `hold_out`, but the `marked` records are held out too, and so are their patients' other images."""
+    held = _lots(images, purpose, 0) < fraction
+    if (groups := groups_of(images)) is not None and (marked_groups := groups_of(marked)) is not None:
+        held |= np.isin(groups, marked_groups)
+    return images.subset(~held), joined(images.subset(held), marked)
 
 
 def check_partition(partition: str, alpha: float) -> None:

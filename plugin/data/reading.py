@@ -18,6 +18,7 @@ from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_grou
 from lightning_wgt.data.manifest import catalog_of_manifest
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.privacy.noise import NoiseSource
 
 Source = str | os.PathLike[str] | Dataset[Any]
 Groups = Sequence[Any] | Callable[[Path], Any]
@@ -37,7 +38,8 @@ def read_images(
 ) -> ImageSet:
     """Read one split of a source as a `Dataset` of (float32 CHW image in [0, 1], label) with `.classes`.
 
-    Every image is decoded once here, so a bad file is named now and not in the middle of a run.
+    Every image is decoded once here, so a bad file is named now and not in the middle of a run. A `Dataset`'s random
+    transform is applied once, under a secret seed.
 
     Args:
         source: Class folders, a CSV of paths and labels, a `.npz`, a folder of IDX files, or any `Dataset`.
@@ -51,9 +53,20 @@ def read_images(
 
 
 class Reader:
-    """A source whose splits can be read one by one."""
+    """A source whose splits can be read one by one.
 
-    def __init__(self, source: Source, options: ReadOptions, *, inspecting: bool = False) -> None:
+    What a `Dataset` draws at random has a secret seed, unless the source is `public` or there is an `insecure_seed`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: ReadOptions,
+        *,
+        inspecting: bool = False,
+        public: bool = False,
+        insecure_seed: int | None = None,
+    ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         self.options = options
         # What is already read keeps its pixels, and its record of which settings were inferred.
@@ -65,7 +78,8 @@ class Reader:
             raise UsageError(
                 "This Dataset wraps images with patients, which would be lost. Use the images' own .subset()."
             )
-        self.catalog = Catalog({}, []) if self._ready is not None else _open(source, options.labelled)
+        noise = None if public else NoiseSource(insecure_seed)
+        self.catalog = Catalog({}, []) if self._ready is not None else _open(source, options.labelled, noise)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
         if (missing := self.catalog.missing) and not inspecting:
             more = f" `lightning-wgt inspect` lists all {len(missing)} such lines." if len(missing) > 1 else ""
@@ -97,6 +111,7 @@ class Reader:
         patients = self._inherited_groups if groups is None else _patients(groups, len(labels), records)
         pixels, seen = decode_all(records, self.options)
         seen.report(f"the {split} images of {self.name}", self.options, grouped=patients is not None)
+        twins, identities = (None, seen) if records.twins is None else decode_all(records.twins, self.options)
         settings = ("classes", "size", "channels") if self.options.labelled else ("size", "channels")
         inferred = [name for name in settings if getattr(self.options, name) is None]
         return ImageSet(
@@ -105,9 +120,11 @@ class Reader:
             classes,
             inferred=inferred,
             intensity_range=self._intensity_range,
-            fingerprints=np.array(seen.fingerprints, np.uint64),
+            fingerprints=np.array(identities.fingerprints, np.uint64),
             groups=patients,
             sites=np.array(records.sites) if len(records.sites) else None,
+            twins=twins,
+            repeatable=records.repeatable,
         )
 
     def labels_of(self, records: Records) -> tuple[list[str], list[int]]:
@@ -151,10 +168,10 @@ def require_classes(images: ImageSet) -> None:
         )
 
 
-def _open(source: Source, labelled: bool) -> Catalog:
+def _open(source: Source, labelled: bool, noise: NoiseSource | None) -> Catalog:
     if not isinstance(source, str | os.PathLike):
         if isinstance(source, Dataset) or (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
-            return catalog_of_dataset(source, labelled=labelled)
+            return catalog_of_dataset(source, labelled=labelled, key=None if noise is None else noise.key())
         raise UsageError(f"The source must be a path or a Dataset, not {type(source).__name__}.")
     if source == EMBEDDED_DIGITS:
         return arrays.catalog_of_digits()

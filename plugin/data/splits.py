@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, groups_of, one_for_each_patient
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.partition import hold_out, hold_out_with
 from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
+
+# A source's own split counts as strays if it has at most one record for every 20 training records, and at most 2.
+_RECORDS_FOR_EACH_STRAY, _MOST_STRAYS = 20, 2
+_TOO_FEW_TO_MEASURE = 10
 
 
 def check_fraction(name: str, fraction: float) -> None:
@@ -28,10 +32,11 @@ class Splits:
         val_fraction: float,
         test_fraction: float,
         groups: Groups | None = None,
+        insecure_seed: int | None = None,
     ) -> "Splits":
         """Use the source's own splits, and hold out from its training images any that it lacks."""
-        reader = Reader(source, options)
-        train = reader.read("train", groups)
+        reader = Reader(source, options, insecure_seed=insecure_seed)
+        train = listed = reader.read("train", groups)
         if options.labelled:
             require_classes(train)
         held = {}
@@ -45,6 +50,32 @@ class Splits:
                     f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train "
                     f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
+            if _joins_the_hold_out(reader.name, split, held[split], listed, fraction):
+                train, held[split] = hold_out_with(train, held[split], fraction, split)
         if not len(train):
             raise UsageError(f"{reader.name} has no images left for training after the hold-outs. Add images.")
         return cls(train, held["val"], held["test"])
+
+
+def _joins_the_hold_out(name: str, split: str, own: ImageSet, train: ImageSet, fraction: float) -> bool:
+    """Whether the source's `own` split is only a few strays, which must not switch the hold-out off.
+
+    Any line between strays and a proper split could be crossed by one record, which would then move many others. So
+    the size on the line is refused, unless a hold-out would take nothing or leave nothing. Two accepted sources that
+    differ by one image or patient then place all other records alike.
+    """
+    count = len(one_for_each_patient(own))
+    line = min(len(one_for_each_patient(train)) // _RECORDS_FOR_EACH_STRAY, _MOST_STRAYS) + 1
+    unit = "image" if groups_of(own) is None else "patient"
+    size = f"The {split} split of {name} has only {count} {unit}{'s' * (count > 1)}"
+    if count == line and all(map(len, hold_out(train, fraction, split))):
+        raise UsageError(
+            f"{size}, so one {unit} would decide whether others are held out. Add to that split, or move it to train "
+            f"to get a hold-out, or keep it as it is with {split}_fraction=0."
+        )
+    if fraction and count < line:
+        notify(f"{size}, so {100 * fraction:g}% of the training {unit}s are held out as well.")
+        return True
+    if count < _TOO_FEW_TO_MEASURE:
+        notify(f"{size}, which is too few to measure anything.")
+    return False
