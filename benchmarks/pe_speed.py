@@ -23,9 +23,10 @@ from lightning_wgt.evolution.queries import Votes
 def voting() -> None:
     rows, candidates, weights = torch.randn(6000, 512), torch.randn(10_000, 512), torch.ones(6000, dtype=torch.float64)
     product = torch.empty(6000, 10_000)
+    votes = Votes("", [candidates], False)
     searches: dict[str, Callable[[], object]] = {
         "matrix product": lambda: torch.mm(rows, candidates.T, out=product),
-        "voting": lambda: Votes("", [candidates], False).total(0, rows, weights),
+        "voting": lambda: votes.total(0, votes.terms(0, rows), weights),
         "cdist and topk": lambda: torch.cdist(rows, candidates).topk(1, largest=False),
         "scikit-learn": lambda: NearestNeighbors(n_neighbors=1).fit(candidates.numpy()).kneighbors(rows.numpy()),
     }

@@ -12,13 +12,14 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from lightning_wgt._files import make_folder, write_file
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of
+from lightning_wgt.data.draws import UNREPEATABLE
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, is_random, is_repeatable
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.release import MANIFEST, Release
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 
-FORMAT = 1
+FORMAT = 2
 _SITES = "site[0-9]*"
 _DIGESTS = {"source": "other images", "pool": "another pool"}
 
@@ -71,8 +72,14 @@ class Cache:
 
         A resumed run must make the same candidates, for its stored votes to mean anything.
         """
+        self._format, self._images = FORMAT, images
         self._folder, self._budget, self._secure = folder, budget, secure
         self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
+
+    @property
+    def averages_patients(self) -> bool:
+        """In format 1 a patient's m images weigh 1/m each. Its stored answers fit only a run that goes on that way."""
+        return self._format == 1
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -115,9 +122,8 @@ class Cache:
         if self._folder is None:
             return Ledger(self._budget, secure=self._secure)
         ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure)
-        write_file(
-            self._folder / "run.json", json.dumps({"format": FORMAT, "seed": self.seed, "run": self._identity}).encode()
-        )
+        stored = {"format": self._format, "seed": self.seed, "run": self._identity}
+        write_file(self._folder / "run.json", json.dumps(stored).encode())
         return ledger
 
     def store(self, release: Release) -> None:
@@ -133,18 +139,29 @@ class Cache:
             return
         try:
             stored = json.loads((folder / "run.json").read_bytes())
-            version, self.seed, earlier = stored["format"], stored["seed"], stored["run"]
+            self._format, self.seed, earlier = stored["format"], stored["seed"], stored["run"]
             ledger.stat()
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(
                 f"The cache {folder} is damaged ({error}), so what it spent is unknown. Restore it."
             ) from error
-        if version > FORMAT:
-            raise UsageError(f"The cache {folder} has format {version}. Upgrade lightning-wgt to use it.")
+        if self._format > FORMAT:
+            raise UsageError(f"The cache {folder} has format {self._format}. Upgrade lightning-wgt to use it.")
         for name, value in json.loads(json.dumps(self._identity)).items():
             if earlier.get(name, value) != value:
                 change = _DIGESTS.get(name, f"{name}={earlier[name]!r}, not {value!r}")
                 raise UsageError(
                     f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
                     "another folder for a new release, whose ε adds to this one's for the images that they share."
+                    + (self._why_the_images_may_differ() if name == "source" else "")
                 )
+
+    def _why_the_images_may_differ(self) -> str:
+        if not is_repeatable(self._images):
+            return f" {UNREPEATABLE}"
+        if is_random(self._images) and self._format == 1:
+            return (
+                " An earlier version of lightning-wgt read this Dataset's random transform under the global seed. If "
+                "that seed is known, what it released does not have its stated ε."
+            )
+        return ""

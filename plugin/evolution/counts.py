@@ -8,7 +8,7 @@ from statistics import median_low
 import torch
 
 from lightning_wgt._progress import progress
-from lightning_wgt.evolution import distributions
+from lightning_wgt.evolution import distributions, estimates
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
 from lightning_wgt.evolution.queries import Votes
@@ -65,8 +65,9 @@ class CountEvolution:
             points = [self._embed(samples, label) for label, samples in enumerate(candidates)]
             query = Votes("embedder", points, False, self._method.top_k)
             spread = self._polls.spread(event, query.sensitivity(l1=self._method.noise == "laplace"))
-            for label, counts in enumerate(self._polls.ask(f"round {number + 1}", query, event)):
-                chosen = self._select(label, counts, spread, points[label])
+            votes = self._polls.ask(f"round {number + 1}", query, event)
+            for label, (counts, total) in enumerate(zip(votes, self._totals(votes, spread), strict=True)):
+                chosen = self._select(label, counts, total, spread, points[label])
                 if chosen is not None:
                     self.populations[label] = candidates[label][chosen]
                 if number >= 2 * plan.rounds // 3:
@@ -93,12 +94,20 @@ class CountEvolution:
         versions = ahead if self._method.lookahead else [samples]
         return torch.stack([workshop.embed(workshop.render(version)) for version in versions]).mean(dim=0)
 
-    def _select(self, label: int, counts: torch.Tensor, spread: float, points: torch.Tensor) -> torch.Tensor | None:
+    def _totals(self, votes: list[torch.Tensor], spread: float) -> list[float]:
+        """What each class's counts add up to without their noise."""
+        totals = self._sizes.double() * torch.tensor([min(self._method.top_k, len(counts)) for counts in votes])
+        if self._method.noise == "laplace":  # Clipping in the L1 norm leaves a patient the same weight as the census.
+            return totals.tolist()
+        return estimates.total_weights(self._polls, votes, spread, totals).tolist()
+
+    def _select(
+        self, label: int, counts: torch.Tensor, total: float, spread: float, points: torch.Tensor
+    ) -> torch.Tensor | None:
         """The next population's indices, or None if no count survives."""
         method, size = self._method, self.plan.populations[label]
         if method.selection == "rank":
             return counts.topk(size).indices
-        total = float(self._sizes[label]) * min(method.top_k, len(counts))
         if method.projection == "threshold":
             weights = distributions.by_threshold(counts, method.threshold * spread)
         elif method.projection == "simplex":

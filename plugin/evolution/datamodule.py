@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt import _peers
 from lightning_wgt.data.datamodule import ImageDataModule, Transform
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, is_repeatable
 from lightning_wgt.data.reading import Groups, Source
 from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
@@ -79,7 +79,7 @@ class PEDataModule(ImageDataModule):
         options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
         self._job = Job(Budget(epsilon, delta), Method.of(options), insecure_seed)
         self._cache_dir, self._as_sites, self._groups = cache_dir, sites, groups
-        self._synthetic_val_fraction = val_fraction
+        self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
         self._release: Release | None = None
 
     @property
@@ -139,8 +139,10 @@ class PEDataModule(ImageDataModule):
             return Path(self._cache_dir)
         if isinstance(self._source, str | os.PathLike):
             identity = os.fsencode(Path(self._source).resolve())
-        else:
-            identity = digest_of(self._private().train).encode()
+        elif is_repeatable(images := self._private().train):
+            identity = digest_of(images).encode()
+        else:  # Its digest is new at each read, and a new folder would spend a new budget.
+            identity = repr([type(self._source).__name__, images.classes, images.image_shape]).encode()
         root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
         if not root.exists():
             notify(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,30 +31,52 @@ def build_embedder(choice: str | Embedder, shape: Sequence[int], device: torch.d
         raise UsageError(f"embedder must be 'dct', 'pixels', a model's name or a function, not {choice!r}.")
     if isinstance(function, nn.Module):
         function.to(device).eval()
-    where = device if isinstance(function, nn.Module) else torch.device("cpu")
+    embedder = OwnEmbedder(function, device if isinstance(function, nn.Module) else torch.device("cpu"), shape)
+    # A model that is loaded by name keeps the images of a batch apart, so it may see private ones in batches.
+    return embedder.in_batches if isinstance(choice, str) else embedder
+
+
+class OwnEmbedder:
+    """A user's function. It sees public images in batches, and each private image alone."""
+
+    def __init__(self, function: Embedder, device: torch.device, shape: Sequence[int]) -> None:
+        self._function, self._device = function, device
+        with seeded(0):
+            images = torch.rand(6, *shape) * torch.linspace(0.2, 1, 6).view(-1, 1, 1, 1)
+            try:
+                together = self.in_batches(images)
+                # Code that calls squeeze() may fail on a batch of one. It then gets two copies of the one image.
+                self._copies = 1
+                with suppress(Exception):
+                    if _are_close(self.one_by_one(images), together):
+                        return
+                self._copies = 2
+                apart = self.one_by_one(images)
+            except Exception as error:
+                raise UsageError(
+                    f"The embedder failed on a batch of images of shape {tuple(shape)}: {error!r}."
+                ) from error
+        if not _are_close(apart, together):
+            raise UsageError(
+                "The embedder gives an image different results in different batches, so private images could not be "
+                "compared with candidates. Remove batch statistics and randomness from it."
+            )
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        return self.in_batches(images)
 
     @torch.no_grad()
-    def embed(images: torch.Tensor) -> torch.Tensor:
-        rows = [torch.as_tensor(function(batch.to(where))).float().cpu() for batch in images.split(_BATCH)]
+    def in_batches(self, images: torch.Tensor) -> torch.Tensor:
+        rows = [torch.as_tensor(self._function(batch.to(self._device))).float().cpu() for batch in images.split(_BATCH)]
         return torch.cat(rows).reshape(len(images), -1).nan_to_num(0.0, 0.0, 0.0)
 
-    _require_one_image_at_a_time(embed, shape)
-    return embed
+    def one_by_one(self, images: torch.Tensor) -> torch.Tensor:
+        """No image is in a batch with another, so none can change another's votes."""
+        return torch.stack([self.in_batches(image.repeat(self._copies, 1, 1, 1))[0] for image in images])
 
 
-def _require_one_image_at_a_time(embed: Embedder, shape: Sequence[int]) -> None:
-    """If an image's embedding depended on its batch, one image could change many votes."""
-    with seeded(0):
-        images = torch.rand(6, *shape) * torch.linspace(0.2, 1, 6).view(-1, 1, 1, 1)
-        try:
-            together, apart = embed(images), torch.cat([embed(images[:2]), embed(images[2:])])
-        except Exception as error:
-            raise UsageError(f"The embedder failed on a batch of images of shape {tuple(shape)}: {error!r}.") from error
-    if (together - apart).norm() > 1e-3 * together.norm():
-        raise UsageError(
-            "The embedder gives an image different results in different batches, so ε would be false. "
-            "Remove batch statistics and randomness from it."
-        )
+def _are_close(rows: torch.Tensor, expected: torch.Tensor) -> bool:
+    return rows.shape == expected.shape and bool((rows - expected).norm() <= 1e-3 * expected.norm())
 
 
 class _Pretrained(nn.Module):

@@ -190,8 +190,9 @@ class GuidedEvolution:
         samples = (self._plain(label, self._trials(300, if_slow=50)) for label in range(len(self._sizes)))
         points = [self._workshop.embed(torch.cat([images, images.flip(3)])) for images in samples]
         event = self._polls.event(SHARES["mirror"])
-        votes = torch.stack(self._polls.ask("mirror", FamilyVotes("embedder", points, False, families=2), event))
-        share = (votes[:, 1] - self._polls.spread(event)) / self._sizes
+        votes = self._polls.ask("mirror", FamilyVotes("embedder", points, False, families=2), event)
+        spread = self._polls.spread(event)
+        share = (torch.stack(votes)[:, 1] - spread) / estimates.total_weights(self._polls, votes, spread, self._sizes)
         self._mirrored = (2.5 * (share - 0.25)).clamp(0, 0.5)
 
     def _vote_on_scales(self) -> None:

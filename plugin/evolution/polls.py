@@ -23,6 +23,8 @@ class Polls:
     noise: str
     classes: int
     sites: int = 1
+    clips_patients: bool = False
+    """Whether patients' sums are clipped. An image then has another weight in each answer than in the census."""
 
     def __post_init__(self) -> None:
         self.mu = gaussian_mu(self.budget)
@@ -48,7 +50,7 @@ class Polls:
     def ask(self, name: str, query: Query, event: Event) -> list[torch.Tensor]:
         """One noisy sum for each class, or a single one if the query is pooled."""
         shapes = [query.shape(group) for group in range(1 if query.pooled else self.classes)]
-        answer, sizes = self.answer(name, query, event), [math.prod(shape) for shape in shapes]
+        answer, sizes = self.answer(name, query, event), query.lengths()
         if len(answer) != sum(sizes):
             raise UsageError(
                 f"The stored answer {name!r} does not fit this run, so another version of lightning-wgt began it. "

@@ -68,7 +68,8 @@ def synthesize(
             on without spending again. The folder is private. Without it, each call spends a new budget, so a
             script that runs on several ranks needs it.
         device: Where generators and embedders run their models.
-        insecure_seed: Makes the noise repeatable, for tests. The release is then marked as not private.
+        insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
+            private.
         **method: `population` for each class and `images` in the release. With count votes also `noise`,
             `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
     """
@@ -84,7 +85,8 @@ def synthesize(
             "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
             "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
         )
-    images = Reader(source, ReadOptions.checked(size, channels, classes, intensity_range, labelled)).read(split, groups)
+    options = ReadOptions.checked(size, channels, classes, intensity_range, labelled)
+    images = Reader(source, options, insecure_seed=insecure_seed).read(split, groups)
     if labelled:
         require_classes(images)
 
@@ -112,7 +114,7 @@ class Job:
             if release is None:
                 before_spending()
                 workshop, ledger = self._workshop(images.classes, images.image_shape), cache.ledger()
-                voters = self._voters(images, workshop, ledger, rank=0)
+                voters = self._voters(images, workshop, cache, ledger, rank=0)
                 release = self._evolve(workshop, voters.answer, cache, ledger, [_public_facts(images)])
                 cache.store(release)
             return release
@@ -153,7 +155,9 @@ class Job:
         with _peers.failing_together(private=private):
             workshop = self._workshop(facts[0]["classes"], facts[0]["shape"])
             ledger = None if cache is None else cache.ledger()
-            voters = None if images is None or ledger is None else self._voters(images, workshop, ledger, rank)
+            voters = None
+            if images is not None and cache is not None and ledger is not None:
+                voters = self._voters(images, workshop, cache, ledger, rank)
         if len(facts) > 1 and cache is not None:
             with _peers.failing_together(private=True):
                 cache.require_no_twin()
@@ -197,7 +201,7 @@ class Job:
             workshop.rehearse(guided=self.method.votes == "guided")
         return workshop
 
-    def _voters(self, images: ImageSet, workshop: Workshop, ledger: Ledger, rank: int) -> Voters:
+    def _voters(self, images: ImageSet, workshop: Workshop, cache: Cache, ledger: Ledger, rank: int) -> Voters:
         if isinstance(self.method.generator, Pool):
             self.method.generator._require_none_of(images)
         if inferred := list(inferred_settings(images)):
@@ -208,15 +212,15 @@ class Job:
         if self.insecure_seed is not None:
             notify("With insecure_seed the noise can be predicted, so this release is not private.")
         noise = NoiseSource(None if self.insecure_seed is None else self.insecure_seed + 7919 * rank)
-        return Voters(images, workshop.view_named, ledger, noise)
+        return Voters(images, workshop.view_named, ledger, noise, average_patients=cache.averages_patients)
 
     def _evolve(
         self, workshop: Workshop, answer: Any, cache: Cache, ledger: Ledger, sites: list[dict[str, Any]]
     ) -> Release:
+        clips_patients = any(site["grouped"] for site in sites) and not cache.averages_patients
+        polls = Polls(answer, self.budget, self.method.noise, len(workshop.classes), len(sites), clips_patients)
         with seeded(cache.seed), torch.no_grad():
-            outcome = evolve(
-                self.method, workshop, Polls(answer, self.budget, self.method.noise, len(workshop.classes), len(sites))
-            )
+            outcome = evolve(self.method, workshop, polls)
         facts = {
             **vars(self.budget),
             "private": ledger.secure,

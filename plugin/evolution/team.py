@@ -15,7 +15,10 @@ from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.queries import Query, query_from_message, query_to_message
 from lightning_wgt.evolution.voters import Voters
 from lightning_wgt.evolution.workshop import Workshop
-from lightning_wgt.privacy.events import Event, event_from_json, event_to_json
+from lightning_wgt.privacy.events import Event, GaussianEvent, LaplaceEvent, event_to_json
+
+_LONGEST_NAME = 100
+_WIDEST_NOISE = 1e12
 
 
 class Team:
@@ -64,15 +67,34 @@ class Team:
 
     def _handle(self, task: str, *arguments: Any) -> torch.Tensor | None:
         if task == "answer":
-            assert self._voters is not None
-            name, query, event = arguments
-            return self._voters.answer(name, query_from_message(*query), event_from_json(event))
+            if self._voters is None:
+                raise UsageError("A query was refused: this rank has no private images.")
+            return self._voters.answer(*_question_in(arguments))
         seed, rows, *rest = arguments
         mine = rows.tensor_split(_peers.world_size())[self._rank]
         if not len(mine):
             return None
         with seeded(seed + self._rank):
             return self._work[task](*rest, len(mine)) if task == "random" else self._work[task](mine, *rest)
+
+
+def _question_in(message: tuple[Any, ...]) -> tuple[str, Query, Event]:
+    """A site trusts nothing in a peer's message. `Voters` goes on to check the question against its own budget."""
+    match message:
+        case (str(name), (kind, fields), dict(noise)) if len(name) <= _LONGEST_NAME and name.isprintable():
+            return name, query_from_message(kind, fields), _event_in(noise)
+    raise UsageError("A query was refused: it must come with a short name and an event.")
+
+
+def _event_in(fields: dict[Any, Any]) -> Event:
+    match fields:
+        case {"kind": "gaussian" | "laplace", "noise_multiplier": float(multiplier)}:
+            kind = GaussianEvent if fields["kind"] == "gaussian" else LaplaceEvent
+            rate = fields.get("sampling_rate", 1.0)
+            known = fields.keys() <= {"kind", *kind.__dataclass_fields__}
+            if known and isinstance(rate, float) and rate == 1 and 1 / _WIDEST_NOISE <= multiplier <= _WIDEST_NOISE:
+                return kind(multiplier)
+    raise UsageError("A query was refused: its event must be Gaussian or Laplace noise of a usable scale, unsampled.")
 
 
 def _public_seed() -> int:

@@ -1,5 +1,6 @@
 """The public side of a run: a generator and an embedder, checked before any budget is spent."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution import tones
-from lightning_wgt.evolution.bands import Bands
+from lightning_wgt.evolution.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.embedders import Embedder, build_embedder
 from lightning_wgt.evolution.generators.base import conform
 
 _VALUES_AT_A_TIME = 2**20
 _OVERSHOOT = 0.1
+# A view's name may come from a peer. These bounds lie a little above the largest views that a run plans.
+_MOST_COEFFICIENTS, _MOST_CELLS = 1024, 8
 
 
 class Workshop:
@@ -83,10 +86,15 @@ class Workshop:
 
     def view_named(self, name: str) -> Embedder:
         """How a query sees the private images. Never shared out between ranks."""
-        kind, _, size = name.partition(" ")
-        if size:
-            return Basis(self.shape, int(size)) if kind == "basis" else Bands(self.shape, int(size))
-        return {"embedder": self._embedder, "tones": tones.histograms}[name]
+        if name in ("embedder", "tones"):
+            return self._embedder if name == "embedder" else tones.histograms
+        kind, _, digits = name.partition(" ")
+        size = int(digits) if re.fullmatch("[1-9][0-9]{0,3}", digits) else 0
+        if kind == "basis" and 0 < size <= _MOST_COEFFICIENTS:
+            return Basis(self.shape, size)
+        if kind == "bands" and 0 < size <= _MOST_CELLS and min(self.shape[1:]) >= SMALLEST_SIDE:
+            return Bands(self.shape, size)
+        raise UsageError(f"A query was refused: these images have no view called {name[:40]!r}.")
 
 
 def _require_unit_range(images: torch.Tensor) -> None:

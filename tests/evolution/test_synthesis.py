@@ -149,7 +149,7 @@ def test_groups_make_the_patient_the_unit(tmp_path):
     source = write_folders(tmp_path / "data", bars((100, 100)))
     release = synthesize(source, 1e4, groups=lambda path: int(path.stem) % 20)
     assert "one patient" in release.statement
-    assert len(release) == pytest.approx(5 * 20, abs=25), "the counts are of patients"
+    assert len(release) == pytest.approx(5 * 20 * 2**0.5, abs=5), "each patient counts 1/√2 in both classes"
     with pytest.raises(UsageError, match="one patient for each of the 200"):
         synthesize(source, 1.0, groups=[1, 2])
 

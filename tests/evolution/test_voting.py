@@ -36,7 +36,9 @@ def every_query(count, pooled=False):
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], absolute=True),
         queries.GuidedVotes("pixels", candidates, pooled, [0.01, 0.5, 9.0], projection=10 * torch.randn(6, 4)),
         queries.LogDistances("pixels", candidates, pooled, 0.3),
+        queries.LogDistances("pixels", candidates, pooled, 0.3, counted=True),
         queries.SecondMoments("pixels", candidates, pooled, [scale * torch.randn(6, 4) for scale in (0.1, 1, 100)]),
+        queries.SecondMoments("pixels", candidates, pooled, [torch.randn(6, 4)] * 3, counted=True),
     ]
 
 
@@ -54,6 +56,7 @@ def test_one_image_or_one_patient_moves_no_answer_past_its_sensitivity(seed, sca
         change = larger._exact_sums(query) - smaller._exact_sums(query)
         assert change.norm() <= query.sensitivity(l1=False) + 1e-6
         if isinstance(query, queries.Votes):
+            change = larger._exact_sums(query, l1=True) - smaller._exact_sums(query, l1=True)
             assert change.abs().sum() <= query.sensitivity(l1=True) + 1e-6
 
 

@@ -6,7 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_wgt.data.images import ImageSet, Shape, fingerprints_of, intensity_range_of
+from lightning_wgt.data.images import (
+    ImageSet,
+    Shape,
+    fingerprints_of,
+    identifying,
+    intensity_range_of,
+    is_random,
+    pixel_hashes,
+)
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
 from lightning_wgt.errors import UsageError
@@ -32,15 +40,22 @@ class Pool(Generator):
         self._basis = Basis(image_shape, _COEFFICIENTS)
         self._points = torch.cat([self._basis.low(batch) for batch in self._images.batches()])
 
-    def _read(self, shape: Shape, intensity_range: tuple[float, float] | None = None) -> ImageSet:
+    def _read(
+        self, shape: Shape, intensity_range: tuple[float, float] | None = None, *, public: bool = True
+    ) -> ImageSet:
         options = ReadOptions.checked(shape[1:], shape[0], intensity_range=intensity_range, labelled=False)
-        return Reader(self._source, options).read("train")
+        return Reader(self._source, options, public=public).read("train")
 
     def _require_none_of(self, private: ImageSet) -> None:
         known = _telling_fingerprints(self._images)
         if (intensity_range := intensity_range_of(private)) is not None:  # One file gives other pixels under it.
             known = np.concatenate([known, _telling_fingerprints(self._read(private.image_shape, intensity_range))])
-        if shared := len(np.intersect1d(known, fingerprints_of(private))):
+        is_shared = np.isin(fingerprints_of(private), known)
+        if is_random(private):
+            # A random transform hides a copy, unless it left this one alone or the pool has the same transform.
+            alike = _telling_fingerprints(self._read(private.image_shape, intensity_range, public=False))
+            is_shared |= np.isin(pixel_hashes(private), known) | np.isin(fingerprints_of(private), alike)
+        if shared := len(np.unique(fingerprints_of(private)[is_shared])):
             raise UsageError(
                 f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
             )
@@ -59,5 +74,6 @@ class Pool(Generator):
 
 def _telling_fingerprints(images: ImageSet) -> NDArray[np.uint64]:
     """A blank image is in many sets, and copies nobody."""
-    varied = [(batch != batch[..., :1, :1]).flatten(1).any(dim=1) for batch in images.batches()]
+    with identifying():
+        varied = [(batch != batch[..., :1, :1]).flatten(1).any(dim=1) for batch in images.batches()]
     return fingerprints_of(images)[torch.cat(varied).numpy()]
