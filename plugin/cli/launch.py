@@ -1,9 +1,11 @@
 """Running the arms, each on the ranks that it needs."""
 
+import multiprocessing
 import os
 import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -23,7 +25,7 @@ def run_tasks(tasks: list[Task], splits: Splits) -> None:
     if distributed:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                spawn(_rank, (distributed, splits, Path(scratch)), distributed[0].ranks)
+                _on_ranks(distributed, splits, Path(scratch))
             except ProcessExitedException as error:
                 if Path(scratch, "error").exists():
                     raise UsageError(Path(scratch, "error").read_text(encoding="utf-8")) from error
@@ -31,6 +33,26 @@ def run_tasks(tasks: list[Task], splits: Splits) -> None:
     for task in tasks:
         if task not in distributed:
             _train(task, splits)
+
+
+def _on_ranks(tasks: list[Task], splits: Splits, scratch: Path) -> None:
+    """No rank outlives this call, because the output folder is locked only while the command lasts."""
+    ranks = spawn(_rank, (tasks, splits, scratch), tasks[0].ranks, join=False)
+    try:
+        while not ranks.join():
+            pass
+    finally:
+        for process in ranks.processes:
+            process.kill()
+            process.join()
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot end its ranks. torch then sends them SIGINT, which background jobs ignore."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _train(task: Task, splits: Splits) -> None:
@@ -41,6 +63,7 @@ def _train(task: Task, splits: Splits) -> None:
 
 
 def _rank(rank: int, tasks: list[Task], splits: Splits, scratch: Path) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     ranks, on_gpus = tasks[0].ranks, tasks[0].accelerator == "cuda"
     os.environ["LOCAL_RANK"] = str(rank)
     # A file for the rendezvous and loopback for the links keep gradients of private images off the network.
