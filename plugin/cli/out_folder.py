@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from lightning_wgt.privacy.ledger import Ledger
 FORMAT = 1
 RESULT, SYNTHESIS = "result.json", "synthesis.json"
 SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
+Attempt = dict[int, Ledger]
+"""The ledger of each rank of one try at training a private model."""
 
 
 def require_usable(out: Path, *, resume: bool) -> None:
@@ -39,21 +41,26 @@ def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator
     file = out / SETTINGS
     with sole_writer(out, file.with_suffix(".lock")):
         require_usable(out, resume=resume)
-        for name, earlier in _stored(file, "settings").items() if file.exists() else ():
+        for name, earlier in earlier_settings(out).items():
             if settings.get(name, earlier) != earlier:
                 raise UsageError(
                     f"The comparison in {out} had another --{name.replace('_', '-')}. Resume it with the same."
                 )
-        _of_releases(out)  # A ledger that cannot be read is named before anything is spent.
+        _has_spent(out)  # A ledger that cannot be read is named before anything is spent.
         write_file(file, json.dumps({"format": FORMAT, "settings": settings}).encode())
         for outbox in out.glob(f"private/*/{_OUTBOX}"):
             _empty(outbox)
         try:
             yield
         except UsageError:
-            if not any(out.glob(f"private/*/{RESULT}")) and not any(ledger.entries for ledger in _of_releases(out)):
+            if not any(out.glob(f"private/*/{RESULT}")) and not _has_spent(out):
                 file.unlink()  # There is nothing to resume, so a corrected command may follow.
             raise
+
+
+def earlier_settings(out: Path) -> dict[str, Any]:
+    """Those of the comparison that the folder holds, if it holds one."""
+    return _stored(out / SETTINGS, "settings") if (out / SETTINGS).exists() else {}
 
 
 def deliver(run_folder: Path, files: Mapping[str, bytes]) -> None:
@@ -72,14 +79,14 @@ def _empty(outbox: Path) -> None:
 
 
 def total_epsilon(out: Path, delta: float) -> float | None:
-    """The ε of publishing every release and private model in the folder, also those of earlier calls."""
+    """The ε of publishing every release and private model in the folder, also those of earlier calls.
+
+    An attempt that was cut short counts with the steps that it took, as it may have left weights or messages behind.
+    """
     ledgers: defaultdict[int | None, list[Ledger]] = defaultdict(list, {None: _of_releases(out)})
-    for result in out.glob(f"private/*/{RESULT}"):
-        state = _stored(result, "dpsgd")
-        for rank in range(sites := len(state["plans"]) if state else 0):
-            name = f"{state['run']}.rank{rank}.jsonl"
-            path = next(result.parent.glob(f"ledgers/**/{name}"), result.parent / "ledgers" / name)
-            ledgers[rank if sites > 1 else None].append(Ledger.copy_of(path))
+    for attempt in (*_of_finished_runs(out), *abandoned_attempts(out)):
+        for rank, ledger in attempt.items():
+            ledgers[rank if len(attempt) > 1 else None].append(ledger)
     largest = max((ledger.budget.epsilon for some in ledgers.values() for ledger in some), default=None)
     if largest is None:
         return None
@@ -87,6 +94,32 @@ def total_epsilon(out: Path, delta: float) -> float | None:
     shared = _tally(ledgers.pop(None))
     tallies = [shared + _tally(own) for own in ledgers.values()] or [shared]
     return math.ceil(100 * max(epsilon_of(tally, Budget(largest, delta)) for tally in tallies)) / 100
+
+
+def abandoned_attempts(out: Path) -> list[Attempt]:
+    """The attempts at a private model that took steps, but that no result names."""
+    finished = {ledger.identity for attempt in _of_finished_runs(out) for ledger in attempt.values()}
+    attempts: defaultdict[str, Attempt] = defaultdict(dict)
+    for path in out.glob("private/*/ledgers/**/*.rank*.jsonl"):
+        run, _, rank = path.stem.rpartition(".rank")
+        if (ledger := Ledger.copy_of(path)).identity not in finished:
+            attempts[run][int(rank)] = ledger
+    return [attempt for attempt in attempts.values() if _tally(attempt.values())]
+
+
+def _of_finished_runs(out: Path) -> list[Attempt]:
+    """The results name their ledgers, so that a lost one is missed."""
+    attempts = []
+    for result in out.glob(f"private/*/{RESULT}"):
+        if state := _stored(result, "dpsgd"):
+            names = [f"{state['run']}.rank{rank}.jsonl" for rank in range(len(state["plans"]))]
+            folder = result.with_name("ledgers")
+            attempts.append(dict(enumerate(Ledger.copy_of(next(folder.rglob(n), folder / n)) for n in names)))
+    return attempts
+
+
+def _has_spent(out: Path) -> bool:
+    return any([_tally(_of_releases(out)), _of_finished_runs(out), abandoned_attempts(out)])
 
 
 def _of_releases(out: Path) -> list[Ledger]:
@@ -98,7 +131,7 @@ def _of_releases(out: Path) -> list[Ledger]:
     return list({ledger.identity: ledger for ledger in sorted(ledgers, key=lambda one: len(one.entries))}.values())
 
 
-def _tally(ledgers: list[Ledger]) -> Counter[Event]:
+def _tally(ledgers: Iterable[Ledger]) -> Counter[Event]:
     return Counter(event for ledger in ledgers for _, event in ledger.entries)
 
 
