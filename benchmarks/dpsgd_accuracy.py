@@ -1,6 +1,7 @@
-"""Test accuracy of the `dpsgd` arm's recipe, or of changes to it."""
+"""Test accuracy of the `dpsgd` arm's recipe, or of changes to it, by our DP-SGD or by Opacus."""
 
 import argparse
+import itertools
 import json
 import tempfile
 import time
@@ -22,6 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a source with a test split")
     parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3])
+    parser.add_argument("--arms", nargs="+", choices=["dpsgd", "opacus"], default=["dpsgd"])
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--recipe", type=json.loads, default={}, help="changes, such as '{\"epochs\": 20}'")
     parser.add_argument("--validation", action="store_true", help="score on a tenth of the training split, for tuning")
@@ -31,14 +33,15 @@ def main() -> None:
     torch.set_num_threads(1)
     train = read_images(options.data)
     train, test = hold_out(train, 0.1, "tuning") if options.validation else (train, read_images(options.data, "test"))
-    recipe = recipes_for(["dpsgd"], {"dpsgd": options.recipe})["dpsgd"]
-    for epsilon in options.epsilon:
+    recipes = recipes_for(options.arms, {"dpsgd": options.recipe})
+    for epsilon, (arm, recipe) in itertools.product(options.epsilon, recipes.items()):
         for run in range(options.runs):
             with tempfile.TemporaryDirectory() as folder:
-                task = Task("dpsgd", run, Budget(epsilon, 1e-5), recipe, "cnn", 1, "cpu", 0, Path(folder))
+                task = Task(arm, run, Budget(epsilon, 1e-5), recipe, "cnn", 1, "cpu", 0, Path(folder))
                 start = time.monotonic()
                 model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
-            print(f"ε = {epsilon:g}: {100 * accuracy(model, test):.2f} in {time.monotonic() - start:.0f} s", flush=True)
+            seconds = time.monotonic() - start
+            print(f"{arm} at ε = {epsilon:g}: {100 * accuracy(model, test):.2f} in {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,27 @@ def test_results_and_a_comparison_that_is_resumed(stored):
     assert (after["runs"], after["total_epsilon"]) == (before["runs"], before["total_epsilon"])
 
 
+def test_a_comparison_that_left_out_the_val_split_goes_on_without_it(stored):
+    """The first release read a `val` split and used it nowhere, so with one it would have written this same folder."""
+    with np.load(stored / "scans.npz") as arrays:
+        val = {"val_images": 255 - arrays["train_images"][:10], "val_labels": arrays["train_labels"][:10]}
+        np.savez(stored / "with_val.npz", **arrays, **val)
+    before = json.loads((stored / "comparison/results.json").read_text())
+
+    def compare(out, *flags):
+        assert main([*COMPARE.split(), "--data", f"{stored}/with_val.npz", "--out", f"{stored}/{out}", *flags]) == 0
+        return json.loads((stored / out / "results.json").read_text())
+
+    for _ in range(2):
+        after = compare("comparison", "--resume")
+        assert (after["runs"], after["data"]["train_images"]) == (before["runs"], before["data"]["train_images"])
+    for flags in ([], ["--resume"]):
+        new = compare("new", "--arms", "dpsgd", *flags)["data"]
+        assert (new["train_images"] - 10, new["test_images"]) == tuple(
+            before["data"][name] for name in ("train_images", "test_images")
+        )
+
+
 def fit_sites(rank, folder, resume, callbacks=()):
     model = Net(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2)), torch.optim.Adam)
     private = DPSGD(2.0, ledger_dir=folder / "ledgers")

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.arms import ARMS, DEFAULT_ARMS
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.data.reading import EMBEDDED_DIGITS
 from lightning_wgt.errors import UsageError
@@ -100,7 +100,11 @@ def _parser() -> argparse.ArgumentParser:
         "--accelerator", choices=("auto", "cpu", "cuda"), default="auto", help="auto: cuda if there are enough GPUs"
     )
     compare.add_argument(
-        "--arms", action=_CommaSeparated, nargs="+", default=list(ARMS), help=f"any of {','.join(ARMS)} (default: all)"
+        "--arms",
+        action=_CommaSeparated,
+        nargs="+",
+        default=DEFAULT_ARMS,
+        help=f"any of {','.join(ARMS)} (default: all but opacus)",
     )
     compare.add_argument("--repeats", type=int, default=1, help="runs of each arm; each spends a budget of its own")
     compare.add_argument("--resume", action="store_true", help="go on in --out, keeping its releases and finished arms")

@@ -11,13 +11,23 @@ _PHYSICAL_BATCH = 128
 
 
 @dataclass(frozen=True)
+class Schedule:
+    batch_size: int
+    """Of one step, over all ranks. Each rank takes its share in `pieces` batches of `piece_size`."""
+    piece_size: int
+    pieces: int
+    epochs: int
+    averaged_steps: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     epochs: int | None = None
     """None takes `default_epochs`, or on a small data set enough for `fewest_steps`."""
     default_epochs: int = 4
     fewest_steps: int = 800
     batch_size: int | None = 128
-    """Over all ranks. None grows it with the number of images, as DP-SGD needs."""
+    """Over all ranks. None grows it with the number of images or patients, as DP-SGD needs."""
     optimizer: str = "adam"
     lr: float = 3e-3
     label_smoothing: float = 0.0
@@ -25,14 +35,14 @@ class Recipe:
     averaged_share: float = 0.0
     """The weights are a moving average over about this share of the steps."""
 
-    def epochs_for(self, images: int, batch_size: int) -> int:
-        return self.epochs or min(max(self.default_epochs, math.ceil(self.fewest_steps * batch_size / images)), 100)
-
-    def batching(self, images: int, ranks: int, *, private: bool) -> tuple[int, int]:
-        """The batch on each rank, and how many of them make a step."""
-        logical = max(1, (self.batch_size or round(4 * math.sqrt(images))) // ranks)
-        pieces = math.ceil(logical / _PHYSICAL_BATCH) if private else 1
-        return math.ceil(logical / pieces), pieces
+    def schedule(self, size: int, ranks: int, *, private: bool) -> Schedule:
+        """For `size` images or patients. It shapes the model, so a private arm must give a size that is public."""
+        per_rank = max(1, (self.batch_size or round(4 * math.sqrt(size))) // ranks)
+        pieces = math.ceil(per_rank / _PHYSICAL_BATCH) if private else 1
+        piece_size = math.ceil(per_rank / pieces)
+        batch_size = piece_size * pieces * ranks
+        epochs = self.epochs or min(max(self.default_epochs, math.ceil(self.fewest_steps * batch_size / size)), 100)
+        return Schedule(batch_size, piece_size, pieces, epochs, self.averaged_share * epochs * size / batch_size)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Arm:
     synthetic: bool
     dpsgd: bool
     guarantee: str
+    """`{unit}` stands for "image" or "patient"."""
     may_publish: str
     recipe: Recipe
 
@@ -71,24 +82,35 @@ ARMS = {
     ),
     "pe_wgt": Arm(
         "WGT on synthetic images", "wgt", True, False,
-        "The synthetic images are differentially private, and so are the messages and the model, which see nothing "
-        "else.",
+        "The synthetic images are differentially private for each {unit}, and so are the messages and the model, "
+        "which see nothing else.",
         "The release folder, and the model's weights.",
         Recipe(label_smoothing=0.1),
     ),
     "dpsgd": Arm(
         "DP-SGD in one place", "auto", False, True,
-        "Every update and the model are differentially private. The number of images is treated as public.",
+        "Every update and the model are differentially private for each {unit}. The number of {unit}s is treated as "
+        "public.",
         "The model's weights.",
         _DPSGD_RECIPE,
     ),
     "dpsgd_wgt": Arm(
         "DP-SGD at each site, under WGT", "wgt", False, True,
-        "Each site's messages are differentially private, and so is the model. Each site's size is treated as public.",
+        "Each site's messages are differentially private for each {unit}, and so is the model. Each site's number of "
+        "{unit}s is treated as public.",
+        "The model's weights.",
+        _DPSGD_RECIPE,
+    ),
+    "opacus": Arm(
+        "DP-SGD in one place, by Opacus", "auto", False, True,
+        "Every update and the model are differentially private for each image. The number of images is treated as "
+        "public. Unlike in dpsgd, noise and samples come from torch's generator, whose seed is secret but which is "
+        "not cryptographic.",
         "The model's weights.",
         _DPSGD_RECIPE,
     ),
 }  # fmt: skip
+DEFAULT_ARMS = [name for name in ARMS if name != "opacus"]
 
 
 def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
@@ -97,7 +119,10 @@ def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
             raise UsageError(f"There is no arm called {name!r}. Choose from {', '.join(ARMS)}.")
     if not arms:
         raise UsageError(f"--arms is empty. Choose from {', '.join(ARMS)}.")
-    return {name: _changed(ARMS[name].recipe, changes.get(name, {})) for name in arms}
+    recipes = {name: ARMS[name].recipe for name in arms}
+    if "opacus" in recipes:  # It is the baseline of dpsgd, so it follows what is changed there.
+        recipes["opacus"] = _changed(recipes["opacus"], changes.get("dpsgd", {}))
+    return {name: _changed(recipe, changes.get(name, {})) for name, recipe in recipes.items()}
 
 
 def _changed(recipe: Recipe, changes: Any) -> Recipe:

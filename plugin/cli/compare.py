@@ -1,6 +1,7 @@
 """`lightning-wgt compare`."""
 
 import json
+import math
 import time
 from argparse import Namespace
 from dataclasses import asdict, replace
@@ -12,12 +13,13 @@ import torch
 from lightning_wgt._files import write_file
 from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
-from lightning_wgt.cli import console, out_folder, report, results
+from lightning_wgt.cli import console, opacus_arm, out_folder, report, results
 from lightning_wgt.cli.arms import ARMS, recipes_for
 from lightning_wgt.cli.launch import run_tasks
 from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
+from lightning_wgt.cli.splits import count_units, unit_of, with_val_in_training
 from lightning_wgt.cli.training import Task
-from lightning_wgt.data.images import ImageSet, has_groups, sites_of
+from lightning_wgt.data.images import ImageSet, sites_of
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, notify, require_count
@@ -48,15 +50,15 @@ def run(options: Namespace) -> None:
     method = Method.of(method_options(options))
     out_folder.require_usable(options.out, resume=options.resume)
     require_out_apart_from_data(options)
-    splits = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
+    splits = _read(options)
     _check_data(splits, tasks)
     if sites_of(splits.train) is not None:
         tasks = [replace(task, partition="site") for task in tasks]
-        split_across_sites(splits.train, max(task.ranks for task in tasks), "site")
+        _check_sites(splits.train, tasks)
     reference, left_out = _fid_reference(options, splits.train, tasks)
 
     settings = {name: value for name, value in vars(options).items() if name not in _MAY_CHANGE_ON_RESUME}
-    settings["data"] = [digest_of(splits.train), digest_of(splits.test)]
+    settings["data"] = _digests(splits)
     with out_folder.holding(options.out, settings, resume=options.resume):
         about_releases = {
             task.name: _release(task, method, splits.train, reference, options.fid_images)
@@ -65,7 +67,11 @@ def run(options: Namespace) -> None:
         }
         run_tasks([task for task in tasks if not task.result_file.exists()], splits)
         total = out_folder.total_epsilon(options.out, options.delta)
-        outcome = results.collect(tasks, about_releases, splits) | {"total_epsilon": total, "left_out": left_out}
+        outcome = results.collect(tasks, about_releases, splits) | {
+            "total_epsilon": total,
+            "abandoned_attempts": len(out_folder.abandoned_attempts(options.out)),
+            "left_out": left_out,
+        }
         write_file(options.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
         write_file(options.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
     print(results.as_text(outcome))
@@ -75,6 +81,26 @@ def run(options: Namespace) -> None:
             print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
     if total is not None:
         print(f"All releases and private models in {options.out} together have ε = {total:g}.")
+        print(results.about_the_total(outcome))
+
+
+def _read(options: Namespace) -> Splits:
+    as_given = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
+    splits = with_val_in_training(as_given)
+    added = len(splits.train) - len(as_given.train)
+    if added and out_folder.earlier_settings(options.out).get("data") == _digests(as_given):
+        notify("This comparison began without the val split, and goes on without it. A new one would train on it.")
+        return as_given
+    if len(as_given.val):
+        notify(
+            f"No arm tunes by validation, so {added} of the {len(as_given.val)} val images join the training images."
+            + (" The others are copies, or belong to test patients." if len(splits.val) else "")
+        )
+    return splits
+
+
+def _digests(splits: Splits) -> list[str]:
+    return [digest_of(splits.train), digest_of(splits.test)]
 
 
 def _plan(options: Namespace) -> list[Task]:
@@ -112,12 +138,40 @@ def _check_data(splits: Splits, tasks: list[Task]) -> None:
         )
     if len(np.unique(splits.train.labels)) < 2:
         raise UsageError("Only one class has training images, and a classifier needs at least two. Add another class.")
-    if has_groups(splits.train) and any(ARMS[task.arm].dpsgd for task in tasks):
-        raise UsageError(
-            "The data names patients, but DP-SGD's guarantee covers one image. Pass --arms nonprivate,wgt,pe_wgt."
-        )
     for task in {task.arm: task for task in tasks}.values():
         task.classifier(splits.train)
+    for task in tasks:
+        if task.arm == "opacus" and task.repeat == 0:
+            _check_opacus(task, splits.train)
+        if ARMS[task.arm].dpsgd and (patients := count_units(splits.train)) < 8 * task.ranks:
+            raise UsageError(
+                f"{patients} training patients are too few for {task.arm}, which needs 8 on each of its devices. "
+                "Add patients, or leave it out of --arms."
+            )
+
+
+def _check_opacus(task: Task, images: ImageSet) -> None:
+    if unit_of(images) == "patient":
+        raise UsageError(
+            "The data names patients, but Opacus's guarantee covers single images. Leave opacus out of --arms: dpsgd "
+            "covers whole patients."
+        )
+    network, schedule = task.classifier(images).network, task.schedule(images)
+    assert network is not None
+    assert task.budget is not None
+    opacus_arm.gradient_mode(network, images.image_shape)
+    batches = math.ceil(len(images) / schedule.batch_size)
+    opacus_arm.require_reachable(task.budget, 1 / batches, schedule.epochs * batches)
+
+
+def _check_sites(images: ImageSet, tasks: list[Task]) -> None:
+    """Each site spends the whole budget, so a patient at two of them would lose more than the stated ε."""
+    sites = split_across_sites(images, max(task.ranks for task in tasks), "site")
+    if sum(map(count_units, sites)) > count_units(images) and any(task.arm == "dpsgd_wgt" for task in tasks):
+        raise UsageError(
+            "Some patients have training images at several sites, and the ε of dpsgd_wgt would not hold for them. "
+            "List each patient under one site, or leave dpsgd_wgt out of --arms."
+        )
 
 
 def _fid_reference(options: Namespace, private: ImageSet, tasks: list[Task]) -> tuple[Reference | None, list[str]]:

@@ -9,7 +9,7 @@ from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.results import Row
 
-_COLOURS = dict(zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7"), strict=True))
+_COLOURS = dict(zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00"), strict=True))
 
 
 def _axes(xlabel: str, ylabel: str) -> Axes:

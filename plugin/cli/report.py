@@ -39,6 +39,7 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
         table=results.table(outcome),
         sites=results.table_of_sites(outcome),
         rows=rows,
+        about_the_total=results.about_the_total(outcome),
         arms={row.arm: ARMS[row.arm] for row in rows},
         attacks=TITLES.items(),
         adversaries=ADVERSARIES,

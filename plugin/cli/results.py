@@ -10,6 +10,7 @@ from typing import Any
 from scipy import stats
 
 from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.splits import count_units, unit_of
 from lightning_wgt.cli.training import Task
 from lightning_wgt.data.images import inferred_settings
 from lightning_wgt.data.splits import Splits
@@ -32,9 +33,11 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
             "fid": release and release["fid"],
             "leakage": own["leakage"],
             "recipe": own["recipe"],
-            "statement": release and release["statement"],
+            "statement": release["statement"] if release else own.get("statement"),
         })  # fmt: skip
     data = {
+        "unit": unit_of(splits.train),
+        "train_patients": count_units(splits.train) if unit_of(splits.train) == "patient" else None,
         "train_images": len(splits.train),
         "test_images": len(splits.test),
         "classes": splits.train.classes,
@@ -161,6 +164,15 @@ def table_of_sites(outcome: dict[str, Any]) -> list[list[str]]:
         for rank, site in enumerate(sites)
     ]
     return [["Arm", "Site", *columns], *lines]
+
+
+def about_the_total(outcome: dict[str, Any]) -> str:
+    """Whom the total ε protects, and why it may be more than that of the runs in the table."""
+    sentences = f"Each ε is for adding or removing one {outcome['data']['unit']}."
+    if count := outcome["abandoned_attempts"]:
+        attempts = "1 abandoned attempt" if count == 1 else f"{count} abandoned attempts"
+        sentences += f" The total includes {attempts} at training, whose steps count although they gave no result."
+    return sentences
 
 
 def as_text(outcome: dict[str, Any]) -> str:

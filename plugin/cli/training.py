@@ -14,9 +14,11 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning_wgt import _peers
 from lightning_wgt._progress import progress
 from lightning_wgt.callbacks import DPSGD, Leakage
-from lightning_wgt.cli.arms import ARMS, Recipe
+from lightning_wgt.cli.arms import ARMS, Recipe, Schedule
 from lightning_wgt.cli.model_files import model_files
+from lightning_wgt.cli.opacus_arm import OpacusLeakage, OpacusSGD
 from lightning_wgt.cli.out_folder import RESULT, deliver
+from lightning_wgt.cli.splits import count_units
 from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
@@ -28,7 +30,7 @@ from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.events import Budget
 
 _ATTACKED_STEP = 30
-_IMAGES_FOR_EACH_EXPOSED_SITE = 64
+_UNITS_FOR_EACH_EXPOSED_SITE = 64
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Task:
     def result_file(self) -> Path:
         return self.folder / RESULT
 
+    def schedule(self, images: ImageSet) -> Schedule:
+        dpsgd = ARMS[self.arm].dpsgd
+        return self.recipe.schedule(count_units(images) if dpsgd else len(images), self.ranks, private=dpsgd)
+
     def classifier(self, images: ImageSet) -> Classifier:
         recipe = self.recipe
         return Classifier(
@@ -69,7 +75,7 @@ class Task:
 def train(task: Task, splits: Splits) -> None:
     """Train and attack. Rank 0 writes the results."""
     release = Release.load(task.release_folder) if task.release_folder else None
-    as_trained = Leakage(_ATTACKED_STEP, 2 * task.attack_seconds)
+    as_trained = _leakage(task, 2 * task.attack_seconds)
     model, result = fit_arm(task, splits, release, [as_trained])
     exposed = _attack_batches_of_one(task, splits, release)
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
@@ -92,20 +98,20 @@ def fit_arm(
     task: Task, splits: Splits, release: Release | None, audits: list[Leakage]
 ) -> tuple[Classifier, dict[str, Any]]:
     """The trained model, and how it was trained."""
-    images = len(release or splits.train)
-    batch_size, pieces = task.recipe.batching(images, task.ranks, private=ARMS[task.arm].dpsgd)
-    logical = batch_size * pieces * task.ranks
-    epochs = task.recipe.epochs_for(images, logical)
-    averaged = task.recipe.averaged_share * epochs * images / logical
-    averaging = [EMAWeightAveraging(decay=1 - 1 / averaged)] if averaged > 1 else []
+    schedule = task.schedule(release or splits.train)
+    # Opacus cuts a large batch into pieces by itself.
+    batch_size, pieces = (schedule.batch_size, 1) if task.arm == "opacus" else (schedule.piece_size, schedule.pieces)
+    averaging = [EMAWeightAveraging(decay=1 - 1 / schedule.averaged_steps)] if schedule.averaged_steps > 1 else []
     clock, dpsgd = _Clock(), _dpsgd(task, "ledgers")
     callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
-    trainer = _trainer(task, callbacks, max_epochs=epochs, accumulate_grad_batches=pieces)
+    trainer = _trainer(task, callbacks, max_epochs=schedule.epochs, accumulate_grad_batches=pieces)
     model = _fit(trainer, task, splits, release, batch_size)
+    as_run = {"batch_size": schedule.batch_size, "epochs": schedule.epochs, "steps": trainer.global_step}
     return model, {
         "seconds": clock.seconds,
-        "recipe": asdict(task.recipe) | {"batch_size": logical, "epochs": epochs, "steps": trainer.global_step},
+        "recipe": asdict(task.recipe) | as_run,
         "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
+        "statement": getattr(dpsgd[0], "statement", None) if dpsgd else None,
     }
 
 
@@ -113,9 +119,9 @@ def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) 
     """The worst case, in a short run whose model is thrown away."""
     if ARMS[task.arm].dpsgd:
         # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
-        few = hold_out(splits.train, _IMAGES_FOR_EACH_EXPOSED_SITE * task.ranks / len(splits.train), "exposure")[1]
-        splits = replace(splits, train=few)
-    leakage = Leakage(_ATTACKED_STEP, task.attack_seconds, membership_images=0)
+        share = _UNITS_FOR_EACH_EXPOSED_SITE * task.ranks / count_units(splits.train)
+        splits = replace(splits, train=hold_out(splits.train, share, "exposure")[1])
+    leakage = _leakage(task, task.attack_seconds, membership_images=0)
     # The later steps keep λ and the learning rate high at the attacked one, and make up for empty batches.
     trainer = _trainer(task, [leakage, *_dpsgd(task, "attack-ledgers")], max_steps=2 * _ATTACKED_STEP)
     _fit(trainer, replace(task, partition="shuffled"), splits, release, 1)
@@ -129,11 +135,17 @@ def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
     return float((predicted.numpy() == images.labels).mean())
 
 
-def _dpsgd(task: Task, ledgers: str) -> list[DPSGD]:
+def _leakage(task: Task, seconds: float, **options: Any) -> Leakage:
+    return (OpacusLeakage if task.arm == "opacus" else Leakage)(_ATTACKED_STEP, seconds, **options)
+
+
+def _dpsgd(task: Task, ledgers: str) -> list[DPSGD | OpacusSGD]:
     if not ARMS[task.arm].dpsgd or task.budget is None:
         return []
-    # Each attempt starts afresh: one that died gave out no model, and its sites were processes of this machine.
+    # Each attempt starts afresh, on a budget of its own. The ledgers of one that died stay, for the total ε.
     folder = task.folder / ledgers / task.attempt
+    if task.arm == "opacus":
+        return [OpacusSGD(task.budget, task.recipe.max_grad_norm, folder)]
     return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=folder)]
 
 

@@ -16,7 +16,7 @@ from support import COMMAND, accuracy, bars
 from lightning_wgt import Release, synthesize
 from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.cli import out_folder
-from lightning_wgt.cli.arms import ARMS
+from lightning_wgt.cli.arms import ARMS, DEFAULT_ARMS
 from lightning_wgt.cli.main import main
 from lightning_wgt.cli.results import Row
 from lightning_wgt.cli.verdict import verdict
@@ -28,13 +28,13 @@ pytestmark = pytest.mark.xdist_group("one comparison")
 
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
-    """All five arms on a machine that can get no pretrained model."""
+    """The five default arms on a machine that can get no pretrained model."""
     folder = tmp_path_factory.mktemp("compare")
     arrays = {}
     for split, images in (("train", bars((300, 300))), ("test", bars((200, 200), seed=2))):
         arrays |= {f"{split}_images": images._pixels, f"{split}_labels": np.array(CLASSES)[images.labels]}
     np.savez(folder / "scans.npz", **arrays)
-    recipes = json.dumps({name: {"epochs": 4, "batch_size": 48} for name in ARMS})
+    recipes = json.dumps({name: {"epochs": 4, "batch_size": 48} for name in DEFAULT_ARMS})
     flags = [
         "compare",
         "--data",
@@ -62,7 +62,7 @@ def results_in(out):
 def test_results_follow_the_contract(comparison):
     out, done, _ = comparison
     results = results_in(out)
-    assert (results["format"], [run["arm"] for run in results["runs"]]) == (1, list(ARMS))
+    assert (results["format"], [run["arm"] for run in results["runs"]]) == (1, DEFAULT_ARMS)
     for run in results["runs"]:
         private = run["arm"] not in ("nonprivate", "wgt")
         assert (run["repeat"], run["epsilon"], run["delta"], run["fid"]) == (
@@ -76,6 +76,8 @@ def test_results_follow_the_contract(comparison):
         assert all(0 < run["leakage"]["inversion"][attack]["psnr"] <= 100 for attack in ("dlg", "scale_free"))
         assert len(run["leakage"]["other_sites"]) == (run["arm"] in ("wgt", "dpsgd_wgt"))
         assert f"\n{run['arm']} " in done.stdout
+        assert ("ε = 6" in (run["statement"] or "")) == private
+    assert (results["data"]["unit"], results["abandoned_attempts"]) == ("image", 0)
     assert 6 * 3**0.5 < results["total_epsilon"] < 18
     assert Release.load(out / "release").classes == CLASSES
 
@@ -233,7 +235,7 @@ def test_the_report_in_a_browser(comparison, width, media):
         page.goto((comparison[0] / "report.html").as_uri())
         page.emulate_media(media=media)
         text = page.inner_text("body")
-        assert page.locator("#results tbody th").all_inner_texts() == list(ARMS)
+        assert page.locator("#results tbody th").all_inner_texts() == DEFAULT_ARMS
         assert page.locator("#sites tbody td:first-of-type").all_inner_texts() == ["0", "1"] * 2
         assert page.locator("script").count() == 0
         assert page.evaluate(
