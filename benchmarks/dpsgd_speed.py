@@ -1,114 +1,137 @@
-"""One private step of the default CNN beside Opacus's own modes and a step without privacy, on one core."""
+"""Time and memory of a private step in a Trainer, beside a step without privacy and Opacus's modes, on one core.
+
+Each method runs in a process of its own, and they take turns step by step, so that all meet the same machine.
+"""
 
 import argparse
-import copy
+import logging
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from typing import Any
 
+import lightning as L
 import torch
-from opacus import GradSampleModule
-from opacus.grad_sample import GradSampleModuleFastGradientClipping
-from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
-from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
-from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_wgt.dpsgd.per_sample import Recording
-from lightning_wgt.dpsgd.plan import Plan, Sampling
-from lightning_wgt.dpsgd.sampling import Piece
-from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
-from lightning_wgt.models.networks import small_cnn
-from lightning_wgt.privacy.events import Budget
-from lightning_wgt.privacy.ledger import Ledger
-from lightning_wgt.privacy.noise import NoiseSource
-
-NOISE, BOUND = 2.0, 20.0
-Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
-"""Takes one step, and returns the clipped sum if it has one."""
+SHAPES = {"cnn": (1, 28, 28), "resnet18": (3, 32, 32)}
+OPACUS_MODES = ("hooks", "ew", "functorch", "ghost")
+WARM_UP, SAMPLES = 3, 16
 
 
-def without_privacy(network: nn.Module, batch: int) -> Step:
-    optimizer = torch.optim.SGD(network.parameters(), 0.0)
+class WithOpacus(L.LightningModule):
+    def __init__(self, network: torch.nn.Module, mode: str, records: DataLoader[Any]) -> None:
+        from opacus import PrivacyEngine
 
-    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        cross_entropy(network(images), labels).backward()
-        optimizer.step()
+        super().__init__()
+        self.automatic_optimization, self.loss = False, cross_entropy
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.ReLU):
+                layer.inplace = False
+            elif type(layer).__name__ == "BasicBlock":  # Opacus's hooks cannot follow its addition in place.
+                layer.forward = lambda x, b=layer: b.relu(
+                    b.bn2(b.conv2(b.relu(b.bn1(b.conv1(x))))) + (b.downsample(x) if b.downsample else x)
+                )
+        self.network, self.optimizer, *loss, self.records = PrivacyEngine().make_private(
+            module=network, optimizer=torch.optim.AdamW(network.parameters()), data_loader=records,
+            noise_multiplier=1.0, max_grad_norm=1.0, grad_sample_mode=mode,
+        )  # fmt: skip
+        self.criterion = loss[:1]
 
-    return step
+    def training_step(self, batch: list[torch.Tensor]) -> None:
+        self.optimizer.zero_grad()
+        (self.criterion or [self.loss])[0](self.network(batch[0]), batch[1]).backward()
+        self.optimizer.step()
 
-
-def ours(network: nn.Module, batch: int) -> Step:
-    parameters = list(network.parameters())
-    optimizer, ledger = torch.optim.SGD(parameters, 0.0), Ledger(Budget(1, 1e-5))
-    plan = Plan(Sampling(100 * batch, 0.01, 1), NOISE, BOUND, 100)
-    ledger.fits(plan.event, plan.steps)
-    private = PrivateStep(plan, ledger, NoiseSource())
-
-    def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        optimizer.zero_grad()
-        recording = Recording(network, parameters, batch)
-        cross_entropy(network(images), labels).backward()
-        private.add(recording, Piece(0, batch), batch)
-        recording.close()
-        clipped = torch.cat([private._sums[parameter].flatten() for parameter in parameters])
-        set_gradients(parameters, private.release(parameters))
-        optimizer.step()
-        return clipped
-
-    return step
+    def configure_optimizers(self) -> None:
+        return None
 
 
-def opacus(network: nn.Module, batch: int, *, ghost: bool = False) -> Step:
-    # Opacus unfolds with strides that assume the default memory layout.
-    network = network.to(memory_format=torch.contiguous_format)
-    wrapped = GradSampleModuleFastGradientClipping(network, max_grad_norm=BOUND) if ghost else GradSampleModule(network)
-    optimizer = (DPOptimizerFastGradientClipping if ghost else DPOptimizer)(
-        torch.optim.SGD(wrapped.parameters(), 0.0),
-        noise_multiplier=NOISE,
-        max_grad_norm=BOUND,
-        expected_batch_size=batch,
-    )
-    loss = DPLossFastGradientClipping(wrapped, optimizer, nn.CrossEntropyLoss()) if ghost else cross_entropy
+class TakingTurns(L.Callback):
+    """Times all from the end of one batch to the end of the next, so loading counts too."""
 
-    def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss(wrapped(images), labels).backward()
-        optimizer.step()
-        return torch.cat([parameter.summed_grad.flatten() for parameter in wrapped.parameters()])
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
 
-    return step
+    def on_train_start(self, *_: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, output: Any, batch: Any, index: int) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        self.pipe.send(((time.perf_counter() - self.start), len(batch[1]), peak))
+        self.pipe.recv()
+        self.start = time.perf_counter()
+
+
+def train(method: str, model: str, batch: int, pipe: Any, earlier: str | None) -> None:
+    sys.path[:0] = [earlier] if earlier and "earlier" in method else []
+    from lightning_wgt.callbacks import DPSGD
+    from lightning_wgt.models import Classifier
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    torch.set_num_threads(1)
+    count = SAMPLES * batch
+    images = torch.rand(count + 3072).as_strided((count, *SHAPES[model]), (1, 1024, 32, 1))  # They take no memory.
+    records: Any = DataLoader(TensorDataset(images, torch.randint(10, (count,))), batch, shuffle=True)
+    module: Any = Classifier(model, num_classes=10, image_shape=SHAPES[model], group_norm=True)
+    if method.startswith("Opacus"):
+        module = WithOpacus(module.network, method.split()[1], records)
+        records = module.records
+    with tempfile.TemporaryDirectory() as folder:
+        callbacks = [TakingTurns(pipe), *([DPSGD(8.0, ledger_dir=folder)] if "DPSGD" in method else [])]
+        quiet: Any = dict.fromkeys(
+            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+        )
+        L.Trainer(accelerator="cpu", max_epochs=20, callbacks=callbacks, **quiet).fit(module, records)
+
+
+def side_by_side(methods: list[str], model: str, batch: int, steps: int, earlier: str | None) -> dict[str, Any]:
+    """For each method, the median seconds of a step, scaled to the expected batch, and the peak megabytes."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    for method in methods:
+        pipes[method], theirs = context.Pipe()
+        processes.append(context.Process(target=train, args=(method, model, batch, theirs, earlier), daemon=True))
+        processes[-1].start()
+        theirs.close()
+    found: dict[str, list[Any]] = {method: [pipe.recv()] for method, pipe in pipes.items()}
+    for _ in range(WARM_UP + steps):
+        for method, pipe in pipes.items():
+            pipe.send(None)
+            found[method].append(pipe.recv())
+    for process in processes:
+        process.kill()  # A Trainer catches the gentler signal.
+        process.join()
+    return {
+        method: (statistics.median(seconds * batch / size for seconds, size, _ in own[-steps:]), own[-1][2])
+        for method, own in found.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, nargs="+", default=[128, 512])
+    parser.add_argument("--cnn", type=int, nargs="*", default=[128, 512, 1024], help="batch sizes")
+    parser.add_argument("--resnet18", type=int, nargs="*", default=[32, 128], help="batch sizes")
+    parser.add_argument("--memory", type=int, nargs="*", default=[1024, 4096, 16384], help="batch sizes")
+    parser.add_argument("--opacus", nargs="*", default=OPACUS_MODES, choices=OPACUS_MODES)
+    parser.add_argument("--earlier", help="a folder that holds another release's lightning_wgt, to time its DPSGD too")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    network = small_cnn((1, 28, 28), 10)
-    for batch in options.batch:
-        images, labels = torch.rand(batch, 1, 28, 28), torch.randint(10, (batch,))
-        steps = {
-            "no privacy": without_privacy(copy.deepcopy(network), batch),
-            "DPSGD": ours(copy.deepcopy(network), batch),
-            "Opacus hooks": opacus(copy.deepcopy(network), batch),
-            "Opacus ghost": opacus(copy.deepcopy(network), batch, ghost=True),
-        }
-        best, sums = dict.fromkeys(steps, torch.inf), {}
-        for _ in range(8):
-            for name, step in steps.items():
-                start = time.perf_counter()
-                sums[name] = step(images, labels)
-                best[name] = min(best[name], time.perf_counter() - start)
-        gap = (sums["DPSGD"] - sums["Opacus hooks"]).norm() / sums["Opacus hooks"].norm()
-        print(f"Batch {batch}: the clipped sums of DPSGD and Opacus differ by {gap:.0e}")
-        for name, seconds in best.items():
-            print(
-                f"  {name:13} {1000 * seconds:6.1f} ms  {seconds / best['no privacy']:.2f} × no privacy  "
-                f"{seconds / best['DPSGD']:.2f} × DPSGD"
-            )
+    methods = ["no privacy", "DPSGD", *["earlier DPSGD"] * bool(options.earlier)]
+    for model, steps in (("cnn", 40), ("resnet18", 5)):
+        for batch in getattr(options, model):
+            modes = [f"Opacus {mode}" for mode in options.opacus if model == "cnn" or batch <= 32 or mode == "ghost"]
+            found = side_by_side(methods + modes, model, batch, steps, options.earlier)
+            print(f"{model}, batch {batch}")
+            for method, (seconds, _) in found.items():
+                print(f"  {method:17} {1000 * seconds:7.1f} ms  {seconds / found['no privacy'][0]:5.2f} × no privacy")
+    for batch in options.memory:
+        found = side_by_side(methods[:2], "cnn", batch, 1, None)
+        print(f"cnn, batch {batch}, peak MB:", ", ".join(f"{method} {peak:.0f}" for method, (_, peak) in found.items()))
 
 
 if __name__ == "__main__":

@@ -13,13 +13,12 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from lightning_wgt._dry_run import dry_run
 from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
+from lightning_wgt._snapshot import changes_undone
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.data.datasets import image_and_label
 from lightning_wgt.data.images import ImageSet, sites_of, whole_of
-from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release import Release
 
@@ -90,7 +89,7 @@ def _real_records(loader: Any) -> Any:
 
 
 def as_loaded_by(loader: Any, dataset: Any) -> Any:
-    collate = loader.collate if isinstance(loader, PoissonLoader) else getattr(loader, "collate_fn", default_collate)
+    collate = getattr(loader, "collate_fn", default_collate)
     return dataset if collate is default_collate else _Loaded(dataset, collate)
 
 
@@ -139,8 +138,9 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
 
 @contextmanager
 def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
-    """In a dry run, since a hook may learn from what it sees, and as in validation, since training augments."""
+    """As in validation, since training augments. A hook may learn from what it sees or log it, so that is undone."""
     module = trainer.lightning_module
-    with dry_run(trainer), replaced(trainer.state, "stage", RunningStage.VALIDATING):
+    with changes_undone(trainer), replaced(trainer.state, "stage", RunningStage.VALIDATING):
+        vars(module).update(log=lambda *_, **__: None)
         module.eval()
         yield lambda batch: module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))

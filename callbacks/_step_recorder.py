@@ -8,6 +8,7 @@ import torch
 from lightning_wgt.audit.step_audit import RecordedStep
 from lightning_wgt.audit.transcript import Named, Transcript, Wiretap
 from lightning_wgt.data.datasets import image_and_label
+from lightning_wgt.dpsgd.batches import joined
 from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
 from lightning_wgt.tracking.strategy import WGTStrategy
@@ -35,10 +36,12 @@ class StepRecorder:
             return
         if not self._batches:
             self._parameters = self._snapshot()
-        loader = self._trainer.train_dataloader
-        if not isinstance(loader, PoissonLoader) or loader.current.size:
-            images, labels = split_batch(batch)
-            self._batches.append((images.detach().cpu().clone(), labels.cpu().flatten().long()))
+        if not isinstance(self._trainer.train_dataloader, PoissonLoader):
+            self._keep(batch)
+
+    def _keep(self, batch: Any) -> None:
+        images, labels = split_batch(batch)
+        self._batches.append((images.detach().cpu().clone(), labels.cpu().flatten().long()))
 
     def keep_update(self) -> None:
         """For a module that may clear its gradients before the batch ends."""
@@ -46,6 +49,11 @@ class StepRecorder:
             self._kept_update = self._update()
 
     def after_batch(self) -> None:
+        loader = self._trainer.train_dataloader
+        is_wanted = self.recorded is None and self._current >= self._step
+        # DPSGD runs the batch hooks within the step, so only now is it known how they augmented the images.
+        if is_wanted and isinstance(loader, PoissonLoader) and not loader.current.is_empty:
+            self._keep(joined(loader.current.stacks)[0])
         if self.recorded is not None or self._trainer.global_step == self._current:
             return
         batches, self._batches = self._batches, []

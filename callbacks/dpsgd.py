@@ -1,6 +1,7 @@
 """DP-SGD from Lightning's hooks."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_wgt import _peers
 from lightning_wgt.dpsgd import trainer_checks
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.fit import PrivateFit
+from lightning_wgt.dpsgd.loaders import patient_keys
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.events import Budget, require_positive
 from lightning_wgt.privacy.noise import NoiseSource
@@ -21,13 +23,16 @@ from lightning_wgt.tracking.strategy import WGTStrategy
 class DPSGD(L.Callback):
     """Train an unedited module with DP-SGD, spending at most `epsilon` over the Trainer's planned steps.
 
-    The training loader is replaced by Poisson sampling with the same expected batch size. On several ranks, each
-    clips and noises before it sends anything, and keeps a ledger of its own.
+    The training loader is replaced by Poisson sampling with the same expected batch size. The collate function, the
+    batch hooks and `training_step` run on one record at a time, or on one patient's, so they cannot mix records. On
+    several ranks, each clips and noises before it sends anything, and keeps a ledger of its own.
 
     Args:
-        epsilon: The budget for each record.
+        epsilon: The budget for each record, or for each patient.
         delta: The δ at which ε is stated.
-        max_grad_norm: The bound on each record's gradient.
+        max_grad_norm: The bound on each record's or patient's gradient.
+        groups: The patient of each record of the training data set. The batch size then counts patients. Images that
+            were read from a manifest with a `patient` column need no argument.
         ledger_dir: Where ledgers are kept. By default `privacy_ledgers` in the Trainer's root folder.
         share_metrics: Let logged metrics of a site's own data reach other ranks. They are outside ε.
         insecure_seed: Makes noise and sampling repeatable, for tests. The result is then not private.
@@ -39,11 +44,13 @@ class DPSGD(L.Callback):
         delta: float = 1e-5,
         max_grad_norm: float = 1.0,
         *,
+        groups: Sequence[str | int] | None = None,
         ledger_dir: str | os.PathLike[str] | None = None,
         share_metrics: bool = False,
         insecure_seed: int | None = None,
     ) -> None:
         require_positive("max_grad_norm", max_grad_norm)
+        self._groups = None if groups is None else patient_keys(groups)
         folder = None if ledger_dir is None else Path(ledger_dir)
         self._account = Account(Budget(epsilon, delta), float(max_grad_norm), folder, secure=insecure_seed is None)
         self._share_metrics, self._insecure_seed = share_metrics, insecure_seed
@@ -55,6 +62,11 @@ class DPSGD(L.Callback):
     def spent(self) -> float:
         """The ε that this site has used so far."""
         return self._account.spent
+
+    @property
+    def statement(self) -> str:
+        """The guarantee in words: ε, δ, the unit, and what was treated as public."""
+        return self._account.statement(grouped=self._groups is not None)
 
     def state_dict(self) -> dict[str, Any]:
         return self._account.state()
@@ -83,7 +95,7 @@ class DPSGD(L.Callback):
             notify("DPSGD has an insecure_seed, so its noise can be predicted and this run is not private.")
         noise = NoiseSource(None if seed is None else seed * trainer.world_size + trainer.global_rank)
         all_reduces = trainer.world_size > 1 and not isinstance(strategy, WGTStrategy)
-        self._fit = PrivateFit(trainer, self._account, noise, self._session, all_reduces=all_reduces)
+        self._fit = PrivateFit(trainer, self._account, noise, self._session, self._groups, all_reduces=all_reduces)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.prepare()
@@ -94,13 +106,10 @@ class DPSGD(L.Callback):
         self._running.start()
 
     def on_after_backward(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._running.clip()
+        self._running.clear_gradients()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
         self._running.add_noise()
-
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
-        self._running.end_batch()
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         # ε follows from the public plan alone, so syncing it sends nothing private.

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from lightning_wgt._copying import copy_of
-from lightning_wgt._dry_run import changes_undone
 from lightning_wgt._randomness import seeded
+from lightning_wgt._snapshot import changes_undone
 from lightning_wgt.audit.copying import audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.callbacks import _audit_data

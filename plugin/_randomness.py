@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -51,16 +52,21 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def generators_in(owner: Any) -> list[Any]:
-    """The random generators that an object holds, such as a data set's own `np.random.default_rng(0)`."""
+    """The random generators that an object holds, or that its code finds in its class or its module's globals."""
     held = reachable([owner]) if hasattr(owner, "__dict__") else []
-    kinds = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-    return [value for value in held if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)]
+    classes = {kind for own in set(map(type, held)) for kind in own.__mro__}
+    code = [value for value in (*held, *(v for k in classes for v in vars(k).values())) if type(value) is FunctionType]
+    namespaces = [*map(vars, classes), *{id(f.__globals__): f.__globals__ for f in code}.values()]
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    found = [value for value in (*held, *(v for names in namespaces for v in names.values())) if type(value) in kinds]
+    return list({id(value): value for value in found}.values())
 
 
 def reseed(key: int, own: Sequence[Any] = (), *, torch_key: int | None = None) -> None:
     """Start the global generators, and a user's `own`, from a 256-bit key. Those of torch may have their own key."""
     on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-    for number, generator in enumerate([torch.default_generator, np.random, random, *on_gpu, *own]):
+    generators: list[Any] = [torch.default_generator, np.random, random, *on_gpu, *own]
+    for number, generator in enumerate(generators):
         is_torch = isinstance(generator, torch.Generator)
         seeds = np.random.SeedSequence([torch_key if is_torch and torch_key is not None else key, number])
         words = seeds.generate_state(8)

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,16 @@ def restored(module: nn.Module, *others: Any, outside: Sequence[Any] = ()) -> It
             elif id(array) in own or (room := room - array.nbytes) >= 0:
                 _keep_values(array, undo)
         yield held
+
+
+def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:
+    """Whatever the block does to the module or to the data module is undone."""
+    ours = [c for c in trainer.callbacks if any(k.__module__.startswith("lightning_wgt.") for k in type(c).__mro__)]
+    return restored(
+        trainer.lightning_module,
+        *([] if trainer.datamodule is None else [trainer.datamodule]),
+        outside=[trainer, trainer.strategy, *ours, *trainer.loggers, *trainer.optimizers],
+    )
 
 
 def _keep_contents(value: Any, undo: ExitStack) -> None:

@@ -37,6 +37,19 @@ def test_every_generator_follows_the_key_and_is_put_back():
     assert around(2**255)[0] == first
 
 
+IN_THE_MODULE = np.random.default_rng(0)
+
+
+def test_generators_in_a_class_and_in_its_module_are_found():
+    class Flipping:
+        shared = random.Random(0)
+
+        def __call__(self):
+            return IN_THE_MODULE.random()
+
+    assert set(generators_in(SimpleNamespace(transforms=[Flipping()]))) == {Flipping.shared, IN_THE_MODULE}
+
+
 def test_torch_s_generator_gets_more_than_the_32_bits_that_a_seed_gives_it():
     reseed(7)
     keyed = torch.rand(10_000)

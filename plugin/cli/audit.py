@@ -56,14 +56,17 @@ def _votes(
 class _OneWeightEach(Dataset[torch.Tensor]):
     """A canary that is left out is a record without a gradient, since DP-SGD treats the count as public."""
 
-    def __init__(self, included: Included) -> None:
+    def __init__(self, included: Included, copies: int) -> None:
         self._included = included
+        self.canary_of = np.arange(copies * len(included)) % len(included)
 
     def __len__(self) -> int:
-        return len(self._included)
+        return len(self.canary_of)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return (torch.arange(len(self)) == index) * float(self._included[index])
+        record, canary = torch.zeros(len(self._included)), self.canary_of[index]
+        record[canary] = float(self._included[canary])
+        return record
 
 
 class _Weights(L.LightningModule):
@@ -78,15 +81,17 @@ class _Weights(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 1.0)
 
 
-def _dpsgd(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
-    module = _Weights()
+def _dpsgd(images_of_a_patient: int, budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """A canary is one image, or a patient whose images all pull the same way."""
+    module, records = _Weights(), _OneWeightEach(included, images_of_a_patient)
+    groups = records.canary_of.tolist() if images_of_a_patient > 1 else None
     start = module.layer.weight.detach().clone()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", Notice)
         warnings.filterwarnings("ignore", ".*barebones")
-        private = DPSGD(budget.epsilon, budget.delta, ledger_dir=folder, insecure_seed=seed)
+        private = DPSGD(budget.epsilon, budget.delta, groups=groups, ledger_dir=folder, insecure_seed=seed)
         trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
-        trainer.fit(module, DataLoader(_OneWeightEach(included), CANARIES // _STEPS))
+        trainer.fit(module, DataLoader(records, CANARIES // _STEPS))
     return (module.layer.weight.detach() - start)[0].numpy()
 
 
@@ -102,7 +107,8 @@ MECHANISMS: dict[str, Callable[..., Any]] = {
         lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _FAR_PAST_THE_CLIP / _OFFSET]),
         lambda sums: sums[:, 0, 0],
     ),
-    "DP-SGD": _dpsgd,
+    "DP-SGD": partial(_dpsgd, 1),
+    "DP-SGD, patients": partial(_dpsgd, 6),
 }
 
 
@@ -129,7 +135,7 @@ def run(options: Namespace) -> int:
         bound = bound_for(mechanism, budget, options.confidence)
         exceeded |= bound > budget.epsilon
         print(
-            f"  {mechanism:15} {bound:5.2f}  {'ABOVE' if bound > budget.epsilon else 'within'} the claim of "
+            f"  {mechanism:17} {bound:5.2f}  {'ABOVE' if bound > budget.epsilon else 'within'} the claim of "
             f"{budget.epsilon:g}"
         )
     print("A bound above the claim shows a fault. One below it does not prove the claim.")

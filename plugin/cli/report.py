@@ -13,9 +13,9 @@ from lightning_wgt.cli.arms import ARMS
 from lightning_wgt.cli.training import Task
 from lightning_wgt.cli.verdict import verdict
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.inferred import inferred_in_words
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
 from lightning_wgt.evolution.release import Release
-from lightning_wgt.evolution.statement import inferred_in_words
 
 _EXAMPLES = 10
 

@@ -111,7 +111,7 @@ def fit_arm(
         "seconds": clock.seconds,
         "recipe": asdict(task.recipe) | as_run,
         "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
-        "statement": getattr(dpsgd[0], "statement", None) if dpsgd else None,
+        "statement": dpsgd[0].statement if dpsgd else None,
     }
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from lightning_wgt import _peers
-from lightning_wgt.dpsgd import unfinished
+from lightning_wgt.dpsgd import statement, unfinished
 from lightning_wgt.dpsgd.plan import Plan, Sampling
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Account:
@@ -33,6 +33,9 @@ class Account:
         self._steps_at_save, self._spent_before = 0, 0.0
         # Shared memory: all that a process that spawned or forked the ranks learns of their spending.
         self._reported = torch.zeros((), dtype=torch.float64).share_memory_()
+        self._reported_facts = torch.zeros(len(statement.FACTS), dtype=torch.bool).share_memory_()
+        self.caveats: set[str] = set()
+        """The `statement.FACTS` that do not follow from the plans."""
 
     @property
     def has_begun(self) -> bool:
@@ -48,6 +51,17 @@ class Account:
 
     def report(self) -> None:
         self._reported.fill_(self.spent)
+        self._reported_facts.copy_(torch.tensor([fact in self._facts() for fact in statement.FACTS]))
+
+    def statement(self, *, grouped: bool) -> str:
+        return statement.in_words(self._budget, self._facts() or {"patients" * grouped}, secure=self._secure)
+
+    def _facts(self) -> set[str]:
+        if not self._plans:
+            return {fact for fact, holds in zip(statement.FACTS, self._reported_facts, strict=True) if holds}
+        patients = all(plan.sampling.unit == "patient" for plan in self._plans)
+        sites = len(self._plans) > self._plans[0].sampling.samplers
+        return {"planned", *["patients"] * patients, *["sites"] * sites, *self.caveats}
 
     def begin(self, default_folder: Path) -> None:
         """Name the run. Collective. A checkpoint that is loaded afterwards takes over."""
@@ -122,7 +136,7 @@ class Account:
         if (plan.sampling, plan.max_grad_norm) != (sampling, self._max_grad_norm):
             raise UsageError(
                 f"This DP-SGD run was planned for {plan.sampling} and max_grad_norm={plan.max_grad_norm:g}. Keep the "
-                "data, the batch size and the clipping as they were, or start a new run with a new DPSGD."
+                "data, the patients, the batch size and the clipping as they were, or start a new run with a new DPSGD."
             )
         self._ledger = Ledger(self._budget, path, secure=self._secure)
         if self.steps_taken < self._steps_at_save:
@@ -144,6 +158,7 @@ class Account:
             "spent": self.spent,
             **vars(self._budget),
             "secure": self._secure,
+            "caveats": sorted(self.caveats),
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -152,6 +167,7 @@ class Account:
         if state["run"] != self._run:
             self._ledger = None
         self._run, self._steps_at_save = state["run"], state["steps"]
+        self.caveats = set(state.get("caveats", ()))
         self._folder = self._chosen_folder or Path(state["ledger_dir"])
         self._plans = [Plan.from_json(fields) for fields in state["plans"]]
         self._reported.fill_(max(state["spent"], self.spent))

@@ -6,39 +6,56 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from numpy.typing import NDArray
 
 from lightning_wgt import _peers
 from lightning_wgt._patching import replaced
-from lightning_wgt.dpsgd import sampling, trainer_checks
+from lightning_wgt.data.inferred import notify_inferred
+from lightning_wgt.dpsgd import batch_norm, loaders, trainer_checks
 from lightning_wgt.dpsgd.account import Account
-from lightning_wgt.dpsgd.buffers import BufferGuard, statistics_held
-from lightning_wgt.dpsgd.per_sample import Recording
+from lightning_wgt.dpsgd.batches import fields_of, map_fields
+from lightning_wgt.dpsgd.module_state import BufferGuard
 from lightning_wgt.dpsgd.plan import Sampling
-from lightning_wgt.dpsgd.probe import Findings
-from lightning_wgt.dpsgd.rehearsal import Moment, rehearse, variances_to_hold
+from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
-from lightning_wgt.dpsgd.switches import Switches
+from lightning_wgt.dpsgd.tracing import mark_private
+from lightning_wgt.dpsgd.units import UnitSteps
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
+
+_LOOK_AT_NO_BATCH = ("lightning.", "lightning_wgt.tracking.")
 
 
 class PrivateFit:
     """`session` undoes every change to the Trainer and the module when it closes."""
 
     def __init__(
-        self, trainer: Any, account: Account, noise: NoiseSource, session: ExitStack, *, all_reduces: bool
+        self,
+        trainer: Any,
+        account: Account,
+        noise: NoiseSource,
+        session: ExitStack,
+        groups: NDArray[np.uint64] | None,
+        *,
+        all_reduces: bool,
     ) -> None:
-        self._shares_data = False
         self._trainer, self._account, self._noise, self._session = trainer, account, noise, session
-        self._all_reduces = all_reduces
-        self._recording: Recording | None = None
-        self._penalised: set[str] = set()
-        self._switches = Switches(trainer)
-        self._filler: Any = None
-        session.callback(self.end_batch)
-        strategy = trainer.strategy
+        self._sampling_noise = noise.for_purpose(2)
+        self._groups, self._all_reduces = groups, all_reduces
+        self._shares_data = self._has_spent = self._batch_is_used = False
+        strategy, module_type = trainer.strategy, type(trainer.lightning_module)
+        self._training_step = strategy.training_step
+        # Lightning would run the batch hooks on the whole batch. They run on each unit, together with the step.
+        before_transfer = module_type._on_before_batch_transfer
+        session.enter_context(
+            replaced(
+                module_type,
+                "_on_before_batch_transfer",
+                lambda module, batch, *a, **k: batch if trainer.training else before_transfer(module, batch, *a, **k),
+            )
+        )
         wrappers: dict[str, Callable[..., Any]] = {
             "process_dataloader": self._poisson,
             "batch_to_device": self._transfer,
@@ -61,11 +78,7 @@ class PrivateFit:
     def prepare(self) -> None:
         trainer = self._trainer
         trainer.strategy.model = trainer.lightning_module  # DistributedDataParallel would all-reduce raw gradients.
-        if held := self._session.enter_context(statistics_held(trainer.lightning_module)):
-            notify(
-                f"DPSGD holds the statistics of {len(held)} BatchNorm layers fixed, such as {held[0]}, because they "
-                "would learn from private data. When training from scratch, GroupNorm does better."
-            )
+        self._session.enter_context(batch_norm.statistics_held(trainer.lightning_module))
         trainer.fit_loop.setup_data()
 
     def start(self) -> None:
@@ -74,20 +87,17 @@ class PrivateFit:
         if not 0 < steps < math.inf:
             raise UsageError("DPSGD must know the length of the run to set its noise. Set max_epochs or max_steps.")
         trainer_checks.check_optimizers(trainer)
-        with _peers.failing_together():
-            variances = {} if trainer.global_step else variances_to_hold(trainer, self._loader)
-            self._hold(variances)
-            late = rehearse(trainer, self._loader, self._trained(), Moment.END)
-            changing = self._rehearse(Moment.START).changing + late.changing
-        shared = _peers.broadcast_value(variances)  # Hosts round differently.
-        self._hold(dict.fromkeys(variances, 1.0) | shared)
-        if shared:
-            notify("The input would die out in this network, so DPSGD set BatchNorm's variances from made-up records.")
+        if not trainer.global_step:
+            batch_norm.set_new_variances(trainer.lightning_module)
+        self._units = UnitSteps(trainer, self._training_step, self._noise.for_purpose(1))
         averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
-        self._buffers = BufferGuard(trainer.lightning_module, changing, averaged=averaged)
+        self._buffers = BufferGuard(trainer.lightning_module, averaged=averaged)
         if trainer.global_step and not self._account.has_begun:
             notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
             steps = max(steps - trainer.global_step, 1)
+            self._account.caveats.add("earlier training")
+        notify_inferred(inferred := loaders.inferred_in(self._loader.dataset))
+        self._account.caveats |= inferred
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(
             trainer.global_rank, self._sampling, int(steps)
         )
@@ -110,15 +120,10 @@ class PrivateFit:
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
 
-    def _hold(self, variances: dict[str, float]) -> None:
-        for name, variance in variances.items():
-            self._trainer.lightning_module.get_submodule(name).running_var.fill_(variance)
-
-    def clip(self) -> None:
-        assert self._recording is not None
-        scale = self._trainer.accumulate_grad_batches * (self._recording.size if self._loss_is_mean else 1)
-        self._step.add(self._recording, self._loader.current, scale)
-        self._recording.close()
+    def clear_gradients(self) -> None:
+        """Hooks that run before the noise is added expect gradients, and find zeros."""
+        for parameter in self._trained():
+            parameter.grad = torch.zeros_like(parameter)
 
     def add_noise(self) -> None:
         if self._sampling != self._plan.sampling or self._steps_left <= 0:
@@ -129,13 +134,8 @@ class PrivateFit:
         if self._all_reduces:
             torch.distributed.all_reduce(gradient.div_(self._trainer.world_size))
         set_gradients(parameters, gradient)
-        self._steps_left -= 1
+        self._steps_left, self._has_spent = self._steps_left - 1, True
         self._stop_at_the_budget(self._trainer.global_step + 1)
-
-    def end_batch(self) -> None:
-        if self._recording is not None:
-            self._recording.close()
-        self._recording = None
 
     def check_buffers(self) -> None:
         if hasattr(self, "_buffers"):
@@ -150,54 +150,60 @@ class PrivateFit:
         if not trainer.training:
             return process(loader)
         with _peers.failing_together():
-            dataset, batch_size = sampling.records_and_batch_size(loader)
-        self._shares_data = sampling.shards(loader)
-        sizes = _peers.gather_values(len(dataset))  # type: ignore[arg-type]
-        sampling.check_sites(sizes, shared=self._shares_data)
-        pieces, records = trainer.accumulate_grad_batches, sizes[trainer.global_rank]
-        self._sampling = Sampling(
-            records, min(1.0, batch_size * pieces / records), trainer.world_size if self._shares_data else 1
-        )
-        steps = math.ceil(max(sizes) / (batch_size * pieces * self._sampling.samplers))
-        self._loader = sampling.PoissonLoader(loader, dataset, self._sampling.rate, steps, pieces, self._noise)
-        self._loader.filler = self._loader.filler if self._filler is None else self._filler
+            members, unit = loaders.units_of(loader, self._groups)
+        self._shares_data = loaders.shards(loader)
+        sizes = _peers.gather_values(len(members))
+        loaders.check_sites(sizes, shared=self._shares_data)
+        pieces = trainer.accumulate_grad_batches
+        expected, samplers = loader.batch_sampler.batch_size * pieces, trainer.world_size if self._shares_data else 1
+        self._sampling = Sampling(len(members), min(1.0, expected / len(members)), samplers, unit)
+        steps = math.ceil(max(sizes) / (expected * samplers))
+        self._loader = PoissonLoader(loader, members, self._sampling.rate, steps, pieces, self._sampling_noise)
         return process(self._loader)
 
-    def _transfer(self, transfer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batch = transfer(*args, **kwargs)
-        if self._trainer.training:
-            self._batch_as_probed = _versions(batch)
+    def _transfer(self, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """The batch that `on_train_batch_start` and `on_train_batch_end` get. The step has copies of its own."""
+        trainer = self._trainer
+        if not trainer.training:
+            return transfer(batch, *args, **kwargs)
+        self._piece, self._batch_is_used = self._loader.current, False
+        if _has_own(trainer, "on_train_batch_start", "on_train_batch_end"):
+            if _has_own(trainer, "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+                batch = self._units.after_batch_hooks(self._piece.stacks)
+            batch = map_fields(lambda v: v.to(trainer.strategy.root_device) if torch.is_tensor(v) else v, batch)
+        mark_private(fields_of(batch))
+        self._batch_versions = _versions(batch)
         return batch
 
     def _forward(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        if self._recording is not None:
+        if self._batch_is_used:
             raise UsageError(
                 "DPSGD needs one forward and backward pass for each batch. Use an optimiser that takes one."
             )
-        if _versions(batch) != self._batch_as_probed:
+        self._batch_is_used = True
+        if _versions(batch) != self._batch_versions:
+            message = (
+                "A hook changed the batch in on_train_batch_start, which has no effect under DPSGD. Do that in "
+                "on_after_batch_transfer or in training_step."
+            )
+            if not self._has_spent:
+                raise UsageError(message)
+            notify(message)
+        self._step.begin(self._piece.sample)
+        add = (lambda gradients: None) if self._piece.is_empty else self._step.add
+        try:
+            output = self._units.run(self._piece.stacks, args, self._trained(), add)
+        except Exception as error:
+            if self._has_spent or isinstance(error, UsageError):
+                raise
             raise UsageError(
-                "A hook changed the batch in on_train_batch_start, where DPSGD cannot check it for mixup. "
-                "Do that in on_after_batch_transfer or in training_step."
-            )
-        if self._switches.moved():  # Only here have all the hooks before this step run.
-            self._rehearse(Moment.NOW)
-        self._recording = Recording(self._trainer.lightning_module, self._trained(), max(self._loader.current.size, 1))
-        output = training_step(batch, *args)
-        if output is None:
-            raise UsageError("DPSGD needs a loss for every batch: skipping one would depend on its records.")
+                f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
+            ) from error
+        self._loader.current = self._piece._replace(stacks=self._units.latest_batch)
+        # The gradient is done. Lightning's own backward pass gets a loss that leads nowhere.
+        output["loss"] = output["loss"].float().mean().requires_grad_()
+        mark_private(fields_of(output))
         return output
-
-    def _rehearse(self, moment: Moment) -> Findings:
-        findings = rehearse(self._trainer, self._loader, self._trained(), moment, again=self._filler is not None)
-        self._loss_is_mean = findings.loss_is_mean
-        self._filler = self._loader.filler = findings.filler
-        if set(findings.penalised) - self._penalised:
-            self._penalised.update(findings.penalised)
-            notify(
-                f"The loss has a penalty term on {findings.penalised[0]} that belongs to no record, and DPSGD leaves "
-                "it out. Use the optimiser's weight_decay."
-            )
-        return findings
 
     def _stop_at_the_budget(self, steps_taken: int) -> None:
         trainer = self._trainer
@@ -210,8 +216,15 @@ class PrivateFit:
         return [p for group in self._trainer.optimizers[0].param_groups for p in group["params"] if p.requires_grad]
 
 
+def _has_own(trainer: Any, *hooks: str) -> bool:
+    """Whether any of these hooks is a user's, or an audit's."""
+    owners = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+    found = (getattr(getattr(owner, hook, None), "__module__", None) for owner in owners for hook in hooks)
+    return any(name and not name.startswith(_LOOK_AT_NO_BATCH) for name in found)
+
+
 def _versions(batch: Any) -> list[tuple[int, int]]:
-    return [(id(leaf), leaf._version) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+    return [(id(field), field._version) for field in fields_of(batch) if isinstance(field, torch.Tensor)]
 
 
 def _hide_the_loss(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

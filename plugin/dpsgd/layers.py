@@ -1,105 +1,94 @@
-"""One gradient for each record, for one call of one layer."""
+"""Layers whose gradient for each unit follows from their inputs and output gradients, as in Opacus.
 
-import itertools
-from collections.abc import Callable
+That is much faster than running them with a weight for each unit, which works for every layer.
+"""
+
 from typing import Any
 
 import torch
-from opacus.grad_sample import GradSampleModule
-from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
+from torch.nn import functional
+from torch.nn.modules.utils import _pair
 
-Rows = dict[torch.Tensor, torch.Tensor]
-"""For each parameter, its gradient for each record, stacked."""
-RowFunction = Callable[[nn.Module, torch.Tensor, torch.Tensor], Rows]
+from lightning_wgt.dpsgd.clipping import Factored
 
-_PATCH_VALUES_IN_THE_CACHE = 2**17
-_PER_RECORD_LAYERS = (_ConvNd, nn.Linear, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _NormBase, nn.PReLU)
-
-
-def row_function(layer: nn.Module) -> RowFunction | None:
-    """How to get rows from a layer's input and its output's gradient, or None if only autograd knows."""
-    if not isinstance(layer, _PER_RECORD_LAYERS) or any(True for child in layer.children() for _ in child.parameters()):
-        return None
-    if "forward" in vars(layer) or not isinstance(layer.weight, nn.Parameter):
-        return None
-    if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1:
-        return _by_opacus if isinstance(layer.padding, str) else _by_patches
-    opacus_is_right = (
-        type(layer) in (nn.Linear, nn.GroupNorm)
-        or (type(layer) in (nn.Conv1d, nn.Conv3d) and layer.padding_mode == "zeros" and layer.groups == 1)
-        or (type(layer) is nn.LayerNorm and layer.bias is not None)
-    )
-    return _by_opacus if opacus_is_right else _by_vmap
+ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    functional.linear: ("input", "weight", "bias"),
+    functional.conv2d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    functional.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
+}
+_PATCH_VALUES_IN_THE_CACHE = 2**18
 
 
-def free_to_go_channels_last(module: nn.Module) -> set[nn.Module]:
-    """Convolutions whose output meets only torch's own layers until it is flattened, so no `view` can mind
-    its layout.
-    """
-    found: set[nn.Module] = set()
-    for chain in module.modules():
-        if type(chain) is nn.Sequential:
-            run = list(itertools.takewhile(is_torch_s_own, chain))
-            flattened = next((place for place, layer in enumerate(run) if type(layer) is nn.Flatten), 0)
-            found.update(layer for layer in run[:flattened] if type(layer) is nn.Conv2d)
-    return found
+class LayerCall:
+    """One call of a function in `ARGUMENTS`, with the same weights for all units."""
 
+    def __init__(self, func: Any, arguments: dict[str, Any]) -> None:
+        self._func, self._options = func, dict(arguments)
+        self.input, self.weight, self.bias = (self._options.pop(name, None) for name in ("input", "weight", "bias"))
+        self.found: list[tuple[Any, Any]] = []
+        """After the backward pass: the weight and the bias, each with its gradient for each unit."""
 
-def is_torch_s_own(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith("torch.nn.modules") and not any(True for _ in layer.children())
+    @property
+    def has_formula(self) -> bool:
+        if self._func is functional.conv2d:
+            is_plain = self._options.get("groups", 1) == 1 and not isinstance(self._options.get("padding"), str)
+            return is_plain and self.input.ndim == 4
+        return self.weight.ndim == 2 if self._func is functional.linear else self.input.dtype == torch.float32
 
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """`inputs` has an axis for the units before the layer's own."""
+        leading = inputs.shape[: -1 if self._func is functional.linear else 2]
+        inputs, self._units = inputs.flatten(0, len(leading) - 1), len(inputs)
+        weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach()
+        if self._func is functional.group_norm:
+            if inputs.ndim != 4 or not inputs.is_contiguous(memory_format=torch.channels_last) or not inputs.is_cpu:
+                inputs = inputs.contiguous()
+            sizes = (*inputs.shape[:2], inputs[0, 0].numel(), self._options["num_groups"])
+            output, *self._moments = torch.native_group_norm(inputs, weight, bias, *sizes, self._options["eps"])
+        else:
+            output = self._func(inputs, weight, bias, **self._options)
+        if not output.requires_grad:
+            # The backward pass must reach the first layer too. From here on, a CPU is faster with channels last.
+            layout = torch.channels_last if output.ndim == 4 and output.is_cpu else torch.preserve_format
+            output = torch.nn.Parameter(output).clone(memory_format=layout)
+        self.input = inputs.detach()
+        output.register_hook(self._backward)
+        return output.unflatten(0, leading)
 
-def _by_opacus(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
-    if isinstance(layer, _ConvNd):  # Opacus unfolds with strides that assume the default memory layout.
-        inputs = inputs.contiguous()
-    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs], backprops)
+    def _backward(self, backprops: torch.Tensor) -> None:
+        channels, inputs = len(self.weight), self.input.float()
+        backprops = backprops.float().movedim(1, -1).reshape(len(inputs), -1, channels)
+        of_bias = backprops.sum(dim=1)
+        if self._func is functional.group_norm:
+            mean, scale = (moment.repeat_interleave(channels // moment.shape[1], dim=1) for moment in self._moments)
+            paired = (backprops * inputs.movedim(1, -1).reshape(backprops.shape)).sum(dim=1)
+            of_weight: Any = ((paired - mean * of_bias) * scale).view(self._units, -1, channels).sum(dim=1)
+        else:
+            patches = inputs if self._func is functional.linear else self._patches(inputs)
+            of_weight = self._product(
+                patches.unflatten(0, (self._units, -1)), backprops.reshape(self._units, -1, channels)
+            )
+        self.found += [(self.weight, of_weight), (self.bias, of_bias.view(self._units, -1, channels).sum(dim=1))]
+        self.input = None
 
-
-def _by_patches(layer: Any, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
-    """Opacus's formula for `Conv2d`, with channels last, where patches are copied in long runs."""
-    rows: Rows = {}
-    slopes = backprops.flatten(2)
-    if layer.weight.requires_grad:
-        (down, across), (height, width) = layer.padding, layer.kernel_size
-        padded = nn.functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, across, across, down, down))
-        record, line, pixel, channel = padded.stride()
-        steps = [
-            length * step
-            for steps in (layer.stride, layer.dilation)
-            for length, step in zip((line, pixel), steps, strict=True)
-        ]
-        patches = padded.as_strided(
-            (len(inputs), *backprops.shape[2:], height, width, layer.in_channels), (record, *steps, channel)
+    def _patches(self, inputs: torch.Tensor) -> torch.Tensor:
+        """A view of what the kernel covers at each position, with channels last, so that it is copied in long runs."""
+        stride, padding, dilation = (
+            _pair(self._options.get(name, default))
+            for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
         )
-        product = slopes.new_empty(len(inputs), layer.out_channels, layer.weight[0].numel())
-        records = max(1, _PATCH_VALUES_IN_THE_CACHE // patches[0].numel()) if inputs.is_cpu else len(inputs)
-        for left, right, out in zip(*(part.split(records) for part in (slopes, patches, product)), strict=True):
-            torch.bmm(left, right.reshape(len(right), slopes.shape[2], -1), out=out)
-        rows[layer.weight] = product.unflatten(2, (height, width, -1)).permute(0, 1, 4, 2, 3)
-    if layer.bias is not None and layer.bias.requires_grad:
-        rows[layer.bias] = slopes.sum(dim=2)
-    return rows
+        patches = functional.pad(inputs.movedim(1, -1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        for axis, side in enumerate(self.weight.shape[2:]):
+            patches = patches.unfold(1 + axis, dilation[axis] * (side - 1) + 1, stride[axis])[..., :: dilation[axis]]
+        return patches.movedim(3, -1)
 
-
-def _by_vmap(layer: nn.Module, inputs: torch.Tensor, backprops: torch.Tensor) -> Rows:
-    own = {name: parameter for name, parameter in layer.named_parameters(recurse=False) if parameter.requires_grad}
-
-    def pairing(parameters: dict[str, Any], record: torch.Tensor, backprop: torch.Tensor) -> torch.Tensor:
-        return (torch.func.functional_call(layer, parameters, record[None]) * backprop).sum()
-
-    values = {name: parameter.detach() for name, parameter in own.items()}
-    rows = torch.vmap(torch.func.grad(pairing), in_dims=(None, 0, 0))(values, inputs, backprops)
-    return {own[name]: value for name, value in rows.items()}
-
-
-def by_autograd(output: Any, parameters: list[torch.Tensor], backprops: torch.Tensor) -> Rows:
-    """One backward pass for each record, from the layer's output to its own parameters. Slow, but general."""
-    found = []
-    for record in range(len(backprops)):
-        alone = torch.zeros_like(backprops)
-        alone[record] = backprops[record]
-        found.append(torch.autograd.grad([output], parameters, [alone], retain_graph=True, allow_unused=True))
-    columns = zip(parameters, zip(*found, strict=True), strict=True)
-    return {parameter: torch.stack(column) for parameter, column in columns if column[0] is not None}
+    def _product(self, patches: torch.Tensor, backprops: torch.Tensor) -> torch.Tensor | Factored:
+        (units, positions, fan_out), fan_in = backprops.shape, self.weight[0].numel()
+        channel_axes = (-1, -3) if self.weight.ndim == 4 else (-1, -1)
+        if positions * (fan_in + fan_out) <= fan_in * fan_out:
+            return Factored(patches.movedim(*channel_axes).reshape(units, positions, fan_in), backprops)
+        product = backprops.new_empty(units, fan_out, fan_in)
+        step = max(1, _PATCH_VALUES_IN_THE_CACHE // (positions * fan_in)) if patches.is_cpu else units
+        for left, right, out in zip(backprops.mT.split(step), patches.split(step), product.split(step), strict=True):
+            torch.bmm(left, right.reshape(-1, positions, fan_in), out=out)
+        return product.unflatten(2, (*self.weight.shape[2:], -1)).movedim(*channel_axes)

@@ -9,13 +9,15 @@ from lightning_wgt.privacy.events import GaussianEvent
 @dataclass(frozen=True)
 class Sampling:
     records: int
-    """Treated as public."""
+    """How many units there are to draw from. Treated as public."""
     rate: float
     samplers: int
     """How many ranks draw from these same records. Each draws from all of them, and each draw is a release.
 
     Dealing the records out would be right only if all ranks listed them in one order, which nothing ensures.
     """
+    unit: str = "record"
+    """Or `"patient"`."""
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 import torch
 
-from lightning_wgt.dpsgd.layers import Rows
-from lightning_wgt.dpsgd.per_sample import Recording
+from lightning_wgt.dpsgd.clipping import Gradients, Sums, add_clipped
 from lightning_wgt.dpsgd.plan import Plan
-from lightning_wgt.dpsgd.sampling import Piece
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
 from lightning_wgt.privacy.noise import NoiseSource
@@ -15,17 +13,17 @@ class PrivateStep:
     def __init__(self, plan: Plan, ledger: Ledger, noise: NoiseSource) -> None:
         self._plan = plan
         self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)
-        self._sums: Rows = {}
+        self._sums: Sums = {}
         self._sample = -1
 
-    def add(self, recording: Recording, piece: Piece, scale: float) -> None:
-        """`scale` undoes whatever the loss was divided by. The unclipped gradients are wiped."""
-        if piece.sample != self._sample:  # Pieces of two samples could hold one record twice.
-            self._sums, self._sample = {}, piece.sample
-        if piece.size:
-            recording.add_clipped(self._sums, scale, self._plan.max_grad_norm)
-        for parameter in recording.parameters:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+    def begin(self, sample: int) -> None:
+        """Drop what is left of another sample, since pieces of two samples could hold one unit twice."""
+        if sample != self._sample:
+            self._sums, self._sample = {}, sample
+
+    def add(self, gradients: Gradients) -> None:
+        if gradients:
+            add_clipped(self._sums, gradients, self._plan.max_grad_norm)
 
     def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def check_module(trainer: Any, module: Any) -> None:
     if getattr(module, "_compiler_ctx", None) is not None:
         raise UsageError("DPSGD cannot follow the layers of a module under torch.compile. Pass the module itself.")
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-        raise UsageError("DPSGD cannot check lazy layers that have no shape yet. Run one forward pass before fit.")
+        raise UsageError("DPSGD cannot train lazy layers that have no shape yet. Run one forward pass before fit.")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         raise UsageError("DPSGD needs training_step(batch, ...), because it must know which records each step uses.")
     if getattr(trainer.precision_plugin, "scaler", None) is not None:
@@ -49,6 +49,9 @@ def has_callback(trainer: Any, name: str) -> bool:
 def check_optimizers(trainer: Any) -> None:
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
         raise UsageError("DPSGD cannot use LBFGS, whose line search reads the raw loss. Use SGD or Adam.")
+    own = set(trainer.lightning_module.parameters())
+    if any(p not in own for group in trainer.optimizers[0].param_groups for p in group["params"]):
+        raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
     if len(trainer.fit_loop._combined_loader.flattened) != 1:
         raise UsageError("DPSGD needs one DataLoader for training. Join the data sets with ConcatDataset.")
 
@@ -96,11 +99,27 @@ def metrics_kept_local(trainer: Any) -> Iterator[None]:
         replaced(strategy, "reduce", lambda value, *_, **__: value),
         replaced(strategy, "reduce_boolean_decision", decide),
         replaced(strategy, "all_gather", refuse),
-        torchmetrics_unsynced(),
+        _torchmetrics_unsynced(),
     ):
         yield
 
 
-def torchmetrics_unsynced() -> AbstractContextManager[None]:
+@contextmanager
+def without_peers(strategy: Any) -> Iterator[None]:
+    """Lightning's collectives answer as if all ranks held this rank's values, and send nothing."""
+
+    def gather(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return torch.stack([tensor if sync_grads else tensor.detach()] * strategy.world_size)
+
+    with ExitStack() as stack:
+        if strategy.world_size > 1:
+            stack.enter_context(_torchmetrics_unsynced())
+            stack.enter_context(replaced(strategy, "all_gather", gather))
+            for name in ("reduce", "reduce_boolean_decision", "broadcast", "barrier"):
+                stack.enter_context(replaced(strategy, name, lambda value=None, *_, **__: value))
+        yield
+
+
+def _torchmetrics_unsynced() -> AbstractContextManager[None]:
     """Changes the class, as a metric may be held anywhere."""
     return replaced(Metric, "_sync_dist", lambda *_, **__: None)

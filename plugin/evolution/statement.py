@@ -5,12 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_wgt.data.images import ImageSet
-
-_SETTINGS = {"classes": "the class names", "size": "the image size", "channels": "the number of channels"}
-
-
-def inferred_in_words(inferred: list[str]) -> str:
-    return ", ".join(_SETTINGS[name] for name in inferred)
+from lightning_wgt.data.inferred import inferred_in_words
 
 
 def guarantee(facts: Mapping[str, Any]) -> str:

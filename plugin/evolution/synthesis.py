@@ -13,6 +13,7 @@ from lightning_wgt import _peers
 from lightning_wgt._patching import replaced
 from lightning_wgt._randomness import seeded
 from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
+from lightning_wgt.data.inferred import notify_inferred
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
@@ -23,7 +24,6 @@ from lightning_wgt.evolution.loop import evolve
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
 from lightning_wgt.evolution.release import Release
-from lightning_wgt.evolution.statement import inferred_in_words
 from lightning_wgt.evolution.team import Team
 from lightning_wgt.evolution.voters import Voters
 from lightning_wgt.evolution.workshop import Workshop
@@ -204,11 +204,7 @@ class Job:
     def _voters(self, images: ImageSet, workshop: Workshop, cache: Cache, ledger: Ledger, rank: int) -> Voters:
         if isinstance(self.method.generator, Pool):
             self.method.generator._require_none_of(images)
-        if inferred := list(inferred_settings(images)):
-            notify(
-                f"Read off the private files, and treated as public: {inferred_in_words(inferred)}. "
-                f"To avoid that, set {', '.join(inferred)} yourself."
-            )
+        notify_inferred(inferred_settings(images))
         if self.insecure_seed is not None:
             notify("With insecure_seed the noise can be predicted, so this release is not private.")
         noise = NoiseSource(None if self.insecure_seed is None else self.insecure_seed + 7919 * rank)

@@ -6,7 +6,7 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,8 @@ class Ledger:
     """Events, in order, against one budget. With a `path` it is a JSON Lines file: a header, then one entry a line.
 
     An entry is on disk before `record` returns. The file is read again under a lock before each entry, so
-    processes that open the same ledger share its budget.
+    processes that open the same ledger share its budget. A file that lost its last lines would look whole, so the
+    number of entries is also kept in a file beside it.
     """
 
     def __init__(self, budget: Budget, path: Path | None = None, *, secure: bool = True) -> None:
@@ -38,7 +39,7 @@ class Ledger:
         self._tally: Counter[Event] = Counter()
         self._known_to_fit: Counter[Event] = Counter()
         self._results: dict[str, NDArray[np.float32]] = {}
-        self._bytes_read = 0
+        self._bytes_read = self._counted = 0
         if path is not None:
             make_folder(path.parent)
             with self._up_to_date():
@@ -86,6 +87,10 @@ class Ledger:
             if self.path is not None:
                 self._append(self.path, _entry_line(name, event, result))
             self._remember(name, event, result)
+            if self.path is not None:
+                # It is written after the entry and never shrinks, so no crash can leave it too large.
+                with os.fdopen(os.open(_count_file(self.path), os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+                    file.write(f"{len(self.entries)}\n")
 
     def public_text(self) -> str:
         """The ledger in its file format, without the stored results."""
@@ -125,6 +130,8 @@ class Ledger:
     def _read_new_lines(self, path: Path) -> None:
         if not path.exists() or path.stat().st_size < max(self._bytes_read, 1):
             raise UsageError(f"The ledger {path} was deleted or cut short, so what was spent is unknown. Restore it.")
+        with suppress(FileNotFoundError, ValueError):
+            self._counted = int(_count_file(path).read_bytes())
         with path.open("rb") as file:
             file.seek(self._bytes_read)
             for line in file:
@@ -144,6 +151,11 @@ class Ledger:
                         "unknown. Restore it from a backup."
                     ) from error
                 self._bytes_read += len(line)
+        if len(self.entries) < self._counted:
+            raise UsageError(
+                f"The ledger {path} has {len(self.entries)} entries, but {self._counted} were written, so what was "
+                "spent is unknown. Restore its latest version."
+            )
 
     def _adopt_header(self, header: dict[str, Any], path: Path) -> None:
         if header["format"] > FORMAT:
@@ -156,6 +168,10 @@ class Ledger:
         if header["secure"] != self.secure:
             raise UsageError(f"The ledger {path} cannot mix runs with and without insecure_seed. Start a new run.")
         self.identity = header["id"]
+
+
+def _count_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.count")
 
 
 def _entry_line(name: str, event: Event, result: NDArray[np.float32] | None) -> str:

@@ -27,6 +27,10 @@ class NoiseSource:
     def __reduce__(self) -> tuple[Any, ...]:
         return NoiseSource, (self._insecure_seed,)
 
+    def for_purpose(self, purpose: int) -> "NoiseSource":
+        """An independent source. Under `insecure_seed`, how much is drawn for one purpose then shifts no other."""
+        return NoiseSource(None if self._insecure_seed is None else self._insecure_seed + (purpose << 64))
+
     def _stream(self) -> np.random.Generator:
         if self._owner != os.getpid():
             bits = ChaCha(key=secrets.randbits(256), rounds=20) if self.secure else ChaCha(self._insecure_seed)
@@ -43,6 +47,10 @@ class NoiseSource:
     def key(self) -> int:
         """256 bits from which to seed the generators that a user's code draws from."""
         return int.from_bytes(self._stream().bytes(32))
+
+    def choice(self, values: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+        """`count` of `values` without replacement, or all if there are no more."""
+        return values if len(values) <= count else self._stream().choice(values, count, replace=False)
 
     def poisson_sample(self, records: int, rate: float, pieces: int = 1) -> list[NDArray[np.int64]]:
         """Indices of a sample that holds each record independently with probability `rate`, in disjoint pieces.

@@ -325,7 +325,8 @@ class WGTStrategy(DDPStrategy):
             self._uneven_evaluation |= len(set(lengths)) > 1
             return dataloader
         self._data_order.before_opening(dataloader)
-        self._records = loaders.length_of(getattr(dataloader, "dataset", None)) or 0
+        # DPSGD's loader counts patients, where it has them. The number of their images must not reach the peers.
+        self._records = getattr(dataloader, "units", 0) or loaders.length_of(getattr(dataloader, "dataset", None)) or 0
         if len(set(lengths)) == 1:
             return dataloader
         if not all(lengths):

@@ -5,7 +5,7 @@ from scipy import special, stats
 from lightning_wgt.audit.canaries import bound_from_guesses, lower_bound
 from lightning_wgt.cli import audit
 from lightning_wgt.cli.main import main
-from lightning_wgt.dpsgd.per_sample import Recording
+from lightning_wgt.dpsgd import sampling, step
 from lightning_wgt.evolution import queries
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
@@ -46,20 +46,26 @@ def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not
     assert bound(mechanism) > 1
 
 
-@pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "DP-SGD"])
+@pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "DP-SGD", "DP-SGD, patients"])
 def test_missing_clipping_is_caught(mechanism, monkeypatch):
-    add_clipped = Recording.add_clipped
-    monkeypatch.setattr(
-        Recording, "add_clipped", lambda recording, sums, scale, _: add_clipped(recording, sums, scale, 1e9)
-    )
+    add_clipped = step.add_clipped
+    monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, _: add_clipped(sums, gradients, 1e9))
     monkeypatch.setattr(queries, "_within_unit_ball", lambda vectors: vectors)
     assert bound(mechanism) > 1
+
+
+def test_clipping_each_image_of_a_patient_alone_is_caught(monkeypatch):
+    """Patients are still sampled whole, and the noise is as planned."""
+    collated = sampling.collated
+    monkeypatch.setattr(sampling, "collated", lambda units, collate: collated([[r] for u in units for r in u], collate))
+    assert bound("DP-SGD, patients") > 1
+    assert bound("DP-SGD") < 1
 
 
 def test_the_command_fails_when_a_bound_passes_the_claim(monkeypatch, capsys):
     assert main(["audit", "--epsilon", "8"]) == 2, "a claim that no result could refute"
     assert main(["audit", "--confidence", "0.9999", "--delta", "1e-8"]) == 0
-    assert capsys.readouterr().out.count("within the claim") == 4
+    assert capsys.readouterr().out.count("within the claim") == 5
     quarter_the_noise(monkeypatch)
     assert main(["audit"]) == 1
     assert "ABOVE" in capsys.readouterr().out

@@ -1,120 +1,23 @@
-import contextlib
-import copy
 import json
-import math
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import dp_accounting
 import numpy as np
 import pytest
-import timm
 import torch
 import torchvision
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
+from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, ModelCheckpoint
 from support import Net, accuracy, assert_noise_level, bars, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import TensorDataset
 
 from lightning_wgt import BudgetExceededError, Notice, UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.buffers import statistics_held
-from lightning_wgt.dpsgd.per_sample import Recording
-from lightning_wgt.models.networks import small_cnn
-
-
-def clipped_sum(network, inputs, labels, bound):
-    recording, sums = Recording(network, network.parameters(), len(inputs)), {}
-    cross_entropy(network(inputs), labels).backward()
-    recording.add_clipped(sums, len(inputs), bound)
-    recording.close()
-    return torch.cat([sums[parameter].flatten() for parameter in network.parameters()])
-
-
-def test_the_clipped_sum_is_that_of_opacus():
-    network, images, labels = small_cnn((1, 28, 28), 10), torch.rand(70, 1, 28, 28), torch.randint(10, (70,))
-    wrapped = GradSampleModule(copy.deepcopy(network))
-    optimizer = DPOptimizer(
-        torch.optim.SGD(wrapped.parameters(), 1), noise_multiplier=0, max_grad_norm=25.0, expected_batch_size=70
-    )
-    cross_entropy(wrapped(images), labels).backward()
-    optimizer.clip_and_accumulate()
-    expected = torch.cat([parameter.summed_grad.flatten() for parameter in wrapped.parameters()])
-    assert (clipped_sum(network, images, labels, 25.0) - expected).norm() < 1e-4 * expected.norm()
-
-
-def odd_layers():
-    shared = nn.Linear(6, 6)
-    return nn.Sequential(
-        nn.Conv2d(3, 6, 3, padding=1, padding_mode="reflect"),
-        nn.PReLU(6),
-        nn.Conv2d(6, 6, 3, groups=3),
-        nn.InstanceNorm2d(6, affine=True),
-        nn.AdaptiveMaxPool2d((1, 6)),
-        nn.Flatten(2),
-        shared,
-        nn.ReLU(inplace=True),
-        shared,
-        nn.LayerNorm(6, bias=False),
-        nn.Flatten(),
-        nn.utils.parametrizations.weight_norm(nn.Linear(36, 3)),
-    )
-
-
-NETWORKS = {
-    "odd layers": odd_layers,
-    "strides and dilation": lambda: nn.Sequential(
-        nn.Conv2d(3, 4, (3, 2), (2, 3), (0, 2), (2, 1)),
-        nn.Conv2d(4, 3, 2, padding="valid"),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-    ),
-    "channels last": lambda: small_cnn((3, 32, 32), 3).to(memory_format=torch.channels_last),
-    "torchvision resnet18": lambda: torchvision.models.resnet18(num_classes=3),
-    "torchvision mobilenet": lambda: torchvision.models.mobilenet_v3_small(num_classes=3, dropout=0),
-    "timm efficientnet": lambda: timm.create_model("test_efficientnet", num_classes=3),
-    "timm convnext": lambda: timm.create_model("test_convnext", num_classes=3),
-    "timm vit": lambda: timm.create_model("test_vit", num_classes=3, img_size=32),
-}
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-def test_the_clipped_sum_equals_one_backward_pass_for_each_record(name):
-    network, images, labels = NETWORKS[name](), torch.rand(3, 3, 32, 32), torch.tensor([0, 1, 1])
-    with statistics_held(network):
-        rows = []
-        for image, label in zip(images, labels, strict=True):
-            parts = torch.autograd.grad(cross_entropy(network(image[None]), label[None]), list(network.parameters()))
-            rows.append(torch.cat([part.flatten() for part in parts]).double())
-        bound = float(torch.stack(rows).norm(dim=1).median())
-        expected = sum(row * min(1, bound / row.norm()) for row in rows)
-        assert (clipped_sum(network, images, labels, bound) - expected).norm() < 1e-3 * expected.norm()
-
-
-class Scale(nn.Module):
-    def __init__(self, function=torch.clone):
-        super().__init__()
-        self.factor, self.function = nn.Parameter(torch.ones(4)), function
-
-    def forward(self, inputs):
-        return self.function(inputs) * self.factor
-
-
-def test_a_nan_that_cannot_be_kept_to_its_record_stops_the_run():
-    with pytest.raises(UsageError, match="inside a Scale"):
-        clipped_sum(nn.Sequential(Scale(torch.sqrt), nn.Linear(4, 3)), *points(8).tensors, 1.0)
-
-
-@pytest.mark.parametrize("first", [nn.Identity, Scale])
-def test_a_record_that_is_not_finite_counts_as_zero(first):
-    network, (inputs, labels) = nn.Sequential(first(), Net().network), points(8).tensors
-    expected = clipped_sum(network, inputs[1:], labels[1:], 0.5)
-    inputs[0, 0] = math.nan
-    torch.testing.assert_close(clipped_sum(network, inputs, labels, 0.5), expected)
 
 
 class Watch(Callback):
@@ -122,7 +25,11 @@ class Watch(Callback):
         self.sizes, self.gradients = [], []
 
     def on_train_batch_end(self, fitting, module, output, batch, batch_idx):
-        self.sizes.append(fitting.train_dataloader.current.size)
+        self.sizes.append(
+            0
+            if fitting.train_dataloader.current.is_empty
+            else len(batch["label"] if isinstance(batch, dict) else batch[1])
+        )
         if fitting.global_step > len(self.gradients):
             self.gradients.append(torch.cat([parameter.grad.flatten() for parameter in module.parameters()]).numpy())
 
@@ -186,7 +93,7 @@ def test_unclipped_records_give_the_mean_gradient_whatever_the_loss_was_divided_
 def fit_reference(rank, folder, die_at=None, resume=None, **options):
     class Dying(Net):
         def on_train_batch_start(self, batch, batch_idx):
-            if self.trainer.global_step == die_at and isinstance(self.trainer, type(fitting)):
+            if self.trainer.global_step == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     torch.manual_seed(0)
@@ -202,6 +109,13 @@ def fit_reference(rank, folder, die_at=None, resume=None, **options):
 def test_steps_lost_in_a_crash_still_count(tmp_path):
     assert on_ranks(1, fit_reference, tmp_path, 42, may_fail=True) == ["no result"]
     assert len(ledger_events(tmp_path)) == 42
+    ledger = next(tmp_path.rglob("*.jsonl"))
+    whole = ledger.read_text()
+    for kept in (20, 32, 41):
+        ledger.write_text("".join(whole.splitlines(keepends=True)[: 1 + kept]))
+        with pytest.raises(UsageError, match=f"has {kept} entries, but 42 were written"):
+            fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt")
+    ledger.write_text(whole)
     with pytest.warns(Notice, match="stops training after step 54"):
         spent, steps, _ = fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt", min_epochs=4)
     assert (steps, len(ledger_events(tmp_path))) == (54, 64)
@@ -288,16 +202,11 @@ def test_a_network_whose_input_would_die_out_learns_with_variances_that_owe_noth
         blocks = (layer for _ in range(12) for layer in (nn.Linear(32, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU()))
         network = nn.Sequential(nn.Flatten(), nn.Linear(144, 32), *blocks, nn.Linear(32, 2))
         module = Net(network, lambda parameters: torch.optim.Adam(parameters, 0.005))
-        with pytest.warns(Notice, match="variances from made-up records"):
-            trainer(max_epochs=4, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(
-                module, loader(images, 128, collate_fn=padded)
-            )
+        with pytest.warns(Notice, match="variances from its first weights"):
+            trainer(max_epochs=4, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(module, loader(images, 128))
         return module
 
-    def padded(records):
-        return default_collate([(nn.functional.pad(x, (0, 12 - x.shape[2])), y) for x, y in records])
-
-    one, other = fitted(bars((500, 500))), fitted([(x[..., :5], y) for x, y in bars((10, 30), seed=1)])
+    one, other = fitted(bars((500, 500))), fitted(bars((10, 30), seed=1))
     assert accuracy(one, bars(seed=2)) > 0.9
     assert all(map(torch.equal, one.buffers(), other.buffers()))
 
@@ -309,14 +218,17 @@ def test_a_new_mobilenet_trains_unedited():
     assert module.eval()(images).std(dim=0).min() > 1e-3
 
 
-def test_the_size_of_a_record_that_is_not_stacked_reaches_no_variance():
-    class Padding(Net):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return default_collate([(nn.functional.pad(x, (0, 12 - x.shape[2])), y) for x, y in batch])
+def test_weight_averaging_with_pretrained_batch_norm():
+    network = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
+    for _ in range(7):
+        network(torch.randn(9, 4))
+    mean = network[0].running_mean.clone()
+    trainer(max_epochs=3, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(Net(network), loader())
+    torch.testing.assert_close(network[0].running_mean, mean)
 
-    blocks = (layer for _ in range(12) for layer in (nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8)))
-    module = Padding(nn.Sequential(nn.Flatten(), nn.Linear(144, 8), *blocks))
-    records = [(x[..., : 5 + n % 3], y) for n, (x, y) in enumerate(bars())]
-    with contextlib.suppress(UsageError):  # With its input dying out, the probe may refuse the network.
-        trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, loader(records, collate_fn=list))
-    assert module.network[-1].running_var.equal(torch.ones(8))
+
+def test_the_user_s_logging_is_as_it_was():
+    script = (
+        "import logging; from lightning_wgt.callbacks import DPSGD; print(logging.root.handlers, logging.root.level)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] 30"

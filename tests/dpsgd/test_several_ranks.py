@@ -234,6 +234,6 @@ def fit_with_a_collective_in_the_step(rank):
     return module.network[-1].running_var.tolist()
 
 
-def test_all_ranks_hold_the_same_made_up_variances():
+def test_all_ranks_hold_the_same_variances():
     first, second = on_ranks(2, fit_with_a_collective_in_the_step)
     assert first == second != [1.0] * 4

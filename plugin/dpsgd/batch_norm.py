@@ -1,0 +1,53 @@
+"""BatchNorm under DP-SGD: it normalises with its stored statistics, which never learn from the data."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from lightning_wgt.errors import notify
+
+_FAINTEST_SIGNAL = 1e-6
+
+
+def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False
+
+
+@contextmanager
+def statistics_held(module: nn.Module) -> Iterator[None]:
+    """Make every layer with running statistics use them and not update them, whoever calls it."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _NormBase) and layer.running_mean is not None]
+    if layers:
+        notify(
+            f"DPSGD holds the statistics of {len(layers)} BatchNorm layers fixed, because they would learn from "
+            "private data. When training from scratch, GroupNorm does better."
+        )
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.callback(setattr, layer, "training", layer.training)
+            stack.enter_context(layer.register_forward_pre_hook(_use_stored_statistics))
+        yield
+
+
+def set_new_variances(module: nn.Module) -> None:
+    """With a variance of 1, a new layer scales nothing, and in networks such as MobileNet the input then dies out.
+
+    There, each gets the factor by which the layer before it changes the variance of a ReLU's output (He et al. 2015).
+    """
+    gains, weight = {}, None
+    for layer in module.modules():
+        if isinstance(layer, _ConvNd | nn.Linear):
+            weight = layer.weight.detach()
+        elif isinstance(layer, _NormBase) and layer.running_var is not None and weight is not None:
+            if len(weight) == layer.num_features and weight.any() and bool((layer.running_var == 1).all()):
+                gains[layer.running_var] = float(weight.float().square().sum()) / len(weight) / 2
+            weight = None
+    if math.prod(gains.values()) < _FAINTEST_SIGNAL:
+        notify("The input would die out in this network, so DPSGD set BatchNorm's variances from its first weights.")
+        for variance, gain in gains.items():
+            variance.fill_(2 ** (round(4 * math.log2(gain)) / 4))  # Rounded, so that all hosts get the same.

@@ -1,0 +1,103 @@
+"""Clipping each unit's gradient, and adding them up. A unit is one record, or all that was drawn of one patient."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+Sums = dict[torch.Tensor, torch.Tensor]
+_ROUNDING = torch.finfo(torch.float32).eps
+
+
+class Factored(NamedTuple):
+    """A weight's gradients as `backprops.mT @ inputs`, where that product would be too large to form for each unit."""
+
+    inputs: torch.Tensor
+    """(units, positions, fan-in)"""
+    backprops: torch.Tensor
+    """(units, positions, fan-out)"""
+
+    def squares(self) -> torch.Tensor:
+        """The squared ghost norm (Li et al. 2022), in 64 bits because its terms can cancel, as on a blank image."""
+        wide = torch.float32 if self.inputs.is_mps else torch.float64
+        inputs, backprops = self.inputs.to(wide), self.backprops.to(wide)
+        terms = (inputs @ inputs.mT) * (backprops @ backprops.mT)
+        # Rounding errors grow with the size of the terms, also where they cancel, here and in the 32-bit sum.
+        size = terms.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1)
+        norms = (terms.sum(dim=(1, 2)).clamp_min(0) + torch.finfo(wide).eps * size**2).sqrt() + _ROUNDING * size
+        return norms.square().float()[:, None]
+
+
+class _Rows(NamedTuple):
+    """Each unit's gradient as a vector, in the order in which it lies in memory, which spares a copy."""
+
+    values: torch.Tensor
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rows: torch.Tensor) -> "_Rows":
+        rows = rows.float()
+        if rows.ndim == 5 and (moved := rows.movedim(2, -1)).is_contiguous():
+            return cls(moved.view(len(rows), -1), rows.stride()[1:])
+        return cls((rows := rows.contiguous()).view(len(rows), -1), rows.stride()[1:])
+
+    def squares(self) -> torch.Tensor:
+        """Squared norms of short blocks. One norm over 16 million values would come out 0.05% short."""
+        blocks = self.values.unflatten(1, (-1, math.gcd(self.values.shape[1], 128)))
+        return torch.linalg.vector_norm(blocks, dim=2).square_()
+
+
+Gradients = dict[torch.Tensor, torch.Tensor | Factored]
+"""For each parameter, its gradient for each unit, along the first axis."""
+
+
+def added(first: Any, second: Any, parameter: torch.Tensor) -> torch.Tensor | Factored:
+    """The gradients of a parameter that is used twice."""
+    if isinstance(first, Factored) and isinstance(second, Factored):
+        both = Factored(*(torch.cat(pair, dim=1) for pair in zip(first, second, strict=True)))
+        if both.inputs.shape[1] ** 2 <= parameter.numel():
+            return both
+    first, second = (
+        (part.backprops.mT @ part.inputs).view(-1, *parameter.shape) if isinstance(part, Factored) else part
+        for part in (first, second)
+    )
+    return first + second
+
+
+@contextmanager
+def _all_32_bits() -> Iterator[None]:
+    """`set_float32_matmul_precision("high")` rounds factors to 10 bits, which could lengthen a clipped gradient."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    earlier = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, earlier, strict=True):
+            backend.fp32_precision = precision
+
+
+@torch.no_grad()
+@_all_32_bits()
+def add_clipped(sums: Sums, gradients: Gradients, max_norm: float) -> torch.Tensor:
+    """Add each unit's gradient to `sums`, scaled down to a norm of at most `max_norm`. Returns the norms.
+
+    Guarantee: what a unit adds depends on its own gradient alone, and is no longer than `max_norm`. A gradient that is
+    not finite adds nothing.
+    """
+    parts = {p: part if isinstance(part, Factored) else _Rows.of(part) for p, part in gradients.items()}
+    norms = torch.cat([part.squares() for part in parts.values()], dim=1).sum(dim=1).sqrt()
+    factors = (max_norm * (1 - 16 * _ROUNDING) / norms).clamp(max=1).nan_to_num(0.0)
+    is_finite = norms.is_cpu and bool(norms.isfinite().all())  # Asking a GPU would make the host wait for it.
+    for parameter, part in parts.items():
+        finite: Any = (lambda tensor: tensor) if is_finite else (lambda tensor: tensor.nan_to_num(0, 0, 0))
+        if isinstance(part, Factored):
+            weighted = (finite(part.backprops) * factors[:, None, None]).flatten(0, 1)
+            total = (weighted.T @ finite(part.inputs).flatten(0, 1)).view(parameter.shape)
+        else:
+            total = (factors @ finite(part.values)).as_strided(parameter.shape, part.strides)
+        sums[parameter] = sums[parameter].add_(total) if parameter in sums else total
+    return norms

@@ -1,0 +1,143 @@
+"""What a user's training loader draws from: which records, and whose they are."""
+
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils import data
+
+from lightning_wgt.data import reading
+from lightning_wgt.data.images import ImageSet, groups_of, has_groups, inferred_settings
+from lightning_wgt.data.sampler import SiteSampler
+from lightning_wgt.errors import UsageError, notify
+
+
+def patient_keys(groups: Any) -> NDArray[np.uint64]:
+    if not isinstance(groups, Sized):
+        raise UsageError("groups must list the patient of each record of the training data set, in their order.")
+    return reading._patients(groups, len(groups), None)  # type: ignore[arg-type]
+
+
+def units_of(loader: Any, groups: NDArray[np.uint64] | None) -> tuple[list[NDArray[np.int64]], str]:
+    """The indices of each patient, or of each record if no patients are named, and which of the two it is."""
+    indices = _indices(loader)
+    patients = _patients(loader.dataset) if groups is None else groups
+    if patients is None:
+        return list(indices[:, None]), "record"
+    if len(patients) != len(loader.dataset):
+        raise UsageError(
+            f"groups names {len(patients)} patients' records, but the training data set has {len(loader.dataset)}. "
+            "Give one patient for each record that is left after the hold-outs. With ImageDataModule, use a manifest "
+            "with a patient column, which also keeps patients whole in the hold-outs."
+        )
+    indices = indices[np.argsort(patients[indices], kind="stable")]
+    return np.split(indices, np.unique(patients[indices], return_index=True)[1][1:]), "patient"
+
+
+def _patients(dataset: Any) -> NDArray[np.uint64] | None:
+    if not has_groups(dataset):
+        return None
+    if isinstance(dataset, ImageSet):
+        return groups_of(dataset)
+    if type(dataset) is data.ConcatDataset and all(map(has_groups, dataset.datasets)):
+        return np.concatenate([_patients(part) for part in dataset.datasets])  # type: ignore[type-var]
+    if type(dataset) is data.Subset:
+        return _patients(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]  # type: ignore[index]
+    if type(dataset).__module__.startswith("lightning_wgt."):
+        return _patients(dataset.dataset)
+    raise UsageError(
+        f"The training images have patients, but DPSGD cannot tell whose each record of a {type(dataset).__name__} is. "
+        "Pass DPSGD(groups=...), with one patient for each of its records."
+    )
+
+
+def inferred_in(dataset: Any) -> set[str]:
+    """The settings that were read off the private files."""
+    if isinstance(dataset, ImageSet):
+        return set(inferred_settings(dataset))
+    parts = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
+    return set().union(*map(inferred_in, parts), ["classes"] * _is_image_folder(dataset))
+
+
+def _is_image_folder(dataset: Any) -> bool:
+    return any(kind.__name__ == "DatasetFolder" for kind in type(dataset).__mro__)
+
+
+def _indices(loader: Any) -> NDArray[np.int64]:
+    """Of the records that an ordinary loader draws from. Refuses a loader that Poisson sampling would change."""
+    if not isinstance(loader, data.DataLoader):
+        raise UsageError(f"DPSGD needs one DataLoader for training, not a {type(loader).__name__}.")
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise UsageError("DPSGD cannot draw Poisson samples from an IterableDataset. Use a Dataset with an index.")
+    if type(loader).__iter__ is not data.DataLoader.__iter__:
+        raise UsageError(
+            f"DPSGD would bypass what {type(loader).__name__} does to its batches. Use a plain DataLoader."
+        )
+    batches = loader.batch_sampler
+    if type(batches) is not data.BatchSampler:
+        raise UsageError(
+            f"DPSGD cannot replace a {type(batches).__name__} batch sampler by Poisson sampling. "
+            "Give the DataLoader a batch_size and no batch_sampler."
+        )
+    sampler, dataset = batches.sampler, loader.dataset
+    indices = np.arange(len(dataset))  # type: ignore[arg-type]
+    if type(sampler) is data.SubsetRandomSampler:
+        indices = indices[[int(index) for index in sampler.indices]]
+    elif type(sampler) not in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, SiteSampler):
+        raise UsageError(
+            f"DPSGD cannot replace a {type(sampler).__name__} by Poisson sampling, which gives every record the same "
+            "chance. Use shuffle=True, and balance classes with a weight on each record's loss."
+        )
+    origins = _origins(dataset)[indices]
+    if len(np.unique(origins, axis=0)) < len(origins):
+        raise UsageError(
+            "The training data lists a record more than once, which would multiply its ε. List each once: balance "
+            "classes with a weight on each record's loss, and augment inside the data set's __getitem__."
+        )
+    if isinstance(dataset, data.ConcatDataset) and len(set(map(len, dataset.datasets))) < len(dataset.datasets):  # type: ignore[arg-type]
+        notify(
+            "The training data joins data sets of equal length. If they are versions of the same images, such as "
+            "plain and flipped, DPSGD's ε is too small. List each image once, and augment in __getitem__."
+        )
+    if not len(indices):
+        raise UsageError("The training data set is empty.")
+    return indices
+
+
+def _origins(dataset: Any) -> NDArray[np.int64]:
+    """For each record, which data set it comes from and where in that, as far as wrappers can be seen through."""
+    if isinstance(dataset, data.ConcatDataset):
+        return np.concatenate([_origins(part) for part in dataset.datasets])
+    if isinstance(dataset, data.Subset):
+        return _origins(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]
+    if isinstance(getattr(dataset, "dataset", None), data.Dataset) and len(dataset.dataset) == len(dataset):
+        return _origins(dataset.dataset)
+    rows, base = np.arange(len(dataset)), id(dataset)
+    if isinstance(dataset, ImageSet):
+        rows, base = dataset._rows, id(dataset._pixels)
+    elif isinstance(dataset, data.TensorDataset) and (first := dataset.tensors[0]).stride(0):
+        rows, base = first.data_ptr() + rows * first.stride(0) * first.itemsize, 0
+    elif _is_image_folder(dataset) and len(dataset.samples) == len(rows):
+        rows, base = np.array([hash(Path(path).resolve()) for path, _ in dataset.samples], dtype=np.int64), 1
+    return np.stack([np.full_like(rows, base), rows], axis=1)
+
+
+def shards(loader: Any) -> bool:
+    """Whether the ranks share this loader's data set, where otherwise each has a site's own."""
+    sampler = loader.batch_sampler.sampler
+    return isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
+
+
+def check_sites(sizes: list[int], *, shared: bool) -> None:
+    if shared and len(set(sizes)) > 1:
+        raise UsageError(
+            f"The ranks have different data ({sizes} records or patients), but Lightning would shard it as one data "
+            "set. Pass Trainer(use_distributed_sampler=False) to keep each site's data whole."
+        )
+    if not shared and len(set(sizes)) < len(sizes):
+        notify(
+            f"Some ranks have equally many records ({sizes}). DPSGD's ε is for a record on one rank: if they in fact "
+            "hold the same records, it is too small. Then give each rank its own, or leave use_distributed_sampler on."
+        )

@@ -1,0 +1,28 @@
+"""A DP-SGD run's guarantee, in words."""
+
+from lightning_wgt.data.inferred import SETTINGS, inferred_in_words
+from lightning_wgt.privacy.events import Budget
+
+FACTS = ("planned", "patients", "sites", "earlier training", *SETTINGS)
+
+
+def in_words(budget: Budget, facts: set[str], *, secure: bool) -> str:
+    """`facts` holds those of `FACTS` that are true of the run."""
+    if not secure:
+        return "NOT PRIVATE. This model was trained with insecure_seed, so its noise can be predicted."
+    unit, counted = ("all images of one patient", "patients") if "patients" in facts else ("one image", "images")
+    sentences = {
+        "Training has not begun, and this is the plan.": "planned" not in facts,
+        f"The model's weights are (ε = {budget.epsilon:g}, δ = {budget.delta:g})-differentially private with respect "
+        f"to adding or removing {unit}.": True,
+        f"The number of {counted}, the class names, image size, channels and intensity range are treated as public, "
+        "and so are the model's first weights and the training settings.": True,
+        f"Of these, the following were read off the private files: {inferred_in_words(facts)}.": bool(
+            facts & SETTINGS.keys()
+        ),
+        "A person with several images is protected less.": "patients" not in facts,
+        "The guarantee is for each site, and is weaker for a person who is at several.": "sites" in facts,
+        "It does not cover the training without DP-SGD that this run was resumed from.": "earlier training" in facts,
+        "Logged losses and metrics, and whatever was chosen by them, are not covered.": True,
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)

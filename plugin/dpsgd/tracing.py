@@ -1,0 +1,114 @@
+"""Following which tensors come from a record, to see what a step keeps, and whether that feeds a later gradient.
+
+This catches mistakes. It cannot follow Python numbers or NumPy arrays.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lightning_wgt.errors import UsageError
+
+_WRITES = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
+_SHOWS = ("__reduce_ex__", "__deepcopy__", "__format__", "__repr__")
+
+
+class Private(torch.Tensor):
+    """A tensor that has outlived the call that its record was for. What is made from it is `Private` too."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in _SHOWS:  # It is saved and printed as a plain tensor.
+                return func(args[0].detach().as_subclass(torch.Tensor), *args[1:], **kwargs)
+            result = func(*args, **kwargs)
+            sources, results = _flow(name, args, kwargs, result)
+            if any(type(source) is cls for source in sources):
+                mark_private(results)
+        return result
+
+
+def mark_private(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if type(tensor) is torch.Tensor:
+            tensor.__class__ = Private
+
+
+class Trace(TorchFunctionMode):
+    """Sees every torch function of one call of the user's step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lost_meaning: set[str] = set()
+        """What the step does that needs several records in a batch."""
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], bool]] = {}
+
+    def note(self, tensor: Any, from_record: bool = True) -> Any:
+        if isinstance(tensor, torch.Tensor):
+            self._made[id(tensor)] = (weakref.ref(tensor), from_record)
+        return tensor
+
+    def is_from_record(self, value: Any) -> bool:
+        reference, from_record = self._made.get(id(value), (None, False))
+        return from_record and reference is not None and reference() is value
+
+    def kept(self) -> list[torch.Tensor]:
+        """The tensors that the call made or changed, and that something still holds."""
+        return [tensor for reference, _ in self._made.values() if (tensor := reference()) is not None]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            raise UsageError(
+                f"DPSGD cannot let training_step call torch.distributed.{name}: it would send a record's values "
+                "without noise. Use self.log or a torchmetrics metric."
+            )
+        if name == "squeeze" and len(args) == 1 and not kwargs and self.is_from_record(args[0]) and args[0].ndim:
+            args = (args[0], tuple(range(1, args[0].ndim)))  # Written for larger batches, it must keep their axis.
+        result = self.apply(func, args, kwargs)
+        sources, results = _flow(name, args, kwargs, result)
+        from_record = any(map(self.is_from_record, sources))
+        for tensor in results:
+            self.note(tensor, from_record)
+        if from_record and (meaning := self._meaning(func, name, args, kwargs)):
+            self.lost_meaning.add(meaning)
+        return result
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def _meaning(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            cancel = kwargs["weight"] is not None and kwargs["reduction"] == "mean" and not args[1].is_floating_point()
+            return "class weights cancel under reduction='mean' (use reduction='none', then .mean())" * cancel
+        if name == "__getitem__":
+            order = args[1][0] if isinstance(args[1], tuple) and args[1][1:] in [(slice(None),), (...,)] else args[1]
+            reorders = getattr(order, "shape", None) == (1,) and "int" in str(order.dtype)
+        else:
+            axes = kwargs.get("dims", args[-1] if name == "flip" or len(args) == 3 else None)
+            reorders = name in ("roll", "flip") and axes in (0, (0,), [0])
+        if reorders and args[0].shape[:1] == (1,):
+            return "mixup and CutMix have no other record to mix with"
+        pairs = name in ("matmul", "__matmul__", "mm", "cdist") and all(map(self.is_from_record, args[:2]))
+        return "contrastive terms have no other record to compare with" * (pairs and args[0].ndim == 2)
+
+
+def _flow(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The tensors whose values the torch function `name` has read, and those that it has made or written to."""
+    given = _tensors([*args, *kwargs.values()])
+    if given and (name in _WRITES or (name.endswith("_") and not name.endswith("__"))):
+        return given, _tensors([given[0], given[0]._base])
+    results = [tensor for tensor in _tensors([result]) if not any(tensor is other for other in given)]
+    if name.endswith("_like") or name.startswith("new_"):  # These take only a shape, a type and a device.
+        return [], results
+    return given[:1] if name == "to" or name.endswith("_as") else given, results + _tensors([kwargs.get("out")])
+
+
+def _tensors(values: list[Any]) -> list[torch.Tensor]:
+    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else (value,))]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
