@@ -7,7 +7,7 @@ from typing import Any
 from lightning_wgt.errors import UsageError, require_count
 from lightning_wgt.privacy.events import require_positive
 
-_PHYSICAL_BATCH = 128
+_PHYSICAL_BATCH = 512
 
 
 @dataclass(frozen=True)
