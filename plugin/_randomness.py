@@ -1,9 +1,11 @@
 """The global random generators of torch, NumPy and Python. Privacy noise never comes from them."""
 
 import random
+import sys
+import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from lightning_wgt._reach import reachable
 
 # Where torch's CPU generator keeps the 624 words of its Mersenne Twister, each in 8 bytes.
 _TWISTER_WORDS = slice(3, 3 + 624)
+# Modules in other places than these are the user's own.
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
 def random_state() -> dict[str, Any]:
@@ -52,11 +56,17 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def generators_in(owner: Any) -> list[Any]:
-    """The random generators that an object holds, or that its code finds in its class or its module's globals."""
+    """The random generators that an object holds, or that its code finds in its class or in a module's globals."""
     held = reachable([owner]) if hasattr(owner, "__dict__") else []
     classes = {kind for own in set(map(type, held)) for kind in own.__mro__}
     code = [value for value in (*held, *(v for k in classes for v in vars(k).values())) if type(value) is FunctionType]
     namespaces = [*map(vars, classes), *{id(f.__globals__): f.__globals__ for f in code}.values()]
+    everywhere = [
+        getattr(module, "__dict__", {}) for module in list(sys.modules.values()) if type(module) is ModuleType
+    ]
+    namespaces += [
+        names for names in everywhere if not str(names.get("__file__") or _INSTALLED[0]).startswith(_INSTALLED)
+    ]
     kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     found = [value for value in (*held, *(v for names in namespaces for v in names.values())) if type(value) in kinds]
     return list({id(value): value for value in found}.values())
@@ -80,6 +90,16 @@ def reseed(key: int, own: Sequence[Any] = (), *, torch_key: int | None = None) -
             generator.bit_generator.state = type(generator.bit_generator)(seeds).state
         else:
             generator.seed(words.tobytes() if generator is random or isinstance(generator, random.Random) else words)
+
+
+def seeded_apart(items: Sequence[Any], key: int) -> Iterator[Any]:
+    """Yield each item under seeds of its own, so code that sets a seed for one cannot fix the draws for the next."""
+    seeds = np.random.default_rng(key).integers(2**32, size=(len(items), 3)).tolist()
+    for item, (of_torch, of_numpy, of_python) in zip(items, seeds, strict=True):
+        torch.default_generator.manual_seed(of_torch)
+        np.random.seed(of_numpy)
+        random.seed(of_python)
+        yield item
 
 
 @contextmanager

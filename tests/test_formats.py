@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Net, flat, on_ranks, trainer
+from support import Net, flat, loader, on_ranks, trainer
 
 from lightning_wgt import ImageDataModule, Release, synthesize
 from lightning_wgt.callbacks import DPSGD
@@ -101,3 +101,13 @@ def test_a_checkpoint_of_two_sites_under_dpsgd_and_their_ledgers(stored):
 
 def test_a_classifier_s_checkpoint(stored):
     assert Classifier.load_from_checkpoint(stored / "classifier.ckpt")(torch.zeros(1, 1, 8, 8)).shape == (1, 2)
+
+
+def test_a_checkpoint_under_dpsgd_with_patients(tmp_path):
+    """It is of format 2, and was saved after step 3 of 6."""
+    folder = shutil.copytree(Path(__file__).with_name("formats") / "version2/dpsgd", tmp_path / "stored")
+    private = DPSGD(2.0, groups=[index // 2 for index in range(64)], ledger_dir=folder / "ledgers")
+    fitting = trainer(max_steps=6, callbacks=[private])
+    fitting.fit(Net(), loader(), ckpt_path=folder / "patients.ckpt")
+    assert (fitting.global_step, private.spent) == (6, pytest.approx(2, abs=0.01))
+    assert "one patient" in private.statement

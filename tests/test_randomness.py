@@ -47,7 +47,7 @@ def test_generators_in_a_class_and_in_its_module_are_found():
         def __call__(self):
             return IN_THE_MODULE.random()
 
-    assert set(generators_in(SimpleNamespace(transforms=[Flipping()]))) == {Flipping.shared, IN_THE_MODULE}
+    assert set(generators_in(SimpleNamespace(transforms=[Flipping()]))) >= {Flipping.shared, IN_THE_MODULE}
 
 
 def test_torch_s_generator_gets_more_than_the_32_bits_that_a_seed_gives_it():

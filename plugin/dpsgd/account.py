@@ -34,6 +34,8 @@ class Account:
         # Shared memory: all that a process that spawned or forked the ranks learns of their spending.
         self._reported = torch.zeros((), dtype=torch.float64).share_memory_()
         self._reported_facts = torch.zeros(len(statement.FACTS), dtype=torch.bool).share_memory_()
+        self._guarantee = (budget, secure)
+        """That of the weights, which a checkpoint from a run with other settings changes."""
         self.caveats: set[str] = set()
         """The `statement.FACTS` that do not follow from the plans."""
 
@@ -54,7 +56,8 @@ class Account:
         self._reported_facts.copy_(torch.tensor([fact in self._facts() for fact in statement.FACTS]))
 
     def statement(self, *, grouped: bool) -> str:
-        return statement.in_words(self._budget, self._facts() or {"patients" * grouped}, secure=self._secure)
+        budget, secure = self._guarantee
+        return statement.in_words(budget, self._facts() or {"patients" * grouped}, secure=secure)
 
     def _facts(self) -> set[str]:
         if not self._plans:
@@ -156,8 +159,8 @@ class Account:
             "plans": [asdict(plan) for plan in self._plans],
             "steps": max(self.steps_taken, self._steps_at_save),
             "spent": self.spent,
-            **vars(self._budget),
-            "secure": self._secure,
+            **vars(self._guarantee[0]),
+            "secure": self._guarantee[1],
             "caveats": sorted(self.caveats),
         }
 
@@ -167,6 +170,7 @@ class Account:
         if state["run"] != self._run:
             self._ledger = None
         self._run, self._steps_at_save = state["run"], state["steps"]
+        self._guarantee = (Budget(state["epsilon"], state["delta"]), state["secure"])
         self.caveats = set(state.get("caveats", ()))
         self._folder = self._chosen_folder or Path(state["ledger_dir"])
         self._plans = [Plan.from_json(fields) for fields in state["plans"]]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
         return Stack(cut, min(stop, self.units) - start, self.size)
 
 
-def collated(units: list[list[Any]], collate: Callable[[list[Any]], Any]) -> list[Stack]:
+def collated(units: Iterable[list[Any]], collate: Callable[[list[Any]], Any]) -> list[Stack]:
     """Collate each unit by itself, so that no collate function can mix two of them."""
     by_form: defaultdict[Hashable, list[Any]] = defaultdict(list)
     if collate is not default_collate:

@@ -44,18 +44,22 @@ class LayerCall:
             if inputs.ndim != 4 or not inputs.is_contiguous(memory_format=torch.channels_last) or not inputs.is_cpu:
                 inputs = inputs.contiguous()
             sizes = (*inputs.shape[:2], inputs[0, 0].numel(), self._options["num_groups"])
-            output, *self._moments = torch.native_group_norm(inputs, weight, bias, *sizes, self._options["eps"])
+            output, *moments = torch.native_group_norm(inputs, weight, bias, *sizes, self._options["eps"])
+            # The graph holds this object through its hook. If this held the graph too, neither would ever be freed.
+            self._moments = [moment.detach() for moment in moments]
         else:
             output = self._func(inputs, weight, bias, **self._options)
         if not output.requires_grad:
             # The backward pass must reach the first layer too. From here on, a CPU is faster with channels last.
             layout = torch.channels_last if output.ndim == 4 and output.is_cpu else torch.preserve_format
             output = torch.nn.Parameter(output).clone(memory_format=layout)
-        self.input = inputs.detach()
+        self.input, self._version = inputs.detach(), inputs._version
         output.register_hook(self._backward)
         return output.unflatten(0, leading)
 
     def _backward(self, backprops: torch.Tensor) -> None:
+        if self.input._version != self._version:
+            raise TypeError("it changes a layer's input in place")
         channels, inputs = len(self.weight), self.input.float()
         backprops = backprops.float().movedim(1, -1).reshape(len(inputs), -1, channels)
         of_bias = backprops.sum(dim=1)

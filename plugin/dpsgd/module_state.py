@@ -1,15 +1,21 @@
 """Keeping a module from learning in any other way than by the noised gradient."""
 
 from collections import deque
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_wgt._reach import may_be_state
 from lightning_wgt.errors import UsageError
 
 _LARGEST_ARRAY_TO_COMPARE = 2**16
+_OF_SPECTRAL_NORM = (".0._u", ".0._v", "weight_u", "weight_v")
 _IN_EVERY_LAYER = frozenset(vars(nn.Module()))
 
 
@@ -27,7 +33,8 @@ class SavedWeights:
 
     def first_changed(self) -> str | None:
         written = [name for name, tensor, _, values in self._saved if not _same(tensor, values)]
-        return next(iter([name for _, _, name in self._replaced()] + written), None)
+        changed = [name for _, _, name in self._replaced()] + written
+        return next((name for name in changed if not name.endswith(_OF_SPECTRAL_NORM)), None)
 
     def restore(self) -> None:
         for table, saved, name in self._replaced():
@@ -49,11 +56,32 @@ def attributes_of(trainer: Any) -> list[Any]:
     ]
 
 
-def _summary(value: Any) -> Any:
+def schedules_of(trainer: Any) -> list[Any]:
+    """The learning rates, and how far each scheduler is. A step that advances them would count the records."""
+    held = [*vars(trainer.lightning_module).values(), *(config.scheduler for config in trainer.lr_scheduler_configs)]
+    rates = [float(group.get("lr") or 0) for group in trainer.optimizers[0].param_groups]
+    return rates + [scheduler.last_epoch for scheduler in held if isinstance(scheduler, LRScheduler)]
+
+
+@torch.no_grad()
+def update_spectral_norms(module: nn.Module) -> None:
+    """Their buffers follow from the weights alone, so the update that the step's calls lost can be made here."""
+    for layer in module.modules():
+        if isinstance(layer, nn.utils.parametrize.ParametrizationList) and isinstance(layer[0], _SpectralNorm):
+            layer()
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                hook.compute_weight(layer, do_power_iteration=layer.training)
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
     if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY_TO_COMPARE:
         return value.tobytes()
     if isinstance(value, list | dict | deque):
-        return id(value), len(value)
+        first = islice(value.values() if isinstance(value, dict) else value, 100 * bool(depth))
+        return id(value), len(value), [_summary(item, depth - 1) for item in first]
+    if depth and hasattr(value, "__dict__") and may_be_state(value) and not isinstance(value, nn.Module):
+        return _summary(vars(value), depth)
     return value if isinstance(value, int | float | str) else id(value)
 
 
@@ -64,15 +92,16 @@ class BufferGuard:
         self._module = module
         # Weight averaging rounds constants, and truncates whole numbers.
         self._tolerance = 1e-3 if averaged else 0.0
-        self._values = {
-            name: buffer.clone()
-            for name, buffer in module.named_buffers()
-            if not (averaged and name.endswith("num_batches_tracked"))
-        }
+        self._unwatched = _OF_SPECTRAL_NORM + ("num_batches_tracked",) * averaged
+        self._values = {name: buffer.clone() for name, buffer in module.named_buffers()}
 
     def check(self) -> None:
-        for name, buffer in self._module.named_buffers() if self._values else ():
-            if name in self._values and not _same(buffer, self._values[name], self._tolerance):
+        for name, buffer in self._module.named_buffers():
+            earlier = self._values.get(name)
+            holds = (
+                name not in self._module.state_dict() if earlier is None else _same(buffer, earlier, self._tolerance)
+            )
+            if not holds and not name.endswith(self._unwatched):
                 raise UsageError(
                     f"The buffer {name} changed outside training_step, where DPSGD cannot tell whether it learnt from "
                     "private data. Hold it fixed. To count or log something, use a torchmetrics metric."
@@ -80,4 +109,5 @@ class BufferGuard:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor, tolerance: float = 0.0) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second.to(first), tolerance, 0, equal_nan=True)
+    second = second.to(first)
+    return first.shape == second.shape and (first.equal(second) or first.allclose(second, tolerance, 0, equal_nan=True))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt._randomness import generators_in, secretly_seeded
+from lightning_wgt._randomness import generators_in, secretly_seeded, seeded_apart
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.dpsgd.batches import Stack, collated, joined
 from lightning_wgt.privacy.noise import NoiseSource
@@ -67,7 +67,9 @@ class _Reader(data.Dataset[tuple[list[Stack], bool]]):
             # Another data set's way of reading many records at once might mix them, by padding for example.
             is_ours = type(self.dataset) is ImageSet
             read = iter(self.dataset.__getitems__(indices)) if is_ours else map(self.dataset.__getitem__, indices)
-            return collated([[next(read) for _ in unit] for unit in units], self.collate), in_sample
+            draws_nothing = is_ours and self.collate is data.default_collate
+            records = ([next(read) for _ in unit] for unit in (units if draws_nothing else seeded_apart(units, key)))
+            return collated(records, self.collate), in_sample
 
 
 def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:

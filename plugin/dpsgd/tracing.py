@@ -40,10 +40,15 @@ def mark_private(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class Trace(TorchFunctionMode):
-    """Sees every torch function of one call of the user's step."""
+    """Sees every torch function of one call of the user's step.
 
-    def __init__(self) -> None:
+    `squeeze()` takes the first axis off a batch of one, which breaks code that was written for larger batches. With
+    `keeps_batch_axis` it leaves that axis.
+    """
+
+    def __init__(self, *, keeps_batch_axis: bool = False) -> None:
         super().__init__()
+        self._keeps_batch_axis, self.has_squeezed = keeps_batch_axis, False
         self.lost_meaning: set[str] = set()
         """What the step does that needs several records in a batch."""
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], bool]] = {}
@@ -69,7 +74,8 @@ class Trace(TorchFunctionMode):
                 "without noise. Use self.log or a torchmetrics metric."
             )
         if name == "squeeze" and len(args) == 1 and not kwargs and self.is_from_record(args[0]) and args[0].ndim:
-            args = (args[0], tuple(range(1, args[0].ndim)))  # Written for larger batches, it must keep their axis.
+            self.has_squeezed = True
+            args = (args[0], tuple(range(1, args[0].ndim))) if self._keeps_batch_axis else args
         result = self.apply(func, args, kwargs)
         sources, results = _flow(name, args, kwargs, result)
         from_record = any(map(self.is_from_record, sources))

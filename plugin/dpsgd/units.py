@@ -1,7 +1,7 @@
 """Running the user's step on each unit alone. A unit is one record, or all that was drawn of one patient.
 
 Guarantee: each gradient that comes out of here is computed from one unit, the weights and secret random numbers.
-Assumes: user code carries no private value from one call to the next.
+Assumes: user code carries nothing that affects training from one call to the next, not even a count of the calls.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ from lightning_wgt._randomness import generators_in, reseed, secretly_seeded
 from lightning_wgt._snapshot import changes_undone
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
 from lightning_wgt.dpsgd.clipping import Gradients
-from lightning_wgt.dpsgd.module_state import SavedWeights, attributes_of
+from lightning_wgt.dpsgd.module_state import SavedWeights, attributes_of, schedules_of, update_spectral_norms
 from lightning_wgt.dpsgd.reports import Reports
 from lightning_wgt.dpsgd.tracing import Private, Trace, mark_private
 from lightning_wgt.dpsgd.trainer_checks import without_peers
@@ -27,8 +27,8 @@ _FIRST_CHUNK = 4
 _VALUES_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
 _CARRIES = (
     "DPSGD cannot train this module: training_step uses a value that comes from other records, such as a memory bank, "
-    "a running mean, a count of its own calls or a statistic of the whole batch, so ε would be false. Compute the loss "
-    "from the batch and the weights alone, and base schedules on self.global_step."
+    "a running mean, a count of its own calls, a scheduler that it steps or a statistic of the whole batch, so ε would "
+    "be false. Compute the loss from the batch and the weights alone, and base schedules on self.global_step."
 )
 
 
@@ -47,18 +47,19 @@ class UnitSteps:
         self._noise, self._reports = noise, Reports(self._module)
         self._values_of_a_record: dict[int, int] = {}
         self._epoch, self._said, self._generators = None, set[str](), list[Any]()
+        self._keeps_batch_axis = False
 
     def run(
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
     ) -> dict[str, Any]:
         """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
         self._args, self._trained, reports = args, trained, []
-        with self._isolated() as is_first_of_epoch:
+        with self._isolated():
             # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
             # would be of no use outside it.
             before = attributes_of(self._trainer)
             first = self._alone(stacks[0], 0, 0)
-            sets_attributes = attributes_of(self._trainer) != before
+            sets_attributes, schedules = attributes_of(self._trainer) != before, schedules_of(self._trainer)
             obstacle = "it keeps a value or sets an attribute" if first.keeps_tensors or sets_attributes else None
             for stack in stacks:
                 start = 0
@@ -75,8 +76,11 @@ class UnitSteps:
                     reports.append(call.report)
                     start += call.report.units
                     del call
-            if sets_attributes and is_first_of_epoch and first.loss is not None:
+            if sets_attributes and first.loss is not None:
                 self._require_same_loss(stacks[0], first.loss)
+            if schedules_of(self._trainer) != schedules:
+                raise UsageError(_CARRIES)
+        update_spectral_norms(self._module)
         if obstacle is not None:
             self._say("loop", (
                 f"DPSGD cannot run training_step on many records at once ({obstacle}), so it runs them in a loop. "
@@ -87,7 +91,7 @@ class UnitSteps:
 
     def after_batch_hooks(self, stacks: list[Stack]) -> Any:
         """The whole batch, for hooks that look at it, with the batch hooks applied to each unit."""
-        with self._isolated(), torch.no_grad():
+        with self._isolated(), torch.no_grad(), Trace():
             units = []
             for stack in stacks:
                 for index in range(stack.units):
@@ -96,9 +100,10 @@ class UnitSteps:
         return joined(units)[0]
 
     @contextmanager
-    def _isolated(self) -> Iterator[bool]:
+    def _isolated(self) -> Iterator[None]:
         trainer = self._trainer
-        if is_first_of_epoch := self._epoch != trainer.current_epoch:
+        if self._epoch != trainer.current_epoch:
+            self._epoch = trainer.current_epoch
             self._generators = generators_in(self._module) + generators_in(trainer.datamodule)
         self._weights, self._key = SavedWeights(self._module), self._noise.key()
         with ExitStack() as stack:
@@ -110,7 +115,7 @@ class UnitSteps:
             stack.callback(torch.nn.Module.zero_grad, self._module)  # No hook may find the last unit's raw gradient.
             # Lightning names the running hook there, and does not undo that when a hook fails under vmap.
             stack.callback(setattr, self._module, "_current_fx_name", self._module._current_fx_name)
-            yield is_first_of_epoch
+            yield
 
     def _begin_call(self, number: int) -> None:
         # Each call's `number` gives it other draws from torch.
@@ -140,7 +145,8 @@ class UnitSteps:
         known, left = self._values_of_a_record.get(stack.size), stack.units - start
         chunks = -(-left // (max(room // known, 1) if known else max(_FIRST_CHUNK // stack.size, 1)))
         self._begin_call(number)
-        mapped = MappedStep(self._trained, stack.between(start, start - (-left // chunks)))
+        chunk = stack.between(start, start - (-left // chunks))
+        mapped = MappedStep(self._trained, chunk, keeps_batch_axis=self._keeps_batch_axis and stack.size == 1)
         try:
             gradients, report = mapped.run(self._step)
         finally:
@@ -150,15 +156,22 @@ class UnitSteps:
 
     def _alone(self, stack: Stack, index: int, number: int) -> _Call:
         self._begin_call(number)
-        trace = Trace()
-        loss, report = self._forward_and_backward(trace, stack, index)
+        trace = Trace(keeps_batch_axis=self._keeps_batch_axis and stack.size == 1)
+        try:
+            loss, report = self._forward_and_backward(trace, stack, index)
+        except Exception:
+            if self._keeps_batch_axis or stack.size > 1 or not trace.has_squeezed:
+                raise
+            self._keeps_batch_axis = True
+            self._weights.restore()
+            return self._alone(stack, index, number)
         gradients: Gradients = {p: p.grad.to_dense()[None] for p in self._trained if p.grad is not None}
-        if self._epoch != self._trainer.current_epoch and (name := self._weights.first_changed()):
+        if not number and (name := self._weights.first_changed()):
             self._say(name, (
                 f"training_step writes to {name}. DPSGD throws that away, as it could carry private values without "
-                "noise. If it does not depend on the data, do it in a hook such as on_train_batch_end."
+                "noise. A parameter that follows only other weights, as a teacher's does, can be set in "
+                "on_train_batch_end."
             ))  # fmt: skip
-        self._epoch = self._trainer.current_epoch
         self._weights.restore()
         kept = [tensor for tensor in trace.kept() if not self._weights.holds(tensor)]
         mark_private(filter(trace.is_from_record, kept))
@@ -180,15 +193,24 @@ class UnitSteps:
 
     def _require_same_loss(self, stack: Stack, loss: torch.Tensor) -> None:
         """Python numbers cannot be traced. If one has carried a value, the first unit's loss is now another."""
-        with changes_undone(self._trainer):
-            again = self._alone(stack, 0, 0).loss
-        if again is None or not torch.allclose(again, loss, rtol=1e-4, equal_nan=True):
+
+        def repeated() -> torch.Tensor:
+            with changes_undone(self._trainer):
+                again = self._alone(stack, 0, 0).loss
+            return loss + torch.inf if again is None else again
+
+        # Two repeats start from one state. If even they differ, the step has a random source of its own.
+        if not _is_close(again := repeated(), loss) and _is_close(again, repeated()):
             raise UsageError(_CARRIES)
 
     def _say(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             notify(message)
+
+
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.allclose(first, second, rtol=1e-4, equal_nan=True)
 
 
 def _plain(value: Any) -> Any:

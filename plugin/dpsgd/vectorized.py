@@ -19,8 +19,8 @@ from lightning_wgt.dpsgd.tracing import Private, Trace
 class MappedStep(Trace):
     """One forward and one backward pass over a stack. Any exception means that the step needs a loop."""
 
-    def __init__(self, parameters: list[torch.Tensor], stack: Stack) -> None:
-        super().__init__()
+    def __init__(self, parameters: list[torch.Tensor], stack: Stack, *, keeps_batch_axis: bool) -> None:
+        super().__init__(keeps_batch_axis=keeps_batch_axis)
         self.values = 0
         """About how many numbers the passes hold for each unit."""
         self._parameters, self._stack = {id(parameter): parameter for parameter in parameters}, stack
@@ -40,7 +40,13 @@ class MappedStep(Trace):
             reported.append(map_fields(self._field_of_all, report))
             return loss
 
-        torch.vmap(on_one_unit, randomness="different")(torch.empty(units)).sum().backward()
+        versions = [parameter._version for parameter in self._parameters.values()]
+        losses = torch.vmap(on_one_unit, randomness="different")(torch.empty(units))
+        if versions != [parameter._version for parameter in self._parameters.values()]:
+            raise TypeError(
+                "it writes to a parameter"
+            )  # The units' views share memory, so each saw the others' writes.
+        losses.sum().backward()
         if any(parameter.grad is not None for parameter in self._parameters.values()):
             raise TypeError("it uses a parameter in code that vmap cannot follow")
         parts = [(self._parameters[key], view.grad) for key, view in self._views.items()]

@@ -1,21 +1,25 @@
 """The private step beside clipping by hand, and beside Opacus."""
 
 import copy
+import gc
 import math
+from functools import partial
 
 import pytest
 import timm
 import torch
 import torchvision
 from dpsgd.sums import clipped_by_hand, clipped_sum, gradients_by_hand, stepping, with_notices
+from lightning import Callback
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
-from support import Net, points
+from support import Net, loader, points, trainer
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
+from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.dpsgd import units
 from lightning_wgt.dpsgd.batch_norm import set_new_variances, statistics_held
 from lightning_wgt.models.networks import small_cnn
@@ -218,3 +222,47 @@ def test_stochastic_depth_draws_for_each_record_without_a_loop():
     found, notices = with_notices(clipped_sum, module, [(row,) for row in torch.eye(64)], 9.0)
     assert 16 < int((found > 1).sum()) < 48
     assert "loop" not in notices
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_normalisation_keeps_up_with_the_weights(normalise):
+    module = Net(nn.Sequential(normalise(nn.Linear(4, 8)), nn.Linear(8, 3)), lambda p: torch.optim.SGD(p, 1.0))
+    trainer(max_epochs=3, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    module.eval()(torch.zeros(1, 4))
+    assert torch.linalg.matrix_norm(module.network[0].weight, 2) < 1.3
+
+
+def test_squeeze_is_left_alone_where_the_step_works_with_it():
+    step = stepping(lambda m, x, y: cross_entropy(m(torch.stack([row[None].squeeze() for row in x])), y))
+    assert_as_by_hand(step, list(points(12)))
+
+
+def test_a_layer_s_input_that_is_changed_in_place_under_bf16():
+    def step(module, inputs, labels, needs_loop):
+        hidden = inputs.clone()
+        hidden += module(hidden)
+        return cross_entropy(hidden, labels) * (1 + 0 * float(inputs.sum()) if needs_loop else 1)
+
+    layer, records = nn.Linear(4, 4), list(points(12))
+    first, second = (
+        clipped_sum(stepping(partial(step, needs_loop=loops), layer), records, 0.1, precision="bf16-mixed")
+        for loops in (False, True)
+    )
+    assert (first - second).norm() < 0.02 * second.norm()
+
+
+@pytest.mark.parametrize(
+    "network", [lambda: small_cnn((3, 32, 32), 3), lambda: timm.create_model("test_vit", img_size=32)]
+)
+def test_no_step_leaves_its_tensors_to_the_garbage_collector_or_for_good(network):
+    class Counting(Callback):
+        def on_train_batch_end(self, *_):
+            counts.append(sum(issubclass(type(held), torch.Tensor) for held in gc.get_objects()))
+
+    counts = []
+    gc.disable()
+    try:
+        trainer(max_steps=6, callbacks=[DPSGD(8.0), Counting()]).fit(Net(network()), loader(images(8), 8))
+    finally:
+        gc.enable()
+    assert counts[-1] == counts[2]

@@ -147,3 +147,13 @@ def test_the_statement_names_earlier_training_without_privacy():
     first.save_checkpoint("plain.ckpt")
     trainer(max_epochs=2, callbacks=[private]).fit(Net(), loader(points(seed=1)), ckpt_path="plain.ckpt")
     assert "does not cover the training without DP-SGD" in private.statement
+
+
+def test_the_statement_of_a_checkpoint_is_that_of_its_own_run():
+    fitting = trainer(max_steps=1, callbacks=[DPSGD(8.0)])
+    fitting.fit(Net(), loader())
+    fitting.save_checkpoint("saved.ckpt")
+    later = DPSGD(0.5)
+    with pytest.raises(UsageError, match="cannot change"):
+        trainer(max_steps=2, callbacks=[later]).fit(Net(), loader(), ckpt_path="saved.ckpt")
+    assert "ε = 8," in later.statement

@@ -1,5 +1,6 @@
 """Set-ups under which the reported ε would be false."""
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -183,3 +184,40 @@ def test_one_folder_under_two_transforms(tmp_path):
 def test_compiled_and_lazy_modules():
     refused(torch.compile(Net(), backend="eager"), "torch.compile")
     refused(Net(nn.LazyLinear(3)), "lazy")
+
+
+def test_a_count_of_calls_in_another_object_and_a_scheduler_that_the_step_advances():
+    calls = argparse.Namespace(count=0)
+
+    def counting(module, inputs, labels):
+        module.calls.count += 1
+        return cross_entropy(module(inputs), labels) * module.calls.count
+
+    def scheduling(module, inputs, labels):
+        module.scheduler.step()
+        return cross_entropy(module(inputs), labels)
+
+    def configure(self):
+        self.scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(self.parameters(), 0.1), 1000)
+        return self.scheduler.optimizer
+
+    module = stepping(counting)
+    module.calls = calls
+    refused(module, "count of its own calls")
+    refused(stepping(scheduling, configure_optimizers=configure), "scheduler")
+
+
+def test_a_buffer_that_a_hook_fills_for_the_first_time():
+    module = stepping(
+        lambda m, x, y: cross_entropy(m(x), y), on_train_batch_start=lambda self, b, _: setattr(self, "example", b[0])
+    )
+    module.register_buffer("example", None)
+    refused(module, "buffer example changed")
+
+
+def test_a_collective_in_a_batch_hook_is_refused_before_it_runs():
+    hooks = {
+        "on_after_batch_transfer": lambda self, batch, _: torch.distributed.all_reduce(batch[0]) or batch,
+        "on_train_batch_end": lambda *_: None,
+    }
+    refused(stepping(lambda m, x, y: cross_entropy(m(x), y), **hooks), "torch.distributed.all_reduce")

@@ -1,5 +1,6 @@
 """Whatever the step does, one more record or patient moves the sum before noise by at most the clipping norm."""
 
+import importlib
 import random
 
 import lightning as L
@@ -236,3 +237,42 @@ def test_clipping_ignores_a_lower_precision_of_matrix_products():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_step_that_writes_its_record_into_a_parameter_does_not_reach_the_others():
+    def step(module, inputs, labels):
+        with torch.no_grad():
+            module.network.weight[labels] = inputs
+        return plain(module, inputs, labels)
+
+    module, records = stepping(step, nn.Linear(4, 3)), list(points(40))
+    assert (clipped_sum(module, records, BOUND) - clipped_sum(module, records[:-1], BOUND)).norm() <= BOUND * 1.0001
+
+
+def test_no_known_seed_decides_the_draws_of_other_records(tmp_path, monkeypatch):
+    """One comes from a generator in another file, and one from a data set that seeds torch before collate draws."""
+    (tmp_path / "own_augmentation.py").write_text("import numpy\nrng = numpy.random.default_rng(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    helper = importlib.import_module("own_augmentation")
+
+    class Seeding(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            before = float(torch.rand(()))
+            torch.manual_seed(index)
+            return torch.tensor([before, helper.rng.random(), 0, 0]), 0
+
+    def drawn(seed):
+        def collate(records):
+            draws.append([*records[0][0][:2].tolist(), float(torch.rand(()))])
+            return default_collate(records)
+
+        draws, helper.rng = [], np.random.default_rng(0)
+        clipped_sum(Net(), Seeding(), BOUND, seed=seed, collate=collate)
+        return np.array(draws)
+
+    first, second = drawn(1), drawn(2)
+    assert not set(first[:, :2].flat) & set(second[:, :2].flat)
+    assert set(first[:, 2]) == {float(torch.rand((), generator=torch.Generator().manual_seed(n))) for n in range(8)}
