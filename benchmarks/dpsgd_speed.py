@@ -115,9 +115,9 @@ def side_by_side(methods: list[str], model: str, batch: int, steps: int, earlier
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cnn", type=int, nargs="*", default=[128, 512, 1024], help="batch sizes")
-    parser.add_argument("--resnet18", type=int, nargs="*", default=[32, 128], help="batch sizes")
-    parser.add_argument("--memory", type=int, nargs="*", default=[1024, 4096, 16384], help="batch sizes")
+    parser.add_argument("--cnn", type=int, nargs="*", default=[128, 512], help="batch sizes")
+    parser.add_argument("--resnet18", type=int, nargs="*", default=[32, 64], help="batch sizes")
+    parser.add_argument("--memory", type=int, nargs="*", default=[1024, 16384], help="batch sizes")
     parser.add_argument("--opacus", nargs="*", default=OPACUS_MODES, choices=OPACUS_MODES)
     parser.add_argument("--earlier", help="a folder that holds another release's lightning_wgt, to time its DPSGD too")
     options = parser.parse_args()
