@@ -12,8 +12,8 @@ import torch
 
 from lightning_wgt import read_images
 from lightning_wgt.cli import console
-from lightning_wgt.cli.arms import recipes_for
-from lightning_wgt.cli.training import Task, accuracy, fit_arm
+from lightning_wgt.comparison.arms import recipes_for
+from lightning_wgt.comparison.training import Task, accuracy, fit_arm
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget

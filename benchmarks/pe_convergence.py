@@ -17,13 +17,13 @@ from matplotlib.figure import Figure
 from torchmetrics.image.fid import _compute_fid
 
 from lightning_wgt import Gaussian, Glyphs, Notice, read_images
-from lightning_wgt._randomness import seeded
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.counts import CountEvolution, CountPlan
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.evolution.workshop import Workshop
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger

@@ -11,7 +11,7 @@ import torch
 from pe_accuracy import train_on
 
 from lightning_wgt import PEDataModule, Release, read_images, synthesize
-from lightning_wgt.cli.training import accuracy
+from lightning_wgt.comparison.training import accuracy
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.models import Classifier

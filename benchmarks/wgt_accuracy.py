@@ -15,7 +15,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from lightning_wgt import Simulator, read_images
-from lightning_wgt.cli.training import accuracy
+from lightning_wgt.comparison.training import accuracy
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.models.networks import small_cnn

@@ -9,15 +9,15 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_wgt import _peers
-from lightning_wgt.dpsgd import trainer_checks
 from lightning_wgt.dpsgd.account import Account
-from lightning_wgt.dpsgd.fit import PrivateFit
 from lightning_wgt.dpsgd.loaders import patient_keys
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.integration.dpsgd import trainer_checks
+from lightning_wgt.integration.dpsgd.fit import PrivateFit
+from lightning_wgt.integration.trainers import group_of, shards_loaders
 from lightning_wgt.privacy.events import Budget, require_positive
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.tracking.strategy import WGTStrategy
+from lightning_wgt.sites.distributed import joined_processes
 
 
 class DPSGD(L.Callback):
@@ -83,19 +83,18 @@ class DPSGD(L.Callback):
         if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(strategy).__name__:
             raise UsageError(f"DPSGD cannot run under {type(strategy).__name__}. Use one device, 'ddp' or 'wgt'.")
         trainer_checks.check_module(trainer, pl_module)
-        if trainer.world_size == 1 and _peers.world_size() > 1:
+        group = group_of(trainer)
+        if (processes := joined_processes().size) > group.size:
             notify(
-                f"This script runs in {_peers.world_size()} processes, so each trains a model of its own with DPSGD. "
+                f"This script runs in {processes} processes, so each trains a model of its own with DPSGD. "
                 "Publish only one of them, or their ε add up."
             )
-            self._session.enter_context(_peers.alone())
-        self._account.begin(Path(trainer.default_root_dir) / "privacy_ledgers")
+        self._account.begin(group, Path(trainer.default_root_dir) / "privacy_ledgers")
         seed = self._insecure_seed
         if seed is not None:
             notify("DPSGD has an insecure_seed, so its noise can be predicted and this run is not private.")
         noise = NoiseSource(None if seed is None else seed * trainer.world_size + trainer.global_rank)
-        all_reduces = trainer.world_size > 1 and not isinstance(strategy, WGTStrategy)
-        self._fit = PrivateFit(trainer, self._account, noise, self._session, self._groups, all_reduces=all_reduces)
+        self._fit = PrivateFit(trainer, group, self._account, noise, self._session, self._groups)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.prepare()
@@ -135,7 +134,7 @@ class DPSGD(L.Callback):
         return self._fit
 
     def _keep_metrics_local(self, trainer: L.Trainer) -> bool:
-        unsharded = not trainer._accelerator_connector.use_distributed_sampler
+        unsharded = not shards_loaders(trainer)
         site_local = self._site_local or unsharded or trainer.num_nodes > 1
         if self._session is None or trainer.world_size == 1 or self._share_metrics or not site_local:
             return False

@@ -11,10 +11,10 @@ from torch.utils.data import Dataset
 
 from lightning_wgt.audit.features import Features, WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
-from lightning_wgt.callbacks import _audit_data
-from lightning_wgt.callbacks._logging import log_picture, log_scalars
 from lightning_wgt.data.pictures import contact_sheet, examples_by_class
 from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.integration.audit import audit_images
+from lightning_wgt.integration.audit.loggers import log_picture, log_scalars
 
 
 class FID(L.Callback):
@@ -60,15 +60,15 @@ class FID(L.Callback):
             self._measure(trainer, features)
 
     def _measure(self, trainer: L.Trainer, features: Features) -> None:
-        release = _audit_data.synthetic_images(trainer)
-        real = _audit_data.real_images(trainer, "train" if release else "test") if self._real is None else self._real
-        trained_on = release or _audit_data.real_images(trainer, "train")
+        release = audit_images.synthetic_images(trainer)
+        real = audit_images.real_images(trainer, "train" if release else "test") if self._real is None else self._real
+        trained_on = release or audit_images.real_images(trainer, "train")
         if real is None or trained_on is None:
             raise UsageError("FID found no real images to compare with. Pass them as FID(real=...).")
-        if self._real is None and _audit_data.are_one_set(real, trained_on):
+        if self._real is None and audit_images.are_one_set(real, trained_on):
             notify("FID is left out, because training and evaluation have one data set. Pass FID(real=...).")
             return
-        real_images, images = (_audit_data.pixels(dataset, self._images) for dataset in (real, trained_on))
+        real_images, images = (audit_images.pixels(dataset, self._images) for dataset in (real, trained_on))
         reference = Reference(features, real_images, trainer.strategy.root_device)
         distance = reference.distance(images)
         self.result = asdict(distance)
@@ -87,6 +87,6 @@ class FID(L.Callback):
             return
         log_picture(trainer, "synthetic", contact_sheet(examples_by_class(release, 12)), private=False)
         for number, population in enumerate(release.rounds if self._rounds else ()):
-            distance = reference.distance(_audit_data.pixels(population, self._images), warn_if_few=False)
+            distance = reference.distance(audit_images.pixels(population, self._images), warn_if_few=False)
             log_scalars(trainer, "fid_by_round", {features.name: distance.value}, step=number)
             log_picture(trainer, "round", contact_sheet(examples_by_class(population, 12)), private=False, step=number)

@@ -11,20 +11,20 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
-from lightning_wgt._copying import copy_of
-from lightning_wgt._randomness import seeded
-from lightning_wgt._snapshot import changes_undone
 from lightning_wgt.audit.copying import audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
-from lightning_wgt.callbacks import _audit_data
-from lightning_wgt.callbacks._logging import log_picture, log_scalars
-from lightning_wgt.callbacks._membership import MembershipAudit, untrained_copy
-from lightning_wgt.callbacks._step_recorder import StepRecorder, split_batch
 from lightning_wgt.callbacks.dpsgd import DPSGD
+from lightning_wgt.common.copying import copy_of
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.pictures import contact_sheet
 from lightning_wgt.data.reading import read_images
 from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.integration.audit import audit_images
+from lightning_wgt.integration.audit.loggers import log_picture, log_scalars
+from lightning_wgt.integration.audit.membership import MembershipAudit, untrained_copy
+from lightning_wgt.integration.audit.step_recorder import StepRecorder, split_batch
+from lightning_wgt.integration.trainers import changes_undone
 from lightning_wgt.privacy.events import require_positive
 
 
@@ -96,7 +96,7 @@ class Leakage(L.Callback):
             images = split_batch(batch)[0]
             with changes_undone(trainer):
                 _require_logits(_twin(pl_module), images)
-            if self._held_out is not None and not _audit_data.has_batch_hooks(trainer):
+            if self._held_out is not None and not audit_images.has_batch_hooks(trainer):
                 _require_same_form(self._outsiders(trainer, None), images)
         if self._recorder is not None:
             self._recorder.before_batch(batch)
@@ -112,9 +112,9 @@ class Leakage(L.Callback):
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         members = outsiders = None
         with _left_out_if_it_fails("the real images"):
-            members = _audit_data.real_images(trainer, "train")
+            members = audit_images.real_images(trainer, "train")
             outsiders = self._outsiders(trainer, members)
-        release = _audit_data.synthetic_images(trainer)
+        release = audit_images.synthetic_images(trainer)
         with changes_undone(trainer):  # The attacks run on a copy, whose hooks may still reach what the module holds.
             self._attack(trainer, _twin(pl_module), members, outsiders, release)
         log_scalars(trainer, "leakage", self.results)
@@ -142,9 +142,9 @@ class Leakage(L.Callback):
 
     def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
         if self._held_out is not None:
-            return _audit_data.as_loaded_by(trainer.train_dataloader, self._held_out)
-        found = _audit_data.real_images(trainer, "test")
-        return None if _audit_data.are_one_set(members, found) else found
+            return audit_images.as_loaded_by(trainer.train_dataloader, self._held_out)
+        found = audit_images.real_images(trainer, "test")
+        return None if audit_images.are_one_set(members, found) else found
 
     def _infer_membership(self, trainer: L.Trainer, audit: MembershipAudit) -> None:
         ratio = None
@@ -160,8 +160,8 @@ class Leakage(L.Callback):
         if recorder.recorded is None:
             notify(f"Leakage leaves out gradient inversion: training ended before step {self._step}. Lower step=.")
             return
-        controls = Controls(None if outsiders is None else _audit_data.sample(outsiders, 1000, trainer), None)
-        if _audit_data.synthetic_images(trainer) and isinstance(members, ImageSet) and isinstance(outsiders, ImageSet):
+        controls = Controls(None if outsiders is None else audit_images.sample(outsiders, 1000, trainer), None)
+        if audit_images.synthetic_images(trainer) and isinstance(members, ImageSet) and isinstance(outsiders, ImageSet):
             # The nearest of more images is nearer, so both sides get as many.
             generator, count = np.random.default_rng(0), min(len(members), len(outsiders))
             private, held_out = (
@@ -187,7 +187,7 @@ def _left_out_if_it_fails(what: str) -> Iterator[None]:
 
 def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
     try:
-        form = tuple(_audit_data.sample(held_out, 1)[0].shape[1:])
+        form = tuple(audit_images.sample(held_out, 1)[0].shape[1:])
     except (TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(
             f"Leakage needs held_out= to hold records like the training data's, but got {error!r}."

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
 from lightning_wgt.errors import UsageError
+from lightning_wgt.integration.trainers import training_loader
 from lightning_wgt.models.networks import build_network, find_library, use_group_norm
 
 _DEFAULT_LR = {"adam": 2e-3, "momentum": 0.03, "sgd": 0.1}
@@ -102,7 +103,7 @@ class Classifier(L.LightningModule):
         num_classes = self.hparams["num_classes"] or getattr(data, "num_classes", None)
         image_shape = self.hparams["image_shape"] or getattr(data, "image_shape", None)
         if stage == "fit" and not (num_classes and image_shape):
-            loader = self.trainer.fit_loop._data_source.dataloader()
+            loader = training_loader(self.trainer)
             dataset = getattr(loader, "dataset", None)
             while isinstance(dataset, torch.utils.data.Subset):
                 dataset = dataset.dataset

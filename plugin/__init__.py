@@ -3,16 +3,30 @@
 Importing this package registers the strategy `"wgt"` with Lightning.
 """
 
-from lightning_wgt.data.datamodule import ImageDataModule
-from lightning_wgt.data.reading import read_images
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lightning_wgt.common.imports import after_import, keep_importable
 from lightning_wgt.errors import BudgetExceededError, DivergenceError, Notice, PeerError, UsageError
-from lightning_wgt.evolution.datamodule import PEDataModule
-from lightning_wgt.evolution.generators import Diffusion, Gaussian, Generator, Glyphs, Pool, Warp
-from lightning_wgt.evolution.release import Release
-from lightning_wgt.evolution.synthesis import synthesize
-from lightning_wgt.tracking.decay import LateDecay, PowerDecay
-from lightning_wgt.tracking.simulator import Simulator
-from lightning_wgt.tracking.strategy import WGTStrategy
+
+if TYPE_CHECKING:
+    from lightning_wgt._public import (
+        Diffusion,
+        Gaussian,
+        Generator,
+        Glyphs,
+        ImageDataModule,
+        LateDecay,
+        PEDataModule,
+        Pool,
+        PowerDecay,
+        Release,
+        Simulator,
+        Warp,
+        WGTStrategy,
+        read_images,
+        synthesize,
+    )  # fmt: skip
 
 __all__ = [
     "BudgetExceededError",
@@ -36,3 +50,30 @@ __all__ = [
     "read_images",
     "synthesize",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("lightning_wgt._public"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Lightning takes seconds to import, and `lightning-wgt --help` does not need it. So the strategy is registered, and
+# LightningCLI learns of our classes, as soon as anything else imports Lightning.
+after_import("lightning", "lightning_wgt._public")
+
+# Saved configs and pickled hyper-parameters name a public class by the module in which an earlier release had it.
+keep_importable(
+    __getattr__,
+    "lightning_wgt.data.datamodule",
+    "lightning_wgt.evolution.datamodule",
+    "lightning_wgt.evolution.synthesis",
+    "lightning_wgt.tracking",
+    "lightning_wgt.tracking.decay",
+    "lightning_wgt.tracking.simulator",
+    "lightning_wgt.tracking.strategy",
+)

@@ -11,9 +11,9 @@ from support import Net, flat, loader, on_ranks, trainer
 
 from lightning_wgt import ImageDataModule, Release, synthesize
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.cli import results
 from lightning_wgt.cli.main import main
-from lightning_wgt.cli.verdict import verdict
+from lightning_wgt.comparison import results
+from lightning_wgt.comparison.report.verdict import verdict
 from lightning_wgt.models import Classifier
 
 COMPARE = "compare --epsilon 4 --devices 1 --arms pe_wgt,dpsgd --model lenet --fid-features none --attack-seconds 1"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from scipy import stats
 
-from lightning_wgt._nearest import nearest
-from lightning_wgt._progress import progress
 from lightning_wgt.audit import membership
+from lightning_wgt.common.nearest import nearest
+from lightning_wgt.common.progress import progress
 from lightning_wgt.data.images import ImageSet, one_for_each_patient
 
 _THUMBNAIL_VALUES = 100

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from lightning_wgt._files import replacing
-from lightning_wgt._progress import progress
-from lightning_wgt._randomness import seeded
+from lightning_wgt.common.files import replacing
+from lightning_wgt.common.progress import progress
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
 
 FALLBACK = "resnet18.a1_in1k"

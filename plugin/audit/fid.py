@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from lightning_wgt._randomness import seeded
 from lightning_wgt.audit.features import Features
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
 
 _ENOUGH_IMAGES = 500

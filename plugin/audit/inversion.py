@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_wgt._patching import replaced
 from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.common.replacing import replaced
 
 _ITERATIONS = 400
 _DLG_STARTS, _DLG_ROUNDS = 8, 300

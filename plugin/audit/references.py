@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lightning_wgt._progress import progress
 from lightning_wgt.audit.membership import Labelled, Scores, confidence
+from lightning_wgt.common.progress import progress
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 _BATCH, _LEARNING_RATE = 64, 3e-3

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_wgt._progress import progress
-from lightning_wgt._randomness import seeded
 from lightning_wgt.audit import scoring
 from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task, twice_differentiable
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.common.progress import progress
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
 
 _PICTURED = 8

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_wgt.tracking.bucket import Message
-from lightning_wgt.tracking.gains import Gains
+from lightning_wgt.wgt.gains import Gains
+from lightning_wgt.wgt.messages.bucket import Message
 
 Named = dict[str, torch.Tensor]
 

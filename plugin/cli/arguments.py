@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_wgt.cli.arms import ARMS, DEFAULT_ARMS
 from lightning_wgt.cli.config_files import read_config
+from lightning_wgt.comparison.arms import ARMS, DEFAULT_ARMS
 from lightning_wgt.data.reading import EMBEDDED_DIGITS
 from lightning_wgt.errors import UsageError
 

@@ -19,8 +19,8 @@ from lightning_wgt.cli import console
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import Notice, UsageError
 from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.queries import GuidedVotes, Query, SecondMoments, Votes
-from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.evolution.private.queries import GuidedVotes, Query, SecondMoments, Votes
+from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource

@@ -10,23 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_wgt._files import write_file
 from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
-from lightning_wgt.cli import console, opacus_arm, out_folder, report, results
-from lightning_wgt.cli.arms import ARMS, recipes_for
-from lightning_wgt.cli.launch import run_tasks
+from lightning_wgt.cli import console
 from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
-from lightning_wgt.cli.splits import count_units, unit_of, with_val_in_training
-from lightning_wgt.cli.training import Task
+from lightning_wgt.common.files import write_file
+from lightning_wgt.comparison import opacus_arm, out_folder, results
+from lightning_wgt.comparison.arms import ARMS, recipes_for
+from lightning_wgt.comparison.launch import run_tasks
+from lightning_wgt.comparison.report import page as report
+from lightning_wgt.comparison.splits import count_units, unit_of, with_val_in_training
+from lightning_wgt.comparison.training import Task
 from lightning_wgt.data.images import ImageSet, sites_of
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, notify, require_count
-from lightning_wgt.evolution.cache import digest_of
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.release import MANIFEST, Release, require_room_for_release
-from lightning_wgt.evolution.synthesis import Job
+from lightning_wgt.evolution.private.cache import digest_of
+from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
 from lightning_wgt.privacy.events import Budget, require_positive
 
 _TEST_FRACTION = 0.2

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from lightning_wgt.data.table import read_text
+from lightning_wgt.data.readers.table import read_text
 from lightning_wgt.errors import UsageError
 
 _MOST_BYTES, _MOST_VALUES = 2**20, 100_000

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from lightning_wgt._files import make_folder, write_file
-from lightning_wgt._progress import progress
 from lightning_wgt.cli.options import read_options
-from lightning_wgt.data.catalog import Records
+from lightning_wgt.common.files import make_folder, write_file
+from lightning_wgt.common.progress import progress
 from lightning_wgt.data.decoding import Decoder, Observations, form_of
 from lightning_wgt.data.images import as_floats
 from lightning_wgt.data.pictures import contact_sheet
+from lightning_wgt.data.readers.catalog import Records
 from lightning_wgt.data.reading import Reader
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators.base import conform

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_wgt.data.arrays import idx_files
-from lightning_wgt.data.folders import would_be_read
 from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.readers.arrays import idx_files
+from lightning_wgt.data.readers.folders import would_be_read
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators import Diffusion, Generator, Glyphs, Pool, Warp
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from lightning_wgt._files import sole_writer
-from lightning_wgt.cli import out_folder
 from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
+from lightning_wgt.common.files import sole_writer
+from lightning_wgt.comparison import out_folder
 from lightning_wgt.data.reading import Reader, require_classes
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.release import MANIFEST, require_room_for_release
-from lightning_wgt.evolution.synthesis import Job
+from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.release.release import MANIFEST, require_room_for_release
 from lightning_wgt.privacy.events import Budget
 
 

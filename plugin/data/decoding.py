@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_wgt._progress import progress
-from lightning_wgt.data.catalog import Records
+from lightning_wgt.common.progress import progress
 from lightning_wgt.data.images import LazyPixels, Pixels, as_floats, fingerprint
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.pixels import standardize
-from lightning_wgt.data.stored import Stored
+from lightning_wgt.data.readers.catalog import Records
+from lightning_wgt.data.readers.stored import Stored
 from lightning_wgt.errors import UsageError, notify
 
 BYTES_KEPT_IN_MEMORY = 2**30

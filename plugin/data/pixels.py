@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lightning_wgt.data.images import Pixels, as_floats
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.stored import Stored
+from lightning_wgt.data.readers.stored import Stored
 from lightning_wgt.errors import UsageError
 
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)

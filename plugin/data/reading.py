@@ -9,14 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from lightning_wgt.data import arrays, limits
-from lightning_wgt.data.catalog import SPLITS, UNLABELLED, Catalog, FileRecords, Records, class_name, spelling_key
-from lightning_wgt.data.datasets import catalog_of_dataset
+from lightning_wgt.data import limits
 from lightning_wgt.data.decoding import decode_all
-from lightning_wgt.data.folders import catalog_of_folders
 from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_groups, intensity_range_of
-from lightning_wgt.data.manifest import catalog_of_manifest
 from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.readers import arrays
+from lightning_wgt.data.readers.catalog import (
+    SPLITS,
+    UNLABELLED,
+    Catalog,
+    FileRecords,
+    Records,
+    class_name,
+    spelling_key,
+)
+from lightning_wgt.data.readers.datasets import catalog_of_dataset
+from lightning_wgt.data.readers.folders import catalog_of_folders
+from lightning_wgt.data.readers.manifest import catalog_of_manifest
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from lightning_wgt import _peers
 from lightning_wgt.dpsgd import statement, unfinished
 from lightning_wgt.dpsgd.plan import Plan, Sampling
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.sites.group import Group
 
 FORMAT = 2
 
@@ -66,19 +66,19 @@ class Account:
         sites = len(self._plans) > self._plans[0].sampling.samplers
         return {"planned", *["patients"] * patients, *["sites"] * sites, *self.caveats}
 
-    def begin(self, default_folder: Path) -> None:
+    def begin(self, group: Group, default_folder: Path) -> None:
         """Name the run. Collective. A checkpoint that is loaded afterwards takes over."""
-        self._run = _peers.broadcast_value(self._run or secrets.token_hex(6))
+        self._run = group.broadcast(self._run or secrets.token_hex(6))
         self._folder = self._folder or default_folder
         self._spent_before = self.spent
 
-    def adopt_an_abandoned_run(self, rank: int, sampling: Sampling, steps: int) -> bool:
+    def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
         if self._plans or self._folder is None:
             return False
-        states = unfinished.abandoned(self._folder, rank)
-        same = [state for state in states if self._would_plan(state, rank, sampling, steps)]
-        runs = _peers.gather_values(same[0]["run"] if same else None)
+        states = unfinished.abandoned(self._folder, group.rank)
+        same = [state for state in states if self._would_plan(state, group, sampling, steps)]
+        runs = group.gather(same[0]["run"] if same else None)
         if same and len(set(runs)) == 1:
             self.load(same[0] | {"ledger_dir": self._folder})
             notify(
@@ -93,10 +93,10 @@ class Account:
             )
         return False
 
-    def _would_plan(self, state: dict[str, Any], rank: int, sampling: Sampling, steps: int) -> bool:
-        plan = Plan.from_json(state["plans"][rank])
+    def _would_plan(self, state: dict[str, Any], group: Group, sampling: Sampling, steps: int) -> bool:
+        plan = Plan.from_json(state["plans"][group.rank])
         theirs = (len(state["plans"]), state["epsilon"], state["delta"], state["secure"])
-        ours = (_peers.world_size(), self._budget.epsilon, self._budget.delta, self._secure)
+        ours = (group.size, self._budget.epsilon, self._budget.delta, self._secure)
         return theirs == ours and (plan.sampling, plan.max_grad_norm, plan.steps) == (
             sampling,
             self._max_grad_norm,
@@ -111,12 +111,12 @@ class Account:
         if self._marker is not None:
             self._marker.remove()
 
-    def open(self, rank: int, sampling: Sampling, steps: int) -> tuple[Plan, Ledger]:
+    def open(self, group: Group, sampling: Sampling, steps: int) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         assert self._folder is not None
         if not re.fullmatch("[0-9a-f]{12}", self._run):
             raise UsageError(f"{self._run!r}, from rank 0 or a checkpoint, is not the name of a DP-SGD run.")
-        path = self._folder.absolute() / f"{self._run}.rank{rank}.jsonl"
+        path = self._folder.absolute() / f"{self._run}.rank{group.rank}.jsonl"
         if not self._plans and self._spent_before:
             raise BudgetExceededError(
                 "This DPSGD has already spent from its budget in other processes. Resume that run with ckpt_path=. "
@@ -125,8 +125,8 @@ class Account:
         if not self._plans:
             event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget)
             plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps)
-            self._plans = [Plan.from_json(fields) for fields in _peers.gather_values(asdict(plan))]
-        elif len(self._plans) != _peers.world_size():
+            self._plans = [Plan.from_json(fields) for fields in group.gather(asdict(plan))]
+        elif len(self._plans) != group.size:
             raise UsageError(
                 f"This DP-SGD run has a ledger for each of {len(self._plans)} ranks. Resume it on as many."
             )
@@ -135,7 +135,7 @@ class Account:
                 f"The ledger {path} is missing, so the steps taken after the last checkpoint are unknown. "
                 "Pass the folder that holds it as DPSGD(ledger_dir=...)."
             )
-        plan = self._plans[rank]
+        plan = self._plans[group.rank]
         if (plan.sampling, plan.max_grad_norm) != (sampling, self._max_grad_norm):
             raise UsageError(
                 f"This DP-SGD run was planned for {plan.sampling} and max_grad_norm={plan.max_grad_norm:g}. Keep the "

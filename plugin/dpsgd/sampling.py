@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt._randomness import generators_in, secretly_seeded, seeded_apart
+from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded_apart
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.dpsgd.batches import Stack, collated, joined
 from lightning_wgt.privacy.noise import NoiseSource

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lightning_wgt._files import write_file
+from lightning_wgt.common.files import write_file
 
 SUFFIX = ".unfinished"
 

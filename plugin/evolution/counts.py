@@ -7,11 +7,12 @@ from statistics import median_low
 
 import torch
 
-from lightning_wgt._progress import progress
-from lightning_wgt.evolution import distributions, estimates
+from lightning_wgt.common.progress import progress
+from lightning_wgt.evolution import distributions
+from lightning_wgt.evolution.guided import estimates
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.queries import Votes
+from lightning_wgt.evolution.private.queries import Votes
 from lightning_wgt.evolution.workshop import Workshop
 
 _MOST_ROUNDS, _LARGEST_POPULATION = 30, 1000

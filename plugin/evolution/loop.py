@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_wgt._progress import progress
-from lightning_wgt._randomness import seeded
+from lightning_wgt.common.progress import progress
+from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.evolution.counts import CountEvolution
-from lightning_wgt.evolution.guided import GuidedEvolution
+from lightning_wgt.evolution.guided.kmeans import GuidedEvolution
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.polls import Polls
 from lightning_wgt.evolution.workshop import Workshop

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_wgt.errors import UsageError, require_count
-from lightning_wgt.evolution.embedders import Embedder
 from lightning_wgt.evolution.generators import Warp
+from lightning_wgt.evolution.spaces.embedders import Embedder
 
 _CHOICES = {
     "votes": ("guided", "counts"),

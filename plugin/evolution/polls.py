@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.evolution.queries import Query, Votes
+from lightning_wgt.evolution.private.queries import Query, Votes
 from lightning_wgt.privacy.accounting import calibrate, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
 

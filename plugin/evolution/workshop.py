@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.evolution import tones
-from lightning_wgt.evolution.bands import SMALLEST_SIDE, Bands
-from lightning_wgt.evolution.basis import Basis
-from lightning_wgt.evolution.embedders import Embedder, build_embedder
 from lightning_wgt.evolution.generators.base import conform
+from lightning_wgt.evolution.spaces import tones
+from lightning_wgt.evolution.spaces.bands import SMALLEST_SIDE, Bands
+from lightning_wgt.evolution.spaces.basis import Basis
+from lightning_wgt.evolution.spaces.embedders import Embedder, build_embedder
 
 _VALUES_AT_A_TIME = 2**20
 _OVERSHOOT = 0.1

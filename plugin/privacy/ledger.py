@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from lightning_wgt._files import make_folder, write_file
+from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.privacy.accounting import epsilon_of
 from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json

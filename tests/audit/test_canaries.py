@@ -6,7 +6,7 @@ from lightning_wgt.audit.canaries import bound_from_guesses, lower_bound
 from lightning_wgt.cli import audit
 from lightning_wgt.cli.main import main
 from lightning_wgt.dpsgd import sampling, step
-from lightning_wgt.evolution import queries
+from lightning_wgt.evolution.private import queries
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 

@@ -14,7 +14,8 @@ from torch.utils.data import TensorDataset
 from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, UsageError, WGTStrategy
 from lightning_wgt.audit import inversion, membership, references
 from lightning_wgt.audit.inversion import ATTACKS
-from lightning_wgt.callbacks import DPSGD, Leakage, _step_recorder
+from lightning_wgt.callbacks import DPSGD, Leakage
+from lightning_wgt.integration.audit import step_recorder
 from lightning_wgt.models import Classifier
 
 
@@ -24,7 +25,7 @@ def listen(rank, optimizer, options):
 
     class Spying(Net):
         def on_train_start(self):
-            seen["recorder"] = _step_recorder.StepRecorder(self.trainer, 7)
+            seen["recorder"] = step_recorder.StepRecorder(self.trainer, 7)
 
         def on_train_batch_start(self, batch, batch_idx):
             seen["recorder"].before_batch(batch)

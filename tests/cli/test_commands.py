@@ -6,8 +6,8 @@ from support import COMMAND, bars, write_folders
 
 from lightning_wgt import Release
 from lightning_wgt.cli import arguments
-from lightning_wgt.cli.arms import recipes_for
 from lightning_wgt.cli.main import main
+from lightning_wgt.comparison.arms import recipes_for
 
 
 @pytest.fixture

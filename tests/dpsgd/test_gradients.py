@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd import units
 from lightning_wgt.dpsgd.batch_norm import set_new_variances, statistics_held
+from lightning_wgt.integration.dpsgd import units
 from lightning_wgt.models.networks import small_cnn
 
 

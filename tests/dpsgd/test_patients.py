@@ -13,8 +13,9 @@ from support import Net, assert_noise_level, bars, loader, on_ranks, points, tra
 from torch import nn
 from torch.utils import data
 
-from lightning_wgt import ImageDataModule, Notice, UsageError, WGTStrategy, _peers, read_images
+from lightning_wgt import ImageDataModule, Notice, UsageError, WGTStrategy, read_images
 from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.sites.group import Group
 
 
 def linear():
@@ -111,8 +112,8 @@ def test_a_run_cannot_be_resumed_with_another_unit():
 
 
 def fit_sites(rank, source):
-    sent, gather = [], _peers.gather_values
-    _peers.gather_values = lambda value: sent.append(value) or gather(value)
+    sent, gather = [], Group.gather
+    Group.gather = lambda group, value: sent.append(value) or gather(group, value)
     private, images = DPSGD(2.0), ImageDataModule(source, 5, partition="site", val_fraction=0, test_fraction=0)
     options = {"strategy": WGTStrategy(site_weights="size"), "devices": 2, "default_root_dir": source.parent}
     trainer(max_epochs=1, callbacks=[private], **options).fit(linear(), images)

@@ -9,7 +9,7 @@ import transformers
 from support import bars
 
 from lightning_wgt import Diffusion, Gaussian, Glyphs, Pool, UsageError, Warp, synthesize
-from lightning_wgt.evolution.embedders import build_embedder
+from lightning_wgt.evolution.spaces.embedders import build_embedder
 
 CPU = torch.device("cpu")
 BLOCKS = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}

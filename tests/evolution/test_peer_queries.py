@@ -7,13 +7,15 @@ import pytest
 import torch
 from support import bars
 
-from lightning_wgt import UsageError, Warp, _peers
-from lightning_wgt.evolution.team import Team
-from lightning_wgt.evolution.voters import Voters
+from lightning_wgt import UsageError, Warp
+from lightning_wgt.evolution.private.team import Team
+from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.workshop import Workshop
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.sites.encoding import decode, encode
+from lightning_wgt.sites.group import SingleProcess
 
 POINTS = torch.zeros(4, 6)
 EVENT = {"kind": "gaussian", "noise_multiplier": 20.0, "sampling_rate": 1.0}
@@ -36,8 +38,8 @@ def site():
     images, ledger = bars(), Ledger(Budget(1, 1e-5))
     images.take = Mock(wraps=images.take)
     workshop = Workshop(Warp(), "dct", images.classes, images.image_shape, torch.device("cpu"))
-    team = Team(1, workshop, Voters(images, workshop.view_named, ledger, NoiseSource()))
-    return lambda sent: team._handle("answer", *_peers._decode(_peers._encode(sent))), images.take, ledger
+    team = Team(SingleProcess(), workshop, Voters(images, workshop.view_named, ledger, NoiseSource()))
+    return lambda sent: team._handle("answer", *decode(encode(sent))), images.take, ledger
 
 
 @pytest.mark.parametrize("kind", OWN_FIELDS)

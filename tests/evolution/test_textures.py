@@ -5,8 +5,8 @@ from scipy.ndimage import gaussian_filter1d
 
 from lightning_wgt import synthesize
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution.bands import Bands
-from lightning_wgt.evolution.textures import Textures
+from lightning_wgt.evolution.guided.textures import Textures
+from lightning_wgt.evolution.spaces.bands import Bands
 
 
 def waves(down, across, side=32):

@@ -11,11 +11,12 @@ from scipy.optimize import linprog, minimize
 from scipy.spatial.distance import cdist
 from support import assert_noise_level
 
-from lightning_wgt._nearest import nearest
+from lightning_wgt.common.nearest import nearest
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution import distributions, queries
-from lightning_wgt.evolution.basis import Basis
-from lightning_wgt.evolution.voters import Voters
+from lightning_wgt.evolution import distributions
+from lightning_wgt.evolution.private import queries
+from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource

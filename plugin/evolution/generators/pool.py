@@ -18,8 +18,8 @@ from lightning_wgt.data.images import (
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
 from lightning_wgt.errors import UsageError
-from lightning_wgt.evolution.basis import Basis
 from lightning_wgt.evolution.generators.base import Generator
+from lightning_wgt.evolution.spaces.basis import Basis
 
 _COEFFICIENTS = 256
 

@@ -1,0 +1,1 @@
+"""Training one model in several arms, attacking each, and reporting the results."""

@@ -1,0 +1,219 @@
+"""The `opacus` arm: DP-SGD by Opacus's own `PrivacyEngine`, under the same Trainer and attacks as the other arms."""
+
+import copy
+import logging
+import secrets
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+from lightning_wgt.callbacks import Leakage
+from lightning_wgt.common.randomness import secretly_seeded, seeded
+from lightning_wgt.errors import UsageError
+from lightning_wgt.integration.patches import patched
+from lightning_wgt.privacy.events import Budget, GaussianEvent
+from lightning_wgt.privacy.ledger import Ledger
+
+_MODES = ("hooks", "ew", "functorch")
+"""Hooks are Opacus's default. Expanded weights take the in-place operations of torchvision's ResNets, and functorch
+takes timm's ConvNeXt, for which the hooks give wrong gradients.
+"""
+_MOST_IMAGES, _MOST_GRADIENT_VALUES = 128, 2**28
+
+
+class OpacusSGD(L.Callback):
+    """Opacus samples, clips, adds noise and chooses how much. The module's optimiser and schedule take the step.
+
+    The guarantee covers one image. It assumes that Opacus's gradient for an image depends on no other image, which
+    `gradient_mode` tries out, and that torch's generator cannot be predicted without its seed.
+    """
+
+    def __init__(self, budget: Budget, max_grad_norm: float, ledger_dir: Path) -> None:
+        self._max_grad_norm, self._run = max_grad_norm, secrets.token_hex(6)
+        self._ledger = Ledger(budget, ledger_dir / f"{self._run}.rank0.jsonl")
+        self._session = ExitStack()
+
+    @property
+    def statement(self) -> str:
+        budget = self._ledger.budget
+        return (
+            f"The model is differentially private with ε = {budget.epsilon:g} and δ = {budget.delta:g}, for adding or "
+            f"removing one image. Opacus took {len(self._ledger.entries)} steps with a noise multiplier of "
+            f"{self._event.noise_multiplier:.4g} and a sample rate of {self._event.sampling_rate:.4g}. The number of "
+            "images, the class names, and the images' size, channels and intensity range are treated as public. Noise "
+            "and samples came from torch's generator, whose seed was secret but which is not cryptographic."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """It names the ledger as `DPSGD` does, with one plan for each rank."""
+        return {"run": self._run, "plans": [vars(self._event)]}
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._session.enter_context(patched(trainer.strategy, "Strategy.process_dataloader", self._poisson))
+        self._session.enter_context(patched(trainer.strategy, "Strategy.training_step", self._keep))
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        network, steps, rate = pl_module.network, int(trainer.estimated_stepping_batches), 1 / len(self._loader)
+        mode = gradient_mode(network, self._loader.dataset.image_shape)
+        self._network, self._optimizer = _made_private(
+            _sharing_parameters(network), trainer.optimizers[0], self._loader, steps, self._ledger.budget,
+            self._max_grad_norm, mode,
+        )  # fmt: skip
+        # Opacus rounds this down, which at batch size 1 can give 0.
+        self._optimizer.expected_batch_size = rate * len(self._loader.dataset)
+        # The two accountants round differently, and both must allow the whole run.
+        while not self._ledger.fits(GaussianEvent(self._optimizer.noise_multiplier, rate), steps):
+            self._optimizer.noise_multiplier *= 1.001
+        self._event = GaussianEvent(self._optimizer.noise_multiplier, rate)
+        # Opacus's hooks need no gradient for the images, and torch warns of hooks that get none.
+        self._session.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
+        # Samples, noise and dropout all come from the global generators, whose seed is known up to here.
+        self._session.enter_context(secretly_seeded(secrets.randbits(256)))
+
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
+        """Leave the noisy mean of the sample's clipped gradients in each parameter's `grad`."""
+        from opacus.utils.batch_memory_manager import BatchMemoryManager
+
+        self._ledger.record("step", self._event)
+        (images, labels), private = self._batch, self._optimizer
+        # Opacus holds a whole gradient for each image, so a large model takes fewer images at a time.
+        at_a_time = min(_MOST_IMAGES, max(1, _MOST_GRADIENT_VALUES // sum(p.numel() for p in private.params)))
+        positions: Any = range(len(images))
+        sample = DataLoader(positions, batch_sampler=[positions], collate_fn=list)
+        with BatchMemoryManager(data_loader=sample, max_physical_batch_size=at_a_time, optimizer=private) as pieces:
+            for rows in pieces:
+                private.zero_grad()
+                if rows:
+                    logits = self._network(images[rows])
+                    cross_entropy(logits, labels[rows], label_smoothing=pl_module.hparams["label_smoothing"]).backward()
+                else:  # Not every layer can take an empty sample, whose step is noise alone.
+                    for parameter in private.params:
+                        parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
+                private.pre_step()
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._session.close()
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._session.close()
+
+    def _poisson(self, loader: Any) -> Any:
+        """Lightning needs the loader before there is an optimiser. The engine makes its own by this same call."""
+        self._loader = loader
+        with _opacus() as opacus:
+            return opacus.data_loader.DPDataLoader.from_data_loader(loader)
+
+    def _keep(self, batch: Any, *args: Any) -> torch.Tensor:
+        """Stands in for the training step, with a loss that gives no parameter a gradient."""
+        self._batch = batch
+        return torch.zeros((), requires_grad=True)
+
+
+class OpacusLeakage(Leakage):
+    """Opacus hands an empty sample on as an empty batch, in which there is nothing to attack."""
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._has_images = len(batch[0]) > 0
+        if self._has_images:
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
+        if self._has_images:
+            super().on_train_batch_end(trainer, pl_module, *args)
+
+
+def gradient_mode(network: nn.Module, image_shape: tuple[int, ...]) -> str:
+    """The first of Opacus's modes that gives each image its own gradient in this network."""
+    for mode in _MODES:
+        with _opacus() as opacus, seeded(0), suppress(Exception):  # Opacus fails with many unrelated types.
+            if _is_right(opacus, copy.deepcopy(network).cpu(), torch.rand(3, *image_shape), mode):
+                return mode
+    raise UsageError(
+        "Opacus cannot compute each image's gradient in this model. Choose another --model, or leave opacus out of "
+        "--arms."
+    )
+
+
+def require_reachable(budget: Budget, sample_rate: float, steps: int) -> None:
+    with _opacus() as opacus:
+        try:
+            opacus.accountants.utils.get_noise_multiplier(
+                sample_rate=sample_rate, steps=steps, accountant="prv", **_target(budget)
+            )
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"Opacus finds no noise for ε = {budget.epsilon:g} and δ = {budget.delta:g} ({error}). Choose another "
+                "budget, or leave opacus out of --arms."
+            ) from error
+
+
+def _target(budget: Budget) -> dict[str, float]:
+    """By default Opacus may leave 0.02 of ε unused, which would be much of a small budget."""
+    slack = min(max(budget.epsilon / 100, 0.001), 0.01)
+    return {
+        "target_epsilon": budget.epsilon, "target_delta": budget.delta, "epsilon_tolerance": slack, "eps_error": slack
+    }  # fmt: skip
+
+
+def _is_right(opacus: Any, network: nn.Module, images: torch.Tensor, mode: str) -> bool:
+    """Opacus takes a layer's rows for images. Where they are not, it may clip something else without any error."""
+    labels, parameters = torch.arange(len(images)) % 2, [p for p in network.parameters() if p.requires_grad]
+    for parameter in parameters:  # A layer that starts at zero would hide all gradients before it.
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    opacus.validators.ModuleValidator.validate(network.train(), strict=True)
+    private = opacus.grad_sample.wrap_model(_sharing_parameters(network), grad_sample_mode=mode)
+    cross_entropy(private(images), labels).backward()
+    private.zero_grad()
+    # Dropout must be off for the comparison, but Opacus watches only layers that are in training mode.
+    for layer in (*network.modules(), *private.modules()):
+        layer.training = next(layer.parameters(recurse=False), None) is not None
+    cross_entropy(private(images), labels).backward()
+    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        true = torch.autograd.grad(cross_entropy(network(image[None]), label[None]), parameters)
+        wanted = torch.cat([gradient.flatten() for gradient in true])
+        found = torch.cat([vars(parameter)["grad_sample"][row].flatten() for parameter in parameters])
+        if not (found - wanted).norm() <= 0.01 * wanted.norm():
+            return False
+    return all(len(vars(parameter)["grad_sample"]) == len(images) for parameter in parameters)
+
+
+def _made_private(
+    network: nn.Module, optimizer: Any, loader: Any, steps: int, budget: Budget, max_grad_norm: float, mode: str
+) -> tuple[nn.Module, Any]:
+    with _opacus() as opacus:
+        # Opacus turns epochs into steps by rounding down, and the extra half step keeps it from losing one.
+        return opacus.PrivacyEngine().make_private_with_epsilon(
+            module=network, optimizer=optimizer, data_loader=loader, epochs=(steps + 0.5) / len(loader),
+            max_grad_norm=max_grad_norm, grad_sample_mode=mode, **_target(budget),
+        )[:2]  # fmt: skip
+
+
+def _sharing_parameters(network: nn.Module) -> nn.Module:
+    """Opacus hooks into this twin, so the network that is attacked and saved stays a plain one."""
+    return copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()})
+
+
+@contextmanager
+def _opacus() -> Iterator[Any]:
+    """Opacus, without its advice, and without the handler that its import gives to the root logger."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)  # `logging.basicConfig` leaves a logger alone that has a handler.
+    try:
+        import opacus
+    finally:
+        logging.root.removeHandler(placeholder)
+    logging.getLogger("opacus.data_loader").setLevel(logging.ERROR)  # It reports empty samples.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield opacus

@@ -1,0 +1,146 @@
+"""A comparison's output folder: who may write to it, how a run's files arrive, and what all of them cost."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning_wgt.common.files import sole_writer, sync_folder, write_file, write_folder
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.release.release import MANIFEST
+from lightning_wgt.privacy.accounting import epsilon_of
+from lightning_wgt.privacy.events import Budget, Event
+from lightning_wgt.privacy.ledger import Ledger
+
+FORMAT = 1
+RESULT, SYNTHESIS = "result.json", "synthesis.json"
+SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
+Attempt = dict[int, Ledger]
+"""The ledger of each rank of one try at training a private model."""
+
+
+def require_usable(out: Path, *, resume: bool) -> None:
+    has_release = any((folder / MANIFEST).exists() for folder in (out, out / "release"))
+    is_comparison = (out / SETTINGS).exists()
+    if is_comparison and resume:
+        return
+    if has_release or is_comparison or (out / "results.json").exists() or (out / "report.html").exists():
+        raise UsageError(
+            f"{out} already holds a {'release' if has_release else 'comparison'}, and nothing was changed. "
+            + ("Pass --resume to go on with it, or choose" if is_comparison else "Choose")
+            + " another --out: a second run on the same images spends a second budget."
+        )
+
+
+@contextmanager
+def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator[None]:
+    """Keep other runs out of the folder, and make sure that a resumed comparison is the same one."""
+    file = out / SETTINGS
+    with sole_writer(out, file.with_suffix(".lock")):
+        require_usable(out, resume=resume)
+        for name, earlier in earlier_settings(out).items():
+            if settings.get(name, earlier) != earlier:
+                raise UsageError(
+                    f"The comparison in {out} had another --{name.replace('_', '-')}. Resume it with the same."
+                )
+        _has_spent(out)  # A ledger that cannot be read is named before anything is spent.
+        write_file(file, json.dumps({"format": FORMAT, "settings": settings}).encode())
+        for outbox in out.glob(f"private/*/{_OUTBOX}"):
+            _empty(outbox)
+        try:
+            yield
+        except UsageError:
+            if not any(out.glob(f"private/*/{RESULT}")) and not _has_spent(out):
+                file.unlink()  # There is nothing to resume, so a corrected command may follow.
+            raise
+
+
+def earlier_settings(out: Path) -> dict[str, Any]:
+    """Those of the comparison that the folder holds, if it holds one."""
+    return _stored(out / SETTINGS, "settings") if (out / SETTINGS).exists() else {}
+
+
+def deliver(run_folder: Path, files: Mapping[str, bytes]) -> None:
+    """Add a finished run's files. If that is cut short, none has arrived or a resume brings the rest."""
+    run_folder.mkdir(parents=True, exist_ok=True)
+    write_folder(run_folder / _OUTBOX, files)
+    _empty(run_folder / _OUTBOX)
+
+
+def _empty(outbox: Path) -> None:
+    """The result goes first, so that no model appears before it counts in the total ε."""
+    for file in sorted(outbox.iterdir(), key=lambda file: file.name != RESULT):
+        file.replace(outbox.parent / file.name)
+        sync_folder(outbox.parent)
+    outbox.rmdir()
+
+
+def total_epsilon(out: Path, delta: float) -> float | None:
+    """The ε of publishing every release and private model in the folder, also those of earlier calls.
+
+    An attempt that was cut short counts with the steps that it took, as it may have left weights or messages behind.
+    """
+    ledgers: defaultdict[int | None, list[Ledger]] = defaultdict(list, {None: _of_releases(out)})
+    for attempt in (*_of_finished_runs(out), *abandoned_attempts(out)):
+        for rank, ledger in attempt.items():
+            ledgers[rank if len(attempt) > 1 else None].append(ledger)
+    largest = max((ledger.budget.epsilon for some in ledgers.values() for ledger in some), default=None)
+    if largest is None:
+        return None
+    # A record is at one site, and the same one in each run, so the total is that of the site where it is largest.
+    shared = _tally(ledgers.pop(None))
+    tallies = [shared + _tally(own) for own in ledgers.values()] or [shared]
+    return math.ceil(100 * max(epsilon_of(tally, Budget(largest, delta)) for tally in tallies)) / 100
+
+
+def abandoned_attempts(out: Path) -> list[Attempt]:
+    """The attempts at a private model that took steps, but that no result names."""
+    finished = {ledger.identity for attempt in _of_finished_runs(out) for ledger in attempt.values()}
+    attempts: defaultdict[str, Attempt] = defaultdict(dict)
+    for path in out.glob("private/*/ledgers/**/*.rank*.jsonl"):
+        run, _, rank = path.stem.rpartition(".rank")
+        if (ledger := Ledger.copy_of(path)).identity not in finished:
+            attempts[run][int(rank)] = ledger
+    return [attempt for attempt in attempts.values() if _tally(attempt.values())]
+
+
+def _of_finished_runs(out: Path) -> list[Attempt]:
+    """The results name their ledgers, so that a lost one is missed."""
+    attempts = []
+    for result in out.glob(f"private/*/{RESULT}"):
+        if state := _stored(result, "dpsgd"):
+            names = [f"{state['run']}.rank{rank}.jsonl" for rank in range(len(state["plans"]))]
+            folder = result.with_name("ledgers")
+            attempts.append(dict(enumerate(Ledger.copy_of(next(folder.rglob(n), folder / n)) for n in names)))
+    return attempts
+
+
+def _has_spent(out: Path) -> bool:
+    return any([_tally(_of_releases(out)), _of_finished_runs(out), abandoned_attempts(out)])
+
+
+def _of_releases(out: Path) -> list[Ledger]:
+    """A release and its cache have the same ledger. A model that was trained on it must not outlive the cache."""
+    markers = (MANIFEST, f"*/{MANIFEST}", "private/*/evolution/run.json")
+    folders = {file.parent for marker in markers for file in out.glob(marker)}
+    folders |= {file.with_name("evolution") for file in out.glob(f"private/*/{SYNTHESIS}")}
+    ledgers = [Ledger.copy_of(folder / "ledger.jsonl") for folder in sorted(folders)]
+    return list({ledger.identity: ledger for ledger in sorted(ledgers, key=lambda one: len(one.entries))}.values())
+
+
+def _tally(ledgers: Iterable[Ledger]) -> Counter[Event]:
+    return Counter(event for ledger in ledgers for _, event in ledger.entries)
+
+
+def _stored(file: Path, field: str) -> Any:
+    try:
+        content = json.loads(file.read_bytes())
+        version, value = content.get("format", FORMAT), content[field]
+    except (OSError, ValueError, KeyError, AttributeError) as error:
+        raise UsageError(f"{file} is damaged ({error}). Restore it, or choose another --out.") from error
+    if version > FORMAT:
+        raise UsageError(f"{file} has format {version}. Upgrade lightning-wgt to resume this comparison.")
+    return value

@@ -1,0 +1,186 @@
+"""`results.json`, and the table that the command prints and the report shows."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Any
+
+from scipy import stats
+
+from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.splits import count_units, unit_of
+from lightning_wgt.comparison.training import Task
+from lightning_wgt.data.images import inferred_settings
+from lightning_wgt.data.splits import Splits
+
+FORMAT = 1
+Run = dict[str, Any]
+
+
+def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    runs = []
+    for task in tasks:
+        own, release = json.loads(task.result_file.read_bytes()), about_releases.get(task.name)
+        runs.append({
+            "arm": task.arm,
+            "repeat": task.repeat,
+            "accuracy": own["accuracy"],
+            "epsilon": task.budget and task.budget.epsilon,
+            "delta": task.budget and task.budget.delta,
+            "seconds": own["seconds"] + (release["seconds"] if release else 0),
+            "fid": release and release["fid"],
+            "leakage": own["leakage"],
+            "recipe": own["recipe"],
+            "statement": release["statement"] if release else own.get("statement"),
+        })  # fmt: skip
+    data = {
+        "unit": unit_of(splits.train),
+        "train_patients": count_units(splits.train) if unit_of(splits.train) == "patient" else None,
+        "train_images": len(splits.train),
+        "test_images": len(splits.test),
+        "classes": splits.train.classes,
+        "image_shape": splits.train.image_shape,
+        "inferred": inferred_settings(splits.train),
+    }
+    setup = {"model": tasks[0].model, "devices": max(task.ranks for task in tasks), "accelerator": tasks[0].accelerator}
+    return {"format": FORMAT, "runs": runs, "data": data, "setup": setup}
+
+
+@dataclass(frozen=True)
+class Row:
+    """The repeats of one arm at one ε."""
+
+    runs: list[Run]
+    test_images: int
+
+    @property
+    def arm(self) -> str:
+        return self.runs[0]["arm"]
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.runs[0]["epsilon"]
+
+    @property
+    def label(self) -> str:
+        return self.arm if self.epsilon is None else f"{self.arm} at ε = {self.epsilon:g}"
+
+    def by_site(self) -> list["Row"]:
+        """A row for each site that was attacked, with that site's leakage. The first is this one's."""
+        attacked = [[run["leakage"], *run["leakage"].get("other_sites", [])] for run in self.runs]
+        return [
+            replace(self, runs=[run | {"leakage": leakage} for run, leakage in zip(self.runs, site, strict=True)])
+            for site in zip(*attacked, strict=False)
+        ]
+
+    def values(self, *path: str) -> list[Any]:
+        found = self.runs
+        for key in path:
+            found = [value[key] for value in found if value.get(key) is not None]
+        return found
+
+    def mean(self, *path: str) -> float | None:
+        return fmean(values) if (values := self.values(*path)) else None
+
+    def membership_attacks(self) -> dict[str, list[dict[str, Any]]]:
+        """The results of each attack that ran, one for each repeat."""
+        paths = {
+            "Loss": ("membership",),
+            "Likelihood ratio": ("membership", "likelihood_ratio"),
+            "Distance to the release": ("release", "membership"),
+        }
+        return {name: found for name, path in paths.items() if (found := self.values("leakage", *path))}
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(self.values("accuracy"))
+
+    @property
+    def margin(self) -> float:
+        """Half of a 95% interval: from the size of the test set, and from the spread of the repeats if there
+        are any.
+        """
+        values = self.values("accuracy")
+        # Agresti and Coull's two more hits and misses, without which a perfect score would have no margin.
+        share = (self.accuracy * self.test_images + 2) / (self.test_images + 4)
+        sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
+        training = (
+            stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+        )
+        return math.hypot(sampling, training)
+
+
+def rows(outcome: dict[str, Any]) -> list[Row]:
+    grouped: dict[tuple[str, float | None], list[Run]] = {}
+    for run in outcome["runs"]:
+        grouped.setdefault((run["arm"], run["epsilon"]), []).append(run)
+    return [Row(runs, outcome["data"]["test_images"]) for runs in grouped.values()]
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
+def _decibels(attack: str, score: str = "psnr") -> Callable[[Row], str]:
+    return lambda row: number(row.mean("leakage", "inversion", attack, score))
+
+
+_LEAKAGE_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Loss AUC": lambda row: number(row.mean("leakage", "membership", "auc"), 3),
+    "LiRA AUC": lambda row: number(row.mean("leakage", "membership", "likelihood_ratio", "auc"), 3),
+    "DLG dB": _decibels("dlg"),
+    "Scale-free dB": _decibels("scale_free"),
+    "Control dB": _decibels("scale_free", "held_out_psnr"),
+}
+
+
+def table(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each row."""
+    features = next((f" ({run['fid']['features']})" for run in outcome["runs"] if run["fid"]), "")
+    columns: dict[str, Callable[[Row], str]] = {
+        "Arm": lambda row: row.arm,
+        "Accuracy %": lambda row: f"{100 * row.accuracy:.2f} ± {100 * row.margin:.2f}",
+        "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
+        f"FID{features}": lambda row: number(row.mean("fid", "value")),
+        "Seconds": lambda row: number(row.mean("seconds"), 0),
+        **_LEAKAGE_COLUMNS,
+    }
+    return [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
+
+
+def table_of_sites(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each site of each arm that has several."""
+    columns = _LEAKAGE_COLUMNS | {
+        "Worst dB as trained": lambda row: number(
+            row.mean("leakage", "inversion_as_trained", "scale_free", "worst_psnr")
+        )
+    }
+    several = [sites for sites in map(Row.by_site, rows(outcome)) if len(sites) > 1]
+    lines = [
+        [site.label, str(rank), *(cell(site) for cell in columns.values())]
+        for sites in several
+        for rank, site in enumerate(sites)
+    ]
+    return [["Arm", "Site", *columns], *lines]
+
+
+def about_the_total(outcome: dict[str, Any]) -> str:
+    """Whom the total ε protects, and why it may be more than that of the runs in the table."""
+    sentences = f"Each ε is for adding or removing one {outcome['data']['unit']}."
+    if count := outcome["abandoned_attempts"]:
+        attempts = "1 abandoned attempt" if count == 1 else f"{count} abandoned attempts"
+        sentences += f" The total includes {attempts} at training, whose steps count although they gave no result."
+    return sentences
+
+
+def as_text(outcome: dict[str, Any]) -> str:
+    lines = table(outcome)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
+    legend = (
+        "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance.\n"
+        "dB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
+    )
+    return "\n".join(["", *body, "", legend, *outcome["left_out"]])

@@ -1,0 +1,207 @@
+"""One run of one arm, as each of its ranks does it."""
+
+import json
+import secrets
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
+
+from lightning_wgt.callbacks import DPSGD, Leakage
+from lightning_wgt.common.progress import progress
+from lightning_wgt.comparison.arms import ARMS, Recipe, Schedule
+from lightning_wgt.comparison.model_files import model_files
+from lightning_wgt.comparison.opacus_arm import OpacusLeakage, OpacusSGD
+from lightning_wgt.comparison.out_folder import RESULT, deliver
+from lightning_wgt.comparison.splits import count_units
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.pictures import as_png
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.integration.image_datamodule import ImageDataModule
+from lightning_wgt.integration.pe_datamodule import PEDataModule
+from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.sites.distributed import joined_processes
+
+_ATTACKED_STEP = 30
+_UNITS_FOR_EACH_EXPOSED_SITE = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    arm: str
+    repeat: int
+    budget: Budget | None
+    recipe: Recipe
+    model: str
+    ranks: int
+    accelerator: str
+    attack_seconds: float
+    out: Path
+    release_folder: Path | None = None
+    partition: str = "shuffled"
+    attempt: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    @property
+    def name(self) -> str:
+        return "-".join([self.arm, *([f"eps{self.budget.epsilon!r}"] if self.budget else []), f"repeat{self.repeat}"])
+
+    @property
+    def folder(self) -> Path:
+        return self.out / "private" / self.name
+
+    @property
+    def result_file(self) -> Path:
+        return self.folder / RESULT
+
+    def schedule(self, images: ImageSet) -> Schedule:
+        dpsgd = ARMS[self.arm].dpsgd
+        return self.recipe.schedule(count_units(images) if dpsgd else len(images), self.ranks, private=dpsgd)
+
+    def classifier(self, images: ImageSet) -> Classifier:
+        recipe = self.recipe
+        return Classifier(
+            self.model, num_classes=len(images.classes), image_shape=images.image_shape, optimizer=recipe.optimizer,
+            lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
+        )  # fmt: skip
+
+
+def train(task: Task, splits: Splits) -> None:
+    """Train and attack. Rank 0 writes the results."""
+    release = Release.load(task.release_folder) if task.release_folder else None
+    as_trained = _leakage(task, 2 * task.attack_seconds)
+    model, result = fit_arm(task, splits, release, [as_trained])
+    exposed = _attack_batches_of_one(task, splits, release)
+    inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
+    found, arm = as_trained.results | inversions, ARMS[task.arm]
+    # The sites are processes of this machine, so they may pool what the attacks found.
+    first, *others = joined_processes().gather(found) if arm.has_sites else [found]
+    if not model.trainer.is_global_zero:
+        return
+    result |= {"accuracy": accuracy(model, splits.test), "leakage": first | {"other_sites": others}}
+    files = {
+        f"{prefix}-{attack}.png": as_png(picture)
+        for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained))
+        for attack, picture in leakage.pictures.items()
+    }
+    files |= model_files(model, splits.train.image_shape)
+    deliver(task.folder, files | {RESULT: json.dumps(result, allow_nan=False).encode()})
+
+
+def fit_arm(
+    task: Task, splits: Splits, release: Release | None, audits: list[Leakage]
+) -> tuple[Classifier, dict[str, Any]]:
+    """The trained model, and how it was trained."""
+    schedule = task.schedule(release or splits.train)
+    # Opacus cuts a large batch into pieces by itself.
+    batch_size, pieces = (schedule.batch_size, 1) if task.arm == "opacus" else (schedule.piece_size, schedule.pieces)
+    averaging = [EMAWeightAveraging(decay=1 - 1 / schedule.averaged_steps)] if schedule.averaged_steps > 1 else []
+    clock, dpsgd = _Clock(), _dpsgd(task, "ledgers")
+    callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
+    trainer = _trainer(task, callbacks, max_epochs=schedule.epochs, accumulate_grad_batches=pieces)
+    model = _fit(trainer, task, splits, release, batch_size)
+    as_run = {"batch_size": schedule.batch_size, "epochs": schedule.epochs, "steps": trainer.global_step}
+    return model, {
+        "seconds": clock.seconds,
+        "recipe": asdict(task.recipe) | as_run,
+        "dpsgd": dpsgd[0].state_dict() if dpsgd else None,
+        "statement": dpsgd[0].statement if dpsgd else None,
+    }
+
+
+def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) -> Leakage:
+    """The worst case, in a short run whose model is thrown away."""
+    if ARMS[task.arm].dpsgd:
+        # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
+        share = _UNITS_FOR_EACH_EXPOSED_SITE * task.ranks / count_units(splits.train)
+        splits = replace(splits, train=hold_out(splits.train, share, "exposure")[1])
+    leakage = _leakage(task, task.attack_seconds, membership_images=0)
+    # The later steps keep λ and the learning rate high at the attacked one, and make up for empty batches.
+    trainer = _trainer(task, [leakage, *_dpsgd(task, "attack-ledgers")], max_steps=2 * _ATTACKED_STEP)
+    _fit(trainer, replace(task, partition="shuffled"), splits, release, 1)
+    return leakage
+
+
+@torch.no_grad()
+def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
+    model.eval()
+    predicted = torch.cat([model(part).argmax(dim=1) for batch in images.batches() for part in batch.split(256)])
+    return float((predicted.numpy() == images.labels).mean())
+
+
+def _leakage(task: Task, seconds: float, **options: Any) -> Leakage:
+    return (OpacusLeakage if task.arm == "opacus" else Leakage)(_ATTACKED_STEP, seconds, **options)
+
+
+def _dpsgd(task: Task, ledgers: str) -> list[DPSGD | OpacusSGD]:
+    if not ARMS[task.arm].dpsgd or task.budget is None:
+        return []
+    # Each attempt starts afresh, on a budget of its own. The ledgers of one that died stay, for the total ε.
+    folder = task.folder / ledgers / task.attempt
+    if task.arm == "opacus":
+        return [OpacusSGD(task.budget, task.recipe.max_grad_norm, folder)]
+    return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=folder)]
+
+
+def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
+    return L.Trainer(
+        accelerator=task.accelerator,
+        devices=task.ranks,
+        strategy=ARMS[task.arm].strategy,
+        callbacks=callbacks,
+        logger=False,
+        default_root_dir=task.folder,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        limit_val_batches=0,
+        **options,
+    )
+
+
+def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None, batch_size: int) -> Classifier:
+    """All arms get the images that the command has read and split once."""
+    data: ImageDataModule
+    if release is None:
+        partition = task.partition if ARMS[task.arm].has_sites else None
+        data = ImageDataModule(splits.train, batch_size, partition=partition)
+    else:
+        data = PEDataModule(splits.train, release.epsilon, release.delta, batch_size, val_fraction=0.0)
+        data._release = release
+    data._splits = splits
+    L.seed_everything(task.repeat, verbose=False)
+    model = task.classifier(splits.train)
+    trainer.fit(model, data)
+    return model
+
+
+class _Clock(L.Callback):
+    """Stands before the audit, so that the attacks' time is not counted."""
+
+    seconds = 0.0
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.seconds = -time.monotonic()
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.seconds += time.monotonic()
+
+
+class _Bar(L.Callback):
+    """One bar for the whole run, without the loss, which is private."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._ticks = iter(progress(range(int(trainer.num_training_batches) * (trainer.max_epochs or 1)), self._title))
+        next(self._ticks, None)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
+        next(self._ticks, None)

@@ -1,0 +1,88 @@
+"""Telling image files from others, and decoding them with Pillow or pydicom."""
+
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from lightning_wgt.data import limits
+from lightning_wgt.data.readers import dicom
+from lightning_wgt.data.readers.stored import Stored, channels_first
+from lightning_wgt.errors import UsageError
+
+# Pillow knows these, but runs another program for them or cannot load their pixels.
+_NOT_IMAGES = ("EPS", "HDF5", "MPEG", "WMF", "BUFR", "GRIB")
+_SURE_SIGNATURES = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
+_SIGNED = 2
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(kind for kind in Image.ID if kind not in _NOT_IMAGES)
+
+
+def why_not_an_image(path: Path) -> str | None:
+    """A file named like an image counts as one, so that damage to it is an error and not a silent loss."""
+    if Image.registered_extensions().get(path.suffix.lower()) in (*_formats(), "MPO"):
+        return None
+    if not path.is_file():
+        return "not a regular file"
+    if dicom.is_dicom(path):
+        return "DICOM without an image" if dicom.holds_no_image(path) else None
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_SURE_SIGNATURES):
+            return None
+    except Image.DecompressionBombError:
+        return None
+    except (OSError, ValueError):
+        return "not an image"
+
+
+def decode_file(path: Path) -> Stored:
+    try:
+        if not path.is_file():
+            raise UsageError("it is not a regular file, or it is a broken link. Repair or remove it")
+        if dicom.is_dicom(path):
+            return dicom.decode_dicom(path)
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()) as image:
+            limits.check_pixels(image.height, image.width)
+            # A camera's second frame is a preview.
+            frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+            tags = dict(getattr(image, "tag_v2", {}))
+            return _as_the_tiff_says(decode_picture(ImageOps.exif_transpose(image)), tags)._replace(frames=frames)
+    except UsageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise UsageError(f"it is past the limit of {limits.PIXELS_IN_A_FILE:,} pixels. Shrink or tile it") from error
+    except Exception as error:  # The decoders raise many unrelated types.
+        raise UsageError(f"it cannot be read as an image ({error}). Repair or remove it") from error
+
+
+def decode_picture(image: Image.Image) -> Stored:
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if "transparency" in image.info:
+            values = np.where(values == image.info["transparency"], 0, values)
+        return Stored(values[None])
+    palette = np.reshape(image.getpalette() or [], (-1, 3)) if image.mode in ("P", "PA") else None
+    grey = image.mode in ("1", "L", "LA", "La") or (palette is not None and (palette == palette[:, :1]).all())
+    plain = ("L" if grey else "RGB") + ("A" if image.has_transparency_data else "")
+    return Stored(channels_first(np.asarray(image.convert(plain)), prefer_last=True))
+
+
+def _as_the_tiff_says(stored: Stored, tags: dict[int, Any]) -> Stored:
+    """Pillow leaves the sign, the range and the polarity of deep grey TIFF files to its caller."""
+    if not tags or len(stored.values) != 1:
+        return stored
+    bits, sample_format = (int(np.ravel(tags.get(tag, 1))[0]) for tag in (_BITS, _SAMPLE_FORMAT))
+    values, full_range = stored.values, None
+    if sample_format == _SIGNED and bits <= 16:
+        values = values.astype(f"i{bits // 8}")
+    elif sample_format == 1 and bits in (12, 32):
+        values, full_range = values.astype(np.uint32), (0.0, 2.0**bits - 1)
+    return Stored(values, full_range, low_is_white=bits > 8 and tags.get(_PHOTOMETRIC) == 0)

@@ -1,0 +1,1 @@
+"""Guided votes, which tell a candidate in which direction its voters lie."""

@@ -1,0 +1,1 @@
+"""All of Private Evolution that touches private images."""

@@ -1,0 +1,167 @@
+"""A run's private folder: its ledger, what identifies its source, and in the end its release."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from lightning_wgt.common.files import make_folder, write_file
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, is_random, is_repeatable
+from lightning_wgt.data.readers.draws import UNREPEATABLE
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.release.release import MANIFEST, Release
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+
+FORMAT = 2
+_SITES = "site[0-9]*"
+_DIGESTS = {"source": "other images", "pool": "another pool"}
+
+
+def digest_of(images: ImageSet) -> str:
+    """Changes with any image, label or patient, but not with their order. Private."""
+    groups = groups_of(images)
+    columns = [fingerprints_of(images), images.labels.astype(np.uint64), *([] if groups is None else [groups])]
+    table = np.stack(columns, axis=1)[np.lexsort(columns)]
+    return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
+
+
+def cache_folder(root: Path, site: int | None = None) -> Path:
+    """Sites that are tried out on one disk must not share a ledger, so each has a folder under `root`.
+
+    A new run must not follow another under `root`, whose images may be the same or overlap.
+    """
+    folder = root if site is None else root / f"site{site}"
+    others = [other for other in (root, *root.glob(_SITES)) if other != folder]
+    if others and not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
+        for other in filter(_answers_in, others):
+            raise UsageError(
+                f"A budget was spent in {other}, and this run would spend a second one in {folder}. Open that run's "
+                f"release with Release.load('{other / 'release'}'), give this site the rank and the sites= that it "
+                "had, or choose another cache_dir, whose ε adds to the first."
+            )
+    return folder
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        with FileLock(folder / "run.lock", timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _answers_in(folder: Path | None) -> int:
+    return len(Ledger.copy_of(folder / "ledger.jsonl").entries) if folder and (folder / "ledger.jsonl").exists() else 0
+
+
+class Cache:
+    """With no folder, nothing is stored and every run is new."""
+
+    def __init__(
+        self, folder: Path | None, images: ImageSet, budget: Budget, settings: dict[str, Any], *, secure: bool
+    ) -> None:
+        self.seed = secrets.randbits(62)
+        """Of the public randomness.
+
+        A resumed run must make the same candidates, for its stored votes to mean anything.
+        """
+        self._format, self._images = FORMAT, images
+        self._folder, self._budget, self._secure = folder, budget, secure
+        self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
+
+    @property
+    def averages_patients(self) -> bool:
+        """In format 1 a patient's m images weigh 1/m each. Its stored answers fit only a run that goes on that way."""
+        return self._format == 1
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._folder is None:
+            yield
+            return
+        make_folder(self._folder)
+        lock = FileLock(self._folder / "run.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            notify(f"Another run is using {self._folder}. Waiting for its release.")
+            lock.acquire()
+        try:
+            self._check_or_start(self._folder)
+            yield
+        finally:
+            lock.release()
+
+    def answers(self) -> int:
+        """How many questions are answered. That follows from noisy answers alone, so peers may know it."""
+        return _answers_in(self._folder)
+
+    def require_no_twin(self) -> None:
+        """For a site whose peers have opened their ledgers. Only the disk is asked, so no hash leaves the host."""
+        for file in self._folder.parent.glob(f"{_SITES}/run.json") if self._folder else ():
+            same = json.loads(file.read_bytes())["run"]["source"] == self._identity["source"]
+            if same and file.parent != self._folder and _is_in_use(file.parent):
+                raise UsageError(
+                    f"The sites in {self._folder} and {file.parent} hold the same images, which would vote twice. "
+                    "With sites=True give each site one rank. For one site with several ranks, leave sites= out."
+                )
+
+    def release(self) -> Release | None:
+        if self._folder is None or not (self._folder / "release" / MANIFEST).exists():
+            return None
+        return Release.load(self._folder / "release")
+
+    def ledger(self) -> Ledger:
+        if self._folder is None:
+            return Ledger(self._budget, secure=self._secure)
+        ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure)
+        stored = {"format": self._format, "seed": self.seed, "run": self._identity}
+        write_file(self._folder / "run.json", json.dumps(stored).encode())
+        return ledger
+
+    def store(self, release: Release) -> None:
+        if self._folder is not None and not (self._folder / "release" / MANIFEST).exists():
+            release.save(self._folder / "release")
+
+    def _check_or_start(self, folder: Path) -> None:
+        ledger = folder / "ledger.jsonl"
+        if ledger.exists() and ledger.read_bytes().count(b"\n") == 1 and not (folder / "release").exists():
+            (folder / "run.json").unlink(missing_ok=True)  # Nothing was spent, so any settings may follow.
+            ledger.unlink()
+        if not any(path.exists() for path in (folder / "run.json", ledger, folder / "release")):
+            return
+        try:
+            stored = json.loads((folder / "run.json").read_bytes())
+            self._format, self.seed, earlier = stored["format"], stored["seed"], stored["run"]
+            ledger.stat()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"The cache {folder} is damaged ({error}), so what it spent is unknown. Restore it."
+            ) from error
+        if self._format > FORMAT:
+            raise UsageError(f"The cache {folder} has format {self._format}. Upgrade lightning-wgt to use it.")
+        for name, value in json.loads(json.dumps(self._identity)).items():
+            if earlier.get(name, value) != value:
+                change = _DIGESTS.get(name, f"{name}={earlier[name]!r}, not {value!r}")
+                raise UsageError(
+                    f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
+                    "another folder for a new release, whose ε adds to this one's for the images that they share."
+                    + (self._why_the_images_may_differ() if name == "source" else "")
+                )
+
+    def _why_the_images_may_differ(self) -> str:
+        if not is_repeatable(self._images):
+            return f" {UNREPEATABLE}"
+        if is_random(self._images) and self._format == 1:
+            return (
+                " An earlier version of lightning-wgt read this Dataset's random transform under the global seed. If "
+                "that seed is known, what it released does not have its stated ε."
+            )
+        return ""

@@ -1,0 +1,98 @@
+"""The only code of Private Evolution that holds private images. Nothing leaves it without noise."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from lightning_wgt.common.progress import progress
+from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded
+from lightning_wgt.data.images import ImageSet, groups_of
+from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.evolution.private.queries import Query
+from lightning_wgt.evolution.private.sums import Sums
+from lightning_wgt.evolution.spaces.embedders import Embedder, OwnEmbedder
+from lightning_wgt.privacy.accounting import gaussian_mu
+from lightning_wgt.privacy.events import Event, LaplaceEvent
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.mechanisms import Mechanism
+from lightning_wgt.privacy.noise import NoiseSource
+
+
+class Voters:
+    """One image, or one patient if the images have patients, moves an answer by at most the query's sensitivity.
+
+    A patient's sum is clipped to that bound. With `average_patients` their m images weigh 1/m each instead, which
+    keeps the same bound. A run that began that way must end that way.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        view_named: Callable[[str], Embedder],
+        ledger: Ledger,
+        noise: NoiseSource,
+        *,
+        average_patients: bool = False,
+    ) -> None:
+        self._images, self._view_named, self._ledger, self._noise = images, view_named, ledger, noise
+        groups = groups_of(images)
+        self._patients = None if groups is None else torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+        self._average_patients = average_patients
+        self._columns = {"nothing": 1}
+        self._view: tuple[str, torch.Tensor] | None = None
+
+    def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
+        """The noisy sums, joined. A name that the ledger knows gets its stored answer and spends nothing.
+
+        Whatever is wrong with the query or the event is refused before a private image is read.
+        """
+        l1 = isinstance(event, LaplaceEvent)
+        if not (isinstance(event, LaplaceEvent) or event.sampling_rate == 1):
+            raise UsageError("Every image votes, so the event cannot claim sampling.")
+        mechanism = Mechanism(event, query.sensitivity(l1=l1), self._ledger, self._noise)
+        query.require_fit(len(self._images.classes), self._columns_of(query.view))
+        if self._ledger.result(name) is None and not self._fits(event):
+            raise BudgetExceededError(
+                f"{name!r} would take the run past its budget of epsilon={self._ledger.budget.epsilon:g}. Nothing was "
+                "released. A new run needs a budget of its own."
+            )
+        return torch.from_numpy(mechanism.release_once(name, lambda: self._exact_sums(query, l1=l1).numpy()))
+
+    def _fits(self, event: Event) -> bool:
+        """The accountant would run out of memory on far too little noise, so the event must first fit on its own."""
+        budget = self._ledger.budget
+        is_laplace = isinstance(event, LaplaceEvent)
+        most = budget.epsilon - 2 * math.log1p(-budget.delta) if is_laplace else gaussian_mu(budget)
+        return 1 / event.noise_multiplier <= 1.001 * most and self._ledger.fits(event)
+
+    def _exact_sums(self, query: Query, *, l1: bool = False) -> torch.Tensor:
+        sums = Sums(query, self._rows(query.view), torch.tensor(self._images.labels))
+        if self._patients is None:
+            return sums.weighted(torch.ones(len(self._images), dtype=torch.float64))
+        if self._average_patients:
+            return sums.weighted(1 / self._patients.bincount().double()[self._patients])
+        return sums.clipped(self._patients, l1=l1)
+
+    def _columns_of(self, view: str) -> int:
+        if view not in self._columns:
+            with seeded(0):
+                self._columns[view] = self._view_named(view)(torch.zeros(2, *self._images.image_shape)).shape[1]
+        return self._columns[view]
+
+    def _rows(self, view: str) -> torch.Tensor:
+        """One view is kept at a time. The images themselves stream past."""
+        if view == "nothing":
+            return torch.zeros(len(self._images), 1)
+        if self._view is None or self._view[0] != view:
+            self._view = None
+            embedder = self._view_named(view)
+            embed = embedder.one_by_one if isinstance(embedder, OwnEmbedder) else embedder
+            rows, start = torch.empty(len(self._images), self._columns_of(view)), 0
+            with secretly_seeded(self._noise.key(), generators_in(embedder)):
+                for batch in progress(self._images.batches(), "Embedding private images"):
+                    rows[start : start + len(batch)] = embed(batch)
+                    start += len(batch)
+            self._view = (view, rows)
+        return self._view[1]

@@ -1,0 +1,134 @@
+"""A release: synthetic images, and the record of what they cost. Safe to publish."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from lightning_wgt.common.files import make_folder, write_file, write_folder
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.release import export, statement
+
+FORMAT = 1
+MANIFEST, _IMAGES, _LEDGER, _CARD = "release.json", "images.safetensors", "ledger.jsonl", "DATACARD.md"
+
+
+class Release(ImageSet):
+    """A `Dataset` of synthetic (image, label) pairs that is (`epsilon`, `delta`)-differentially private.
+
+    Attributes:
+        private: False if it was made with `insecure_seed`. Then `epsilon` means nothing.
+        rounds: A few images from each round of the evolution.
+    """
+
+    def __init__(self, images: ImageSet, rounds: Sequence[ImageSet], facts: Mapping[str, Any], ledger: str) -> None:
+        super().__init__(images._pixels, images.labels, images.classes)
+        self.epsilon, self.delta, self.private = float(facts["epsilon"]), float(facts["delta"]), bool(facts["private"])
+        self.rounds = list(rounds)
+        self._facts, self._ledger = dict(facts), ledger
+
+    @property
+    def statement(self) -> str:
+        """The guarantee, in words."""
+        return statement.guarantee(self._facts)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the release to `folder`, whole or not at all. Nothing is overwritten."""
+        _write_new(Path(folder), self._files())
+
+    def export(self, folder: str | os.PathLike[str], format: str = "png") -> None:
+        """Write class folders of PNG files, or one `.npz`, with the ledger and the data card."""
+        if format not in ("png", "npz"):
+            raise UsageError(f"format must be 'png' or 'npz', not {format!r}.")
+        if Path(folder).exists() and (not Path(folder).is_dir() or any(Path(folder).iterdir())):
+            raise UsageError(f"{folder} exists and is not an empty folder. Export to a new one.")
+        make_folder(Path(folder).absolute().parent)
+        export.write(self, Path(folder).absolute(), format, self._papers())
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Release":
+        if not Path(folder, MANIFEST).is_file():
+            raise UsageError(f"{folder} holds no release, as it has no {MANIFEST}. Check the path.")
+        return cls._from_files({name: Path(folder, name) for name in (MANIFEST, _IMAGES, _LEDGER)}, str(folder))
+
+    def _papers(self) -> dict[str, bytes]:
+        return {_LEDGER: self._ledger.encode(), _CARD: statement.data_card(self._facts, self).encode()}
+
+    def _files(self) -> dict[str, bytes]:
+        arrays: dict[str, np.ndarray] = {}
+        for prefix, images in {"": self, **{f"round{number}_": r for number, r in enumerate(self.rounds)}}.items():
+            arrays |= {f"{prefix}images": np.asarray(images._pixels), f"{prefix}labels": images.labels}
+        files = {_IMAGES: save(arrays), **self._papers()}
+        manifest = {"format": FORMAT, "classes": self.classes, "rounds_stored": len(self.rounds), **self._facts}
+        manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (_IMAGES, _LEDGER)}
+        return files | {MANIFEST: json.dumps(manifest, indent=1).encode()}
+
+    @classmethod
+    def _from_files(cls, files: Mapping[str, Path | bytes], origin: str) -> "Release":
+        def read(name: str) -> bytes:
+            content = files[name]
+            return content.read_bytes() if isinstance(content, Path) else content
+
+        try:
+            facts = json.loads(read(MANIFEST))
+            if (version := facts.pop("format")) > FORMAT:
+                raise UsageError(f"The release {origin} has format {version}. Upgrade lightning-wgt to read it.")
+            content = {name: read(name) for name in (_IMAGES, _LEDGER)}
+            for name, checksum in facts.pop("crc32").items():
+                if zlib.crc32(content[name]) != checksum:
+                    raise ValueError(f"{name} has changed")
+            header = json.loads(content[_LEDGER].partition(b"\n")[0])
+            if [header[key] for key in ("epsilon", "delta", "secure")] != [
+                facts[key] for key in ("epsilon", "delta", "private")
+            ]:
+                raise ValueError("its guarantee is not that of its ledger")
+            arrays, classes = load(content[_IMAGES]), facts.pop("classes")
+            prefixes = ["", *(f"round{number}_" for number in range(facts.pop("rounds_stored")))]
+            images, *rounds = (
+                ImageSet(arrays[f"{prefix}images"], arrays[f"{prefix}labels"], classes) for prefix in prefixes
+            )
+            if images.labels.max() >= len(classes):
+                raise ValueError("it has labels without a class")
+            return cls(images, rounds, facts, content[_LEDGER].decode())
+        except UsageError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+            raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
+
+
+def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapping[str, bytes] | None = None) -> None:
+    """A file that equals the one in `writing` is from a save of the same release that was killed."""
+    if (folder / MANIFEST).exists():
+        raise UsageError(
+            f"{folder} already holds a release, and nothing was changed. Use that one, or choose another folder: "
+            "a second release from the same images spends a second budget."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Choose a folder.")
+    for name in (_IMAGES, _LEDGER, _CARD):
+        if (folder / name).exists() and not (writing and (folder / name).read_bytes() == writing[name]):
+            raise UsageError(f"{folder} already has a file {name}, and nothing was changed. Choose another folder.")
+    if create:
+        make_folder(folder if folder.exists() else folder.absolute().parent)
+
+
+def _write_new(folder: Path, files: dict[str, bytes]) -> None:
+    require_room_for_release(folder, writing=files)
+    if not folder.exists():
+        write_folder(folder, files)
+        return
+    # An existing folder cannot be swapped. The manifest comes last, and without it there is no release.
+    try:
+        for name, content in files.items():
+            write_file(folder / name, content)
+    except BaseException:
+        for name in reversed(files):
+            (folder / name).unlink(missing_ok=True)
+        raise

@@ -1,0 +1,1 @@
+"""The public spaces in which images are compared."""

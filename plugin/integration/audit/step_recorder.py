@@ -1,0 +1,112 @@
+"""Recording one training step as adversaries would see it, without changing it."""
+
+from typing import Any
+
+import lightning as L
+import torch
+
+from lightning_wgt.audit.step_audit import RecordedStep
+from lightning_wgt.audit.transcript import Named, Transcript, Wiretap
+from lightning_wgt.data.readers.datasets import image_and_label
+from lightning_wgt.dpsgd.batches import joined
+from lightning_wgt.dpsgd.sampling import PoissonLoader
+from lightning_wgt.errors import UsageError
+from lightning_wgt.integration.wgt.strategy import WGTStrategy
+
+
+class StepRecorder:
+    """Records the first step from `step` on that has a record in it and, under WGT, sends something."""
+
+    def __init__(self, trainer: L.Trainer, step: int) -> None:
+        self.recorded: RecordedStep | None = None
+        self._trainer, self._step = trainer, step
+        self._batches: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._start = self._parameters = self._snapshot()
+        has_neighbours = isinstance(trainer.strategy, WGTStrategy) and trainer.world_size > 1
+        self._run = trainer.strategy._tracking.run if has_neighbours else None  # type: ignore[attr-defined]
+        self._wiretap = Wiretap(self._run.site.topology.neighbour_weight if self._run else 1.0)
+        self._kept_update: Named = {}
+        if self._run is not None:
+            self._run.site.listeners.append(self._wiretap)
+
+    def before_batch(self, batch: Any) -> None:
+        self._current = self._trainer.global_step
+        if self.recorded is not None or self._current < self._step:
+            return
+        if not self._batches:
+            self._parameters = self._snapshot()
+        if not isinstance(self._trainer.train_dataloader, PoissonLoader):
+            self._keep(batch)
+
+    def _keep(self, batch: Any) -> None:
+        images, labels = split_batch(batch)
+        self._batches.append((images.detach().cpu().clone(), labels.cpu().flatten().long()))
+
+    def keep_update(self) -> None:
+        """For a module that may clear its gradients before the batch ends."""
+        if self._batches and self._run is None:
+            self._kept_update = self._update()
+
+    def after_batch(self) -> None:
+        loader = self._trainer.train_dataloader
+        is_wanted = self.recorded is None and self._current >= self._step
+        # DPSGD runs the batch hooks within the step, so only now is it known how they augmented the images.
+        if is_wanted and isinstance(loader, PoissonLoader) and not loader.current.is_empty:
+            self._keep(joined(loader.current.stacks)[0])
+        if self.recorded is not None or self._trainer.global_step == self._current:
+            return
+        batches, self._batches = self._batches, []
+        if batches and (self._run is None or self._wiretap.receivers(self._current)):
+            images, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+            self.recorded = RecordedStep(self._current, images, labels, self._parameters)
+            self._add_transcripts(self.recorded)
+            self.close()
+        self._wiretap.forget_before(self._current)
+
+    def close(self) -> None:
+        if self._run is not None and self._wiretap in self._run.site.listeners:
+            self._run.site.listeners.remove(self._wiretap)
+
+    def _add_transcripts(self, recorded: RecordedStep) -> None:
+        step, size = recorded.step, len(recorded.images)
+        if self._run is None:
+            update = self._kept_update or self._update()
+            recorded.transcripts.append(
+                Transcript("update", self._parameters, update, [], size * self._trainer.world_size)
+            )
+            return
+        site, agent = self._run.site, self._run.agents[0]
+        recorded.decay = agent.last_decay
+        one_neighbour = self._wiretap.receivers(step)[:1] if self._trainer.world_size > 2 else []
+        for neighbour in (None, *one_neighbour):
+            recorded.transcripts.append(
+                self._wiretap.transcript(
+                    step,
+                    size,
+                    agent.momentum,
+                    agent.gains(agent.momentum),
+                    self._start,
+                    secret_weights=site.mixing_seed is not None,
+                    neighbour=neighbour,
+                )
+            )
+
+    def _update(self) -> Named:
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: p.grad.detach().to("cpu", torch.float64, copy=True) for name, p in named if p.grad is not None}
+
+    def _snapshot(self) -> Named:
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: p.detach().to("cpu", copy=True) for name, p in named if not torch.nn.parameter.is_lazy(p)}
+
+
+def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = image_and_label(batch)
+    if not (
+        isinstance(images, torch.Tensor)
+        and isinstance(labels, torch.Tensor)
+        and images.ndim == 4
+        and labels.numel() == len(images)
+    ):
+        raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")
+    return images, labels

@@ -1,0 +1,1 @@
+"""DP-SGD inside a Trainer, on an unedited module."""

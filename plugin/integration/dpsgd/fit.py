@@ -1,0 +1,233 @@
+"""DP-SGD during one fit. It takes over sampling and the step, and gives the optimiser only noisy gradients."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_wgt.data.inferred import notify_inferred
+from lightning_wgt.dpsgd import batch_norm, loaders
+from lightning_wgt.dpsgd.account import Account
+from lightning_wgt.dpsgd.batches import fields_of, map_fields
+from lightning_wgt.dpsgd.plan import Sampling
+from lightning_wgt.dpsgd.sampling import PoissonLoader
+from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
+from lightning_wgt.dpsgd.tracing import mark_private
+from lightning_wgt.errors import BudgetExceededError, UsageError, notify
+from lightning_wgt.integration.dpsgd import trainer_checks
+from lightning_wgt.integration.dpsgd.module_state import BufferGuard
+from lightning_wgt.integration.dpsgd.units import UnitSteps
+from lightning_wgt.integration.patches import patched
+from lightning_wgt.integration.wgt.strategy import WGTStrategy
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.sites.group import Group
+
+_LOOK_AT_NO_BATCH = ("lightning.", "lightning_wgt.integration.wgt.")
+
+
+class PrivateFit:
+    """`session` undoes every change to the Trainer and the module when it closes."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        group: Group,
+        account: Account,
+        noise: NoiseSource,
+        session: ExitStack,
+        patients: NDArray[np.uint64] | None,
+    ) -> None:
+        self._trainer, self._account, self._noise, self._session = trainer, account, noise, session
+        self._sampling_noise = noise.for_purpose(2)
+        self._group, self._patients = group, patients
+        self._shares_data = self._has_spent = self._batch_is_used = False
+        strategy, module_type = trainer.strategy, type(trainer.lightning_module)
+        self._training_step = strategy.training_step
+        # Lightning would run the batch hooks on the whole batch. They run on each unit, together with the step.
+        before_transfer = module_type._on_before_batch_transfer
+        session.enter_context(
+            patched(
+                module_type,
+                "LightningModule._on_before_batch_transfer",
+                lambda module, batch, *a, **k: batch if trainer.training else before_transfer(module, batch, *a, **k),
+            )
+        )
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (strategy, "Strategy.process_dataloader", self._poisson),
+            (strategy, "Strategy.batch_to_device", self._transfer),
+            (strategy, "Strategy.training_step", self._forward),
+            (strategy, "Strategy.lightning_module_state_dict", self._if_buffers_hold),
+        ]
+        if isinstance(strategy, WGTStrategy):
+            wrappers.append((strategy._tracking, "Tracking.use_average", self._if_buffers_hold))
+        for owner, name, wrapper in wrappers:
+            session.enter_context(patched(owner, name, partial(wrapper, getattr(owner, name.partition(".")[2]))))
+
+    @property
+    def has_sites(self) -> bool:
+        """Hosts always count as sites: checking that they hold the same records would itself send something of them."""
+        return self._trainer.num_nodes > 1 or (self._trainer.world_size > 1 and not self._shares_data)
+
+    def prepare(self) -> None:
+        trainer = self._trainer
+        trainer.strategy.model = trainer.lightning_module  # DistributedDataParallel would all-reduce raw gradients.
+        self._session.enter_context(batch_norm.statistics_held(trainer.lightning_module))
+        trainer.fit_loop.setup_data()
+
+    def start(self) -> None:
+        trainer = self._trainer
+        steps = trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise UsageError("DPSGD must know the length of the run to set its noise. Set max_epochs or max_steps.")
+        trainer_checks.check_optimizers(trainer)
+        if not trainer.global_step:
+            batch_norm.set_new_variances(trainer.lightning_module)
+        self._units = UnitSteps(trainer, self._training_step, self._noise.for_purpose(1))
+        averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
+        self._buffers = BufferGuard(trainer.lightning_module, averaged=averaged)
+        if trainer.global_step and not self._account.has_begun:
+            notify("The checkpoint was trained without DPSGD. ε covers only the steps from here on.")
+            steps = max(steps - trainer.global_step, 1)
+            self._account.caveats.add("earlier training")
+        notify_inferred(inferred := loaders.inferred_in(self._loader.dataset))
+        self._account.caveats |= inferred
+        adopted = self.has_sites and self._account.adopt_an_abandoned_run(self._group, self._sampling, int(steps))
+        with self._group.failing_together():
+            self._plan, ledger = self._account.open(self._group, self._sampling, int(steps))
+        if self.has_sites:
+            self._account.mark_unfinished(self._session)
+        self._step = PrivateStep(self._plan, ledger, self._noise)
+        self._steps_left = min(self._group.gather(self._plan.steps - self._account.steps_taken))
+        if self._steps_left <= 0 and not trainer.global_step:
+            if adopted:  # It stays marked as unfinished, or the next automatic restart would spend anew.
+                raise BudgetExceededError(
+                    "The run that died had spent its budget. Resume it from a checkpoint, or choose another "
+                    "DPSGD(ledger_dir=...) for a new run, whose ε adds to it."
+                )
+            self._account.mark_finished()
+            raise BudgetExceededError(
+                "This DPSGD has spent its budget. Another run needs a new one, and their ε add up."
+            )
+        self._stop_at_the_budget(trainer.global_step)
+        self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
+
+    def clear_gradients(self) -> None:
+        """Hooks that run before the noise is added expect gradients, and find zeros."""
+        for parameter in self._trained():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def add_noise(self) -> None:
+        if self._sampling != self._plan.sampling or self._steps_left <= 0:
+            raise BudgetExceededError("This step was not planned for: the data changed size, or the budget is spent.")
+        self.check_buffers()
+        parameters = self._trained()
+        gradient = self._step.release(parameters)
+        if not isinstance(self._trainer.strategy, WGTStrategy):  # WGT exchanges the noisy gradient in its own way.
+            self._group.sum_in_place(gradient.div_(self._group.size))
+        set_gradients(parameters, gradient)
+        self._steps_left, self._has_spent = self._steps_left - 1, True
+        self._stop_at_the_budget(self._trainer.global_step + 1)
+
+    def check_buffers(self) -> None:
+        if hasattr(self, "_buffers"):
+            self._buffers.check()
+
+    def _if_buffers_hold(self, proceed: Callable[[], Any]) -> Any:
+        self.check_buffers()
+        return proceed()
+
+    def _poisson(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        trainer = self._trainer
+        if not trainer.training:
+            return process(loader)
+        with self._group.failing_together():
+            members, unit = loaders.units_of(loader, self._patients)
+        self._shares_data = loaders.shards(loader)
+        sizes = self._group.gather(len(members))
+        loaders.check_sites(sizes, shared=self._shares_data)
+        pieces = trainer.accumulate_grad_batches
+        expected, samplers = loader.batch_sampler.batch_size * pieces, trainer.world_size if self._shares_data else 1
+        self._sampling = Sampling(len(members), min(1.0, expected / len(members)), samplers, unit)
+        steps = math.ceil(max(sizes) / (expected * samplers))
+        self._loader = PoissonLoader(loader, members, self._sampling.rate, steps, pieces, self._sampling_noise)
+        return process(self._loader)
+
+    def _transfer(self, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """The batch that `on_train_batch_start` and `on_train_batch_end` get. The step has copies of its own."""
+        trainer = self._trainer
+        if not trainer.training:
+            return transfer(batch, *args, **kwargs)
+        self._piece, self._batch_is_used = self._loader.current, False
+        if _has_own(trainer, "on_train_batch_start", "on_train_batch_end"):
+            if _has_own(trainer, "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+                batch = self._units.after_batch_hooks(self._piece.stacks)
+            batch = map_fields(lambda v: v.to(trainer.strategy.root_device) if torch.is_tensor(v) else v, batch)
+        mark_private(fields_of(batch))
+        self._batch_versions = _versions(batch)
+        return batch
+
+    def _forward(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        if self._batch_is_used:
+            raise UsageError(
+                "DPSGD needs one forward and backward pass for each batch. Use an optimiser that takes one."
+            )
+        self._batch_is_used = True
+        if _versions(batch) != self._batch_versions:
+            message = (
+                "A hook changed the batch in on_train_batch_start, which has no effect under DPSGD. Do that in "
+                "on_after_batch_transfer or in training_step."
+            )
+            if not self._has_spent:
+                raise UsageError(message)
+            notify(message)
+        self._step.begin(self._piece.sample)
+        add = (lambda gradients: None) if self._piece.is_empty else self._step.add
+        try:
+            output = self._units.run(self._piece.stacks, args, self._trained(), add)
+        except Exception as error:
+            if self._has_spent or isinstance(error, UsageError):
+                raise
+            raise UsageError(
+                f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
+            ) from error
+        self._loader.current = self._piece._replace(stacks=self._units.latest_batch)
+        # The gradient is done. Lightning's own backward pass gets a loss that leads nowhere.
+        output["loss"] = output["loss"].float().mean().requires_grad_()
+        mark_private(fields_of(output))
+        return output
+
+    def _stop_at_the_budget(self, steps_taken: int) -> None:
+        trainer = self._trainer
+        if self._steps_left <= 0 and steps_taken < trainer.estimated_stepping_batches:
+            notify(f"DPSGD stops training after step {steps_taken}, because its budget is spent.")
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [p for group in self._trainer.optimizers[0].param_groups for p in group["params"] if p.requires_grad]
+
+
+def _has_own(trainer: Any, *hooks: str) -> bool:
+    """Whether any of these hooks is a user's, or an audit's."""
+    owners = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+    found = (getattr(getattr(owner, hook, None), "__module__", None) for owner in owners for hook in hooks)
+    return any(name and not name.startswith(_LOOK_AT_NO_BATCH) for name in found)
+
+
+def _versions(batch: Any) -> list[tuple[int, int]]:
+    return [(id(field), field._version) for field in fields_of(batch) if isinstance(field, torch.Tensor)]
+
+
+def _hide_the_loss(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Some optimisers set their step size from the loss, which has no noise."""
+    closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+
+    def without_result() -> None:
+        closure()
+
+    return (args[:1], {**kwargs, "closure": without_result}) if callable(closure) else None

@@ -1,0 +1,126 @@
+"""Keeping a module from learning in any other way than by the noised gradient."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_wgt.common.object_graph import may_be_state
+from lightning_wgt.errors import UsageError
+
+_LARGEST_ARRAY_TO_COMPARE = 2**16
+_OF_SPECTRAL_NORM = (".0._u", ".0._v", "weight_u", "weight_v")
+_IN_EVERY_LAYER = frozenset(vars(nn.Module()))
+
+
+class SavedWeights:
+    """A module's parameters and buffers, to be put back after each call of the user's step."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parameters = list(module.parameters())
+        named = (*module.named_parameters(), *module.named_buffers())
+        self._saved = [(name, t, t.data, t.data.clone()) for name, t in named if t.layout == torch.strided]
+        self._tables: list[Any] = [(t, dict(t.items())) for m in module.modules() for t in (m._parameters, m._buffers)]
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is own for _, own, _, _ in self._saved)
+
+    def first_changed(self) -> str | None:
+        written = [name for name, tensor, _, values in self._saved if not _same(tensor, values)]
+        changed = [name for _, _, name in self._replaced()] + written
+        return next((name for name in changed if not name.endswith(_OF_SPECTRAL_NORM)), None)
+
+    def restore(self) -> None:
+        for table, saved, name in self._replaced():
+            table[name] = saved.get(name)
+        for _, tensor, memory, values in self._saved:
+            tensor.data = memory if 0 in memory.stride() else memory.copy_(values)
+
+    def _replaced(self) -> list[tuple[Any, dict[str, Any], str]]:
+        return [(now, old, name) for now, old in self._tables for name, t in now.items() if t is not old.get(name)]
+
+
+def attributes_of(trainer: Any) -> list[Any]:
+    """Differs from an earlier result if an attribute of the module or the data module was set, or has grown."""
+    return [
+        (name, _summary(value))
+        for owner in (*trainer.lightning_module.modules(), trainer.datamodule)
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if name not in _IN_EVERY_LAYER
+    ]
+
+
+def schedules_of(trainer: Any) -> list[Any]:
+    """The learning rates, and how far each scheduler is. A step that advances them would count the records."""
+    held = [*vars(trainer.lightning_module).values(), *(config.scheduler for config in trainer.lr_scheduler_configs)]
+    rates = [float(group.get("lr") or 0) for group in trainer.optimizers[0].param_groups]
+    return rates + [scheduler.last_epoch for scheduler in held if isinstance(scheduler, LRScheduler)]
+
+
+@torch.no_grad()
+def update_spectral_norms(module: nn.Module) -> None:
+    """Their buffers follow from the weights alone, so the update that the step's calls lost can be made here."""
+    for layer in module.modules():
+        if isinstance(layer, nn.utils.parametrize.ParametrizationList) and isinstance(layer[0], _SpectralNorm):
+            layer()
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                hook.compute_weight(layer, do_power_iteration=layer.training)
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
+    if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY_TO_COMPARE:
+        return value.tobytes()
+    if isinstance(value, list | dict | deque):
+        first = islice(value.values() if isinstance(value, dict) else value, 100 * bool(depth))
+        return id(value), len(value), [_summary(item, depth - 1) for item in first]
+    if depth and hasattr(value, "__dict__") and may_be_state(value) and not isinstance(value, nn.Module):
+        return _summary(vars(value), depth)
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+class BufferGuard:
+    """Catches a hook that writes to a buffer. Hooks see whole batches, and buffers are published with the weights."""
+
+    def __init__(self, module: nn.Module, *, averaged: bool) -> None:
+        self._module = module
+        # Weight averaging rounds constants, and truncates whole numbers.
+        self._tolerance = 1e-3 if averaged else 0.0
+        self._unwatched = _OF_SPECTRAL_NORM + ("num_batches_tracked",) * averaged
+        self._values = {name: buffer.clone() for name, buffer in module.named_buffers()}
+
+    def check(self) -> None:
+        for name, buffer in self._module.named_buffers():
+            earlier = self._values.get(name)
+            holds = (
+                name not in self._module.state_dict() if earlier is None else _same(buffer, earlier, self._tolerance)
+            )
+            if not holds and not name.endswith(self._unwatched):
+                raise UsageError(
+                    f"The buffer {name} changed outside training_step, where DPSGD cannot tell whether it learnt from "
+                    "private data. Hold it fixed. To count or log something, use a torchmetrics metric."
+                )
+
+
+def _same(first: torch.Tensor, second: torch.Tensor, tolerance: float = 0.0) -> bool:
+    second = second.to(first)
+    return first.shape == second.shape and (first.equal(second) or first.allclose(second, tolerance, 0, equal_nan=True))
+
+
+@contextmanager
+def gradient_hooks_suspended(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """A user's hook on a parameter would see one record's gradient, which has no noise."""
+    with ExitStack() as undo:
+        for parameter in parameters:
+            if hooks := parameter._backward_hooks:
+                undo.callback(hooks.update, hooks.copy())
+                hooks.clear()
+        yield

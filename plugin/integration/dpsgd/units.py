@@ -1,0 +1,222 @@
+"""Running the user's step on each unit alone. A unit is one record, or all that was drawn of one patient.
+
+Guarantee: each gradient that comes out of here is computed from one unit, the weights and secret random numbers.
+Assumes: user code carries nothing that affects training from one call to the next, not even a count of the calls.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_wgt.common.randomness import generators_in, reseed, secretly_seeded
+from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
+from lightning_wgt.dpsgd.clipping import Gradients
+from lightning_wgt.dpsgd.tracing import Private, Trace, mark_private
+from lightning_wgt.dpsgd.vectorized import MappedStep
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.integration.dpsgd.module_state import (
+    SavedWeights,
+    attributes_of,
+    gradient_hooks_suspended,
+    schedules_of,
+    update_spectral_norms,
+)
+from lightning_wgt.integration.dpsgd.reports import Reports
+from lightning_wgt.integration.dpsgd.trainer_checks import without_peers
+from lightning_wgt.integration.trainers import changes_undone
+from lightning_wgt.privacy.noise import NoiseSource
+
+_FIRST_CHUNK = 4
+_VALUES_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
+_CARRIES = (
+    "DPSGD cannot train this module: training_step uses a value that comes from other records, such as a memory bank, "
+    "a running mean, a count of its own calls, a scheduler that it steps or a statistic of the whole batch, so ε would "
+    "be false. Compute the loss from the batch and the weights alone, and base schedules on self.global_step."
+)
+
+
+class _Call(NamedTuple):
+    gradients: Gradients
+    report: Stack
+    loss: torch.Tensor | None = None
+    keeps_tensors: bool = False
+
+
+class UnitSteps:
+    def __init__(self, trainer: Any, training_step: Callable[..., Any], noise: NoiseSource) -> None:
+        self.latest_batch: list[Stack] = []
+        """The tensors that the step was given in the latest batch, after the batch hooks."""
+        self._trainer, self._module, self._training_step = trainer, trainer.lightning_module, training_step
+        self._noise, self._reports = noise, Reports(self._module)
+        self._values_of_a_record: dict[int, int] = {}
+        self._epoch, self._said, self._generators = None, set[str](), list[Any]()
+        self._keeps_batch_axis = False
+
+    def run(
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+    ) -> dict[str, Any]:
+        """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
+        self._args, self._trained, reports = args, trained, []
+        with self._isolated():
+            # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
+            # would be of no use outside it.
+            before = attributes_of(self._trainer)
+            first = self._alone(stacks[0], 0, 0)
+            sets_attributes, schedules = attributes_of(self._trainer) != before, schedules_of(self._trainer)
+            obstacle = "it keeps a value or sets an attribute" if first.keeps_tensors or sets_attributes else None
+            for stack in stacks:
+                start = 0
+                while start < stack.units:
+                    if obstacle is None:
+                        try:
+                            call = self._mapped(stack, start, len(reports))
+                        except Exception as error:
+                            obstacle = str(error).split(". ")[0].partition("\n")[0] or type(error).__name__
+                            continue
+                    else:
+                        call = self._alone(stack, start, len(reports)) if reports else first
+                    add(call.gradients)
+                    reports.append(call.report)
+                    start += call.report.units
+                    del call
+            if sets_attributes and first.loss is not None:
+                self._require_same_loss(stacks[0], first.loss)
+            if schedules_of(self._trainer) != schedules:
+                raise UsageError(_CARRIES)
+        update_spectral_norms(self._module)
+        if obstacle is not None:
+            self._say("loop", (
+                f"DPSGD cannot run training_step on many records at once ({obstacle}), so it runs them in a loop. "
+                "The result is the same, but a step takes 3 to 15 times as long."
+            ))  # fmt: skip
+        self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
+        return self._reports.pass_on([report._replace(fields=report.fields["calls"]) for report in reports])
+
+    def after_batch_hooks(self, stacks: list[Stack]) -> Any:
+        """The whole batch, for hooks that look at it, with the batch hooks applied to each unit."""
+        with self._isolated(), torch.no_grad(), Trace():
+            units = []
+            for stack in stacks:
+                for index in range(stack.units):
+                    self._reports.begin(lambda value: value)
+                    units.append(stacked([self._transferred(stack.unit(index))], stack.size))
+        return joined(units)[0]
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        trainer = self._trainer
+        if self._epoch != trainer.current_epoch:
+            self._epoch = trainer.current_epoch
+            self._generators = generators_in(self._module) + generators_in(trainer.datamodule)
+        self._weights, self._key = SavedWeights(self._module), self._noise.key()
+        with ExitStack() as stack:
+            stack.enter_context(secretly_seeded(self._key, self._generators))
+            stack.enter_context(gradient_hooks_suspended(self._weights.parameters))
+            stack.enter_context(without_peers(trainer.strategy))
+            stack.enter_context(self._reports.collecting())
+            stack.callback(self._weights.restore)
+            stack.callback(torch.nn.Module.zero_grad, self._module)  # No hook may find the last unit's raw gradient.
+            # Lightning names the running hook there, and does not undo that when a hook fails under vmap.
+            stack.callback(setattr, self._module, "_current_fx_name", self._module._current_fx_name)
+            yield
+
+    def _begin_call(self, number: int) -> None:
+        # Each call's `number` gives it other draws from torch.
+        # vmap cannot draw from NumPy or Python for each unit. So all units get the same draws from them, in a loop too,
+        # and it does not matter which units share a call.
+        reseed(self._key, self._generators, torch_key=self._key + number)
+        for parameter in self._weights.parameters:
+            parameter.grad = None
+
+    def _transferred(self, batch: Any) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
+        batch = self._module._call_batch_hook("on_before_batch_transfer", batch, 0)
+        return self._module._apply_batch_transfer_handler(batch, self._trainer.strategy.root_device)
+
+    def _step(self, batch: Any, note: Any = None) -> tuple[Any, Any]:
+        self._reports.begin(note)
+        batch = self._transferred(batch)
+        output = self._training_step(batch, *self._args)
+        calls = self._reports.end(output)
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        return loss, {"calls": calls, "batch": map_fields(lambda v: v if torch.is_tensor(v) else None, batch)}
+
+    def _mapped(self, stack: Stack, start: int, number: int) -> _Call:
+        # Chunks of equal size bound the memory. Each pass over the weights has a cost, so large models get large ones.
+        room = _VALUES_IN_A_CHUNK["cpu" if self._trained[0].is_cpu else "other"]
+        room = max(room, 4 * sum(parameter.numel() for parameter in self._trained))
+        known, left = self._values_of_a_record.get(stack.size), stack.units - start
+        chunks = -(-left // (max(room // known, 1) if known else max(_FIRST_CHUNK // stack.size, 1)))
+        self._begin_call(number)
+        chunk = stack.between(start, start - (-left // chunks))
+        mapped = MappedStep(self._trained, chunk, keeps_batch_axis=self._keeps_batch_axis and stack.size == 1)
+        try:
+            gradients, report = mapped.run(self._step)
+        finally:
+            self._weights.restore()
+        self._values_of_a_record[stack.size] = mapped.values
+        return _Call(gradients, report)
+
+    def _alone(self, stack: Stack, index: int, number: int) -> _Call:
+        self._begin_call(number)
+        trace = Trace(keeps_batch_axis=self._keeps_batch_axis and stack.size == 1)
+        try:
+            loss, report = self._forward_and_backward(trace, stack, index)
+        except Exception:
+            if self._keeps_batch_axis or stack.size > 1 or not trace.has_squeezed:
+                raise
+            self._keeps_batch_axis = True
+            self._weights.restore()
+            return self._alone(stack, index, number)
+        gradients: Gradients = {p: p.grad.to_dense()[None] for p in self._trained if p.grad is not None}
+        if not number and (name := self._weights.first_changed()):
+            self._say(name, (
+                f"training_step writes to {name}. DPSGD throws that away, as it could carry private values without "
+                "noise. A parameter that follows only other weights, as a teacher's does, can be set in "
+                "on_train_batch_end."
+            ))  # fmt: skip
+        self._weights.restore()
+        kept = [tensor for tensor in trace.kept() if not self._weights.holds(tensor)]
+        mark_private(filter(trace.is_from_record, kept))
+        for meaning in trace.lost_meaning:
+            self._say(meaning, f"DPSGD runs training_step on one record at a time, where {meaning}.")
+        return _Call(gradients, report, loss, bool(kept))
+
+    def _forward_and_backward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
+        batch = map_fields(trace.note, stack.unit(index))
+        with trace:
+            loss, report = self._step(batch, trace.note)
+        if type(loss) is Private:
+            raise UsageError(_CARRIES)
+        if loss is not None and loss.requires_grad:
+            loss.backward()
+        with torch.no_grad():
+            report = stacked([map_fields(_plain, report)], stack.size)
+        return None if loss is None else loss.detach().clone(), report
+
+    def _require_same_loss(self, stack: Stack, loss: torch.Tensor) -> None:
+        """Python numbers cannot be traced. If one has carried a value, the first unit's loss is now another."""
+
+        def repeated() -> torch.Tensor:
+            with changes_undone(self._trainer):
+                again = self._alone(stack, 0, 0).loss
+            return loss + torch.inf if again is None else again
+
+        # Two repeats start from one state. If even they differ, the step has a random source of its own.
+        if not _is_close(again := repeated(), loss) and _is_close(again, repeated()):
+            raise UsageError(_CARRIES)
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            notify(message)
+
+
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.allclose(first, second, rtol=1e-4, equal_nan=True)
+
+
+def _plain(value: Any) -> Any:
+    return value.detach().as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value

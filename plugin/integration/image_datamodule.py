@@ -1,0 +1,165 @@
+"""Lightning's view of a private source."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_wgt.data.images import ImageSet, Shape, is_repeatable
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.partition import check_partition, split_across_sites
+from lightning_wgt.data.readers.draws import UNREPEATABLE
+from lightning_wgt.data.reading import Groups, Source
+from lightning_wgt.data.sampler import SiteSampler
+from lightning_wgt.data.splits import Splits, check_fraction
+from lightning_wgt.errors import UsageError, require_count
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Transformed(Dataset[tuple[torch.Tensor, int]]):
+    def __init__(self, images: ImageSet, transform: Transform) -> None:
+        self.dataset = images
+        self._transform = transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        image, label = self.dataset[index]
+        return self._transform(image), label
+
+
+class ImageDataModule(L.LightningDataModule):
+    """Real images for training, validation and test.
+
+    Args:
+        source: Anything that `read_images` reads.
+        batch_size: Images in a batch on each rank.
+        size: As in `read_images`.
+        channels: As in `read_images`.
+        classes: As in `read_images`.
+        intensity_range: As in `read_images`.
+        val_fraction: The share held out for validation if the source has no such split.
+        test_fraction: The share held out for testing if the source has no such split.
+        partition: Deal the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
+            `"dirichlet"`, or by the source's `"site"` column. By default Lightning shards them anew in each epoch.
+        alpha: The Dirichlet concentration. Smaller is more uneven.
+        train_transform: Applied to each training image, for augmentation.
+        num_workers: As in `DataLoader`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int = 64,
+        *,
+        size: int | Sequence[int] | None = None,
+        channels: int | None = None,
+        classes: Sequence[str | int] | None = None,
+        intensity_range: Sequence[float] | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.2,
+        partition: str | None = None,
+        alpha: float = 0.5,
+        train_transform: Transform | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        require_count("batch_size", batch_size)
+        require_count("num_workers", num_workers, minimum=0)
+        check_fraction("val_fraction", val_fraction)
+        check_fraction("test_fraction", test_fraction)
+        check_partition(partition or "shuffled", alpha)
+        self.batch_size = batch_size
+        self._source = source
+        self._options = ReadOptions.checked(size, channels, classes, intensity_range)
+        self._fractions = (val_fraction, test_fraction)
+        self._partition = partition
+        self._alpha = alpha
+        self._train_transform = train_transform
+        self._num_workers = num_workers
+        self._groups: Groups | None = None
+        self._insecure_seed: int | None = None
+        self._splits: Splits | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return self._training_images().classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def image_shape(self) -> Shape:
+        return self._training_images().image_shape
+
+    def setup(self, stage: str | None = None) -> None:
+        self._training_images()
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        images = self._training_images()
+        self._require_ranks_to_agree(images)
+        sites, rank = self._sites(images)
+        dataset = sites[rank] if self._train_transform is None else _Transformed(sites[rank], self._train_transform)
+        if len(sites) == 1:
+            return self._loader(dataset, shuffle=True)
+        return self._loader(dataset, sampler=SiteSampler(dataset, max(map(len, sites)), torch.initial_seed() % 2**32))
+
+    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        images = self._validation_images()
+        return self._loader(images) if len(images) else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.private_images_for_audit("test"))
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self.test_dataloader()
+
+    def private_images_for_audit(self, split: str) -> ImageSet:
+        """This site's real `"train"` or `"test"` images. Whatever is computed from them is outside any ε."""
+        if split not in ("train", "test"):
+            raise UsageError(f"split must be 'train' or 'test', not {split!r}.")
+        if split == "train":
+            sites, rank = self._sites(self._private().train)
+            return sites[rank]
+        if not len(self._private().test):
+            raise UsageError("There are no test images. Add a test split to the source, or raise test_fraction.")
+        return self._private().test
+
+    def _private(self) -> Splits:
+        if self._splits is None:
+            self._splits = Splits.read(self._source, self._options, *self._fractions, self._groups, self._insecure_seed)
+        return self._splits
+
+    def _training_images(self) -> ImageSet:
+        return self._private().train
+
+    def _validation_images(self) -> ImageSet:
+        return self._private().val
+
+    def _require_ranks_to_agree(self, images: ImageSet) -> None:
+        """Each rank reads the source and places its records by itself, so a record must look the same to all."""
+        places_records = self._partition is not None or any(self._fractions)
+        if places_records and self.trainer is not None and self.trainer.world_size > 1 and not is_repeatable(images):
+            raise UsageError(
+                f"The ranks would not agree on which records are held out or at which site. {UNREPEATABLE}"
+            )
+
+    def _sites(self, images: ImageSet) -> tuple[list[ImageSet], int]:
+        if self._partition is None or self.trainer is None:
+            return [images], 0
+        sites = split_across_sites(images, self.trainer.world_size, self._partition, self._alpha)
+        if not all(map(len, sites)):
+            raise UsageError(
+                f"partition={self._partition!r} leaves a site with no images. Use fewer ranks, or raise alpha."
+            )
+        return sites, self.trainer.global_rank
+
+    def _loader(self, dataset: Dataset[Any], **order: Any) -> DataLoader[Any]:
+        return DataLoader(
+            dataset, self.batch_size, num_workers=self._num_workers, persistent_workers=self._num_workers > 0, **order
+        )

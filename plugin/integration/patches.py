@@ -1,0 +1,45 @@
+"""The one place where Lightning and torchmetrics are changed, for what their hooks cannot do.
+
+Every change lasts for one Trainer call or less. Since they lean on Lightning's insides, `pyproject.toml` admits one
+minor version of it at a time.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning_wgt.common.replacing import replaced
+
+PATCHES = {
+    # The strategy "wgt"
+    "_TrainingEpochLoop._broadcast_sigterm_tensor": "Its global broadcast before every batch would undo WGT's speed.",
+    "_SignalConnector._sigterm_notifier_fn": "All ranks must stop at one step, which they agree on in WGT's messages.",
+    "_TrainingEpochLoop.on_run_start": "A resumed epoch must go on with the batches that it would have seen.",
+    "_CheckpointConnector.resume_start": "Sites share no disk, so each looks for rank 0's file name in its own folder.",
+    "ModelCheckpoint.save_on_exception": "A save needs all ranks, and after one has failed the others will not come.",
+    # DPSGD and the opacus arm
+    "Strategy.process_dataloader": "The accountant assumes Poisson sampling, so that replaces the user's shuffling.",
+    "Strategy.training_step": "The user's step must run on one record or patient at a time.",
+    "LightningModule._on_before_batch_transfer": "A batch hook could mix records, so it runs with the step instead.",
+    "Strategy.batch_to_device": "It calls the other two batch hooks, which also run with the step instead.",
+    "LightningModule.log": "The values of single records are collected, and logged once for the batch.",
+    "Metric.forward": "A metric must not carry one record into the next one's step, and cannot run under vmap.",
+    "Metric.update": "As for Metric.forward.",
+    "Metric.compute": "As for Metric.forward.",
+    "Metric.reset": "As for Metric.forward.",
+    "Strategy.lightning_module_state_dict": "Buffers leave with a checkpoint, so they are checked for changes first.",
+    "Tracking.use_average": "Buffers reach the peers with WGT's average, so they are checked for changes first.",
+    "Strategy.reduce": "It would send a site's logged values, or a record's, to the peers without noise.",
+    "Strategy.all_gather": "As for Strategy.reduce.",
+    "Metric._sync_dist": "As for Strategy.reduce.",
+    "Strategy.reduce_boolean_decision": "Lightning's own votes must still reach all ranks, but none from a step may.",
+    "Strategy.broadcast": "Ranks call the user's step different numbers of times, so it cannot wait for them.",
+    "Strategy.barrier": "As for Strategy.broadcast.",
+    # FID and Leakage
+    "TrainerState.stage": "Audited images pass the batch hooks as in validation, without training's augmentation.",
+}
+
+
+def patched(owner: Any, name: str, replacement: Any) -> AbstractContextManager[None]:
+    """Within the block, the attribute of `owner` that `PATCHES` calls `name` is `replacement`."""
+    assert name in PATCHES, f"{name} needs a line in PATCHES that says why."
+    return replaced(owner, name.partition(".")[2], replacement)

@@ -1,0 +1,161 @@
+"""Lightning's view of a release."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_wgt.data.images import ImageSet, is_repeatable
+from lightning_wgt.data.reading import Groups, Source
+from lightning_wgt.data.splits import check_fraction
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.private.cache import cache_folder, digest_of
+from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.integration.image_datamodule import ImageDataModule, Transform
+from lightning_wgt.integration.trainers import group_of
+from lightning_wgt.privacy.events import Budget
+
+DEFAULT_CACHE_ROOT = Path("lightning_wgt_cache")
+
+
+class PEDataModule(ImageDataModule):
+    """Synthetic images for training and validation, and real held-out images for `test`.
+
+    A run has one release, however many ranks it has and however often it is fitted or resumed.
+
+    Args:
+        source: The private images: anything that `read_images` reads.
+        epsilon: The budget of the release.
+        delta: The δ at which ε is stated.
+        batch_size: Images in a batch on each rank.
+        cache_dir: Keeps the ledger and the release, and is private. By default a folder for this source in
+            `lightning_wgt_cache`.
+        sites: True if each rank has private images of its own. They then evolve one population together, and each
+            adds full noise to its votes. Otherwise rank 0's source is the only one.
+        val_fraction: The share of the synthetic images that is used for validation.
+        test_fraction: The share of the private images that is held out if the source has no test split.
+        method: Further options of `synthesize`'s method, such as `{"images": 20000}`.
+
+    The other arguments are those of `synthesize` and `ImageDataModule`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        epsilon: float,
+        delta: float = 1e-5,
+        batch_size: int = 64,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        sites: bool = False,
+        size: int | Sequence[int] | None = None,
+        channels: int | None = None,
+        classes: Sequence[str | int] | None = None,
+        intensity_range: Sequence[float] | None = None,
+        groups: Groups | None = None,
+        generator: Any = None,
+        embedder: Any = None,
+        votes: str = "guided",
+        rounds: int | None = None,
+        method: Mapping[str, Any] | None = None,
+        val_fraction: float = 0.05,
+        test_fraction: float = 0.2,
+        train_transform: Transform | None = None,
+        num_workers: int = 0,
+        insecure_seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            source, batch_size, size=size, channels=channels, classes=classes, intensity_range=intensity_range,
+            val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform, num_workers=num_workers,
+        )  # fmt: skip
+        check_fraction("val_fraction", val_fraction)
+        options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
+        self._job = Job(Budget(epsilon, delta), Method.of(options), insecure_seed)
+        self._cache_dir, self._as_sites, self._groups = cache_dir, sites, groups
+        self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
+        self._release: Release | None = None
+
+    @property
+    def release(self) -> Release:
+        """Made, or loaded from the cache, on first use."""
+        if self._release is None:
+            if self._as_sites and self.trainer is None:
+                raise UsageError("With sites=True the release is made by all ranks together. Call Trainer.fit first.")
+            if self._as_sites and self.trainer is not None and self.trainer.world_size > 1:
+                self._release = Release.load(self._cache_folder() / "release")
+            else:
+                self._release = self._job.run(*self._images_and_folder())
+        return self._release
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.trainer is None:
+            self._training_images()
+            return
+        job = replace(self._job, device=self.trainer.strategy.root_device)
+        if (group := group_of(self.trainer)).size == 1:
+            self._release = self._release or job.run(*self._images_and_folder())
+        elif not all(held := group.gather(self._identity())) or len(set(held)) > 1:
+            self._release = job.run_together(
+                group,
+                self._images_and_folder,
+                as_sites=self._as_sites,
+                across_hosts=self.trainer.num_nodes > 1,
+            )
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        images = self.private_images_for_audit("test")
+        # A site's test images are its own, so Lightning must not shard them.
+        return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if self._as_sites else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": 1, "release": self._identity()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._release is not None and state_dict["release"] not in (None, self._identity()):
+            notify(
+                "This checkpoint was trained on another release than the one in the cache. A model that learns from "
+                "both has the sum of their ε. To go on with the first, pass its cache_dir."
+            )
+
+    def _identity(self) -> str | None:
+        """The ledger's header, which holds a random id and the budget."""
+        return None if self._release is None else self._release._ledger.partition("\n")[0]
+
+    def _images_and_folder(self) -> tuple[ImageSet, Path]:
+        return self._private().train, self._cache_folder()
+
+    def _cache_folder(self) -> Path:
+        return cache_folder(self._cache_root(), self.trainer.global_rank if self._as_sites and self.trainer else None)
+
+    def _cache_root(self) -> Path:
+        if self._cache_dir is not None:
+            return Path(self._cache_dir)
+        if isinstance(self._source, str | os.PathLike):
+            identity = os.fsencode(Path(self._source).resolve())
+        elif is_repeatable(images := self._private().train):
+            identity = digest_of(images).encode()
+        else:  # Its digest is new at each read, and a new folder would spend a new budget.
+            identity = repr([type(self._source).__name__, images.classes, images.image_shape]).encode()
+        root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
+        if not root.exists():
+            notify(
+                f"Drawing a new release into {root.absolute()}. Its ε adds to that of any other release from these "
+                "images. To reuse one from another working folder, pass its cache_dir."
+            )
+        return root
+
+    def _training_images(self) -> ImageSet:
+        return self.release.subset(np.arange(self._validation_size(), len(self.release)))
+
+    def _validation_images(self) -> ImageSet:
+        return self.release.subset(np.arange(self._validation_size()))
+
+    def _validation_size(self) -> int:
+        return min(int(np.ceil(self._synthetic_val_fraction * len(self.release))), len(self.release) - 1)

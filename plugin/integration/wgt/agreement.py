@@ -1,0 +1,48 @@
+"""What the ranks compare before they start. A mismatch in any of it would make them hang, or learn nonsense."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_wgt.integration.trainers import shards_loaders
+from lightning_wgt.wgt.optimizers import momentum
+
+_TRAINER_SETTINGS = (
+    "max_epochs", "min_epochs", "max_steps", "min_steps", "accumulate_grad_batches", "precision", "fast_dev_run",
+    "limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps",
+    "reload_dataloaders_every_n_epochs", "enable_validation",
+)  # fmt: skip
+_CHECKPOINT_SETTINGS = ("monitor", "mode", "save_top_k", "save_last", "every_n_epochs", "_every_n_train_steps")
+
+
+def trainer_facts(trainer: Any) -> dict[str, Any]:
+    facts = {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
+    facts["the call"] = trainer.state.fn.value
+    facts["use_distributed_sampler"] = shards_loaders(trainer)
+    facts["ModelCheckpoint"] = [
+        [getattr(callback, name, None) for name in _CHECKPOINT_SETTINGS] for callback in trainer.checkpoint_callbacks
+    ]
+    facts["EarlyStopping"] = [callback.monitor for callback in trainer.early_stopping_callbacks]
+    return facts
+
+
+def data_facts(trainer: Any) -> dict[str, Any]:
+    """Known only for our data modules. A site that lacks a class would give the later classes other labels."""
+    is_ours = hasattr(trainer.datamodule, "private_images_for_audit")
+    return {"classes=": trainer.datamodule.classes if is_ours else None}
+
+
+def model_facts(module: nn.Module, optimizers: list[Optimizer]) -> dict[str, Any]:
+    """Learning rates are left out: each agent may have its own."""
+    facts: dict[str, Any] = {
+        name: f"{tuple(tensor.shape)} {tensor.dtype} (strides {tensor.stride()}, requires_grad={tensor.requires_grad})"
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+    numbers = {id(parameter): number for number, parameter in enumerate(module.parameters())}
+    facts["the order of the parameters"] = ", ".join(name for name, _ in module.named_parameters())
+    for index, optimizer in enumerate(optimizers):
+        groups = [[numbers.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        facts[f"optimiser {index}"] = f"{type(optimizer).__name__} over the parameters {groups}"
+        facts[f"the momentum of optimiser {index}"] = [momentum(optimizer, group) for group in optimizer.param_groups]
+    return facts

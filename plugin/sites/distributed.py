@@ -1,0 +1,124 @@
+"""The `Group` of the processes that torch.distributed has joined, over gloo on CPUs or NCCL on GPUs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_wgt.sites.group import Group, Messages, SingleProcess, Transport, Wait
+from lightning_wgt.sites.watchdog import Watchdog
+
+
+def joined_processes() -> Group:
+    """A group over torch's default process group, or of this process alone if none has been started."""
+    is_joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return DistributedGroup() if is_joined else SingleProcess()
+
+
+def launched_as_later_rank() -> bool:
+    """Whether a launcher started this process as a rank other than 0. It needs no process group."""
+    ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    return any(rank.isdecimal() and int(rank) for rank in ranks)
+
+
+class DistributedGroup(Group):
+    """`process_group` carries the posted messages, and is by default the one that all collectives use."""
+
+    def __init__(self, process_group: Any = None) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Gloo sends nothing until the receiver has announced itself, so a late receive costs a round trip.
+        self.receives_early = process_group is not None or not _follows_nccl_rules()
+        self._process_group = process_group
+        self._device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else "cpu"
+        self._on_host: DistributedGroup | None = None
+        self._watchdog: Watchdog | None = None
+        self._patience: list[timedelta] = []
+
+    def post(self, tag: int, sends: Messages, receives: Messages) -> list[Wait]:
+        with self.waiting():
+            if self.receives_early:
+                works = [dist.irecv(tensor, peer, self._process_group, tag) for peer, tensor in receives.items()]
+                works += [dist.isend(tensor, peer, self._process_group, tag) for peer, tensor in sends.items()]
+                return [partial(self._wait, work, *self._patience) for work in works]
+            # NCCL has no tags, and needs concurrent sends and receives in one batch. Waiting then blocks the current
+            # CUDA stream, and not the host.
+            operations = [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sends.items()]
+            operations += [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in receives.items()]
+            return [partial(self._wait, work) for work in dist.batch_isend_irecv(operations)] if operations else []
+
+    def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
+        length = torch.tensor([len(content)], device=self._device)
+        with self.waiting():
+            dist.broadcast(length, source)
+            buffer = self._padded(content if self.rank == source else b"", int(length))
+            dist.broadcast(buffer, source)
+        return buffer.cpu().numpy().tobytes()
+
+    def gather_bytes(self, content: bytes) -> list[bytes]:
+        lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
+        lengths[self.rank] = len(content)
+        self.sum_in_place(lengths)
+        mine = self._padded(content, int(lengths.max()))
+        buffers = [torch.empty_like(mine) for _ in range(self.size)]
+        with self.waiting():
+            dist.all_gather(buffers, mine)
+        return [buffer[:n].cpu().numpy().tobytes() for buffer, n in zip(buffers, lengths.tolist(), strict=True)]
+
+    def sum_in_place(self, tensor: torch.Tensor) -> None:
+        with self.waiting():
+            dist.all_reduce(tensor)
+
+    def broadcast_in_place(self, tensor: torch.Tensor) -> None:
+        with self.waiting():
+            dist.broadcast(tensor, 0)
+
+    def host_transport(self) -> Transport:
+        if self.receives_early:
+            return self
+        if self._on_host is None:
+            self._on_host = DistributedGroup(dist.new_group(backend="gloo"))
+        self._on_host._watchdog, self._on_host._patience = self._watchdog, self._patience
+        return self._on_host
+
+    @contextmanager
+    def watched(self, timeout: timedelta) -> Iterator[None]:
+        watchdog = self._watchdog = Watchdog(self, timeout.total_seconds())
+        # A part of the timeout is kept back for finding the rank at fault and ending the process.
+        self._patience = [timeout - min(timeout * 0.4, timedelta(seconds=10))]
+        _set_timeout(*self._patience)
+        try:
+            yield
+        finally:
+            watchdog.stop()
+            self._watchdog, self._patience = None, []
+        if not watchdog.has_failed:
+            self.barrier()  # Rank 0 may hold the store, which the other ranks' heartbeats needed until now.
+            _set_timeout(timeout)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._watchdog.waiting() if self._watchdog else nullcontext()
+
+    def report_failure(self, error: BaseException) -> None:
+        if self._watchdog is not None:
+            self._watchdog.report(error)
+
+    def _wait(self, work: Any, *timeout: timedelta) -> None:
+        with self.waiting():
+            work.wait(*timeout)
+
+    def _padded(self, content: bytes, length: int) -> torch.Tensor:
+        return torch.from_numpy(np.frombuffer(content.ljust(length, b"\0"), dtype=np.uint8).copy()).to(self._device)
+
+
+def _follows_nccl_rules() -> bool:
+    return dist.get_backend() == "nccl"
+
+
+def _set_timeout(timeout: timedelta) -> None:
+    getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(timeout)

@@ -1,0 +1,1 @@
+"""Weighted gradient tracking (Xie, Liu and Chai): the rule, its graphs and its messages."""

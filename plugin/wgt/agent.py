@@ -1,0 +1,211 @@
+"""One agent's tracking for one optimiser. The strategy and the simulator both drive this class."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_wgt.errors import UsageError
+from lightning_wgt.sites.group import Transport, Wait
+from lightning_wgt.wgt import optimizers
+from lightning_wgt.wgt.decay import Decay
+from lightning_wgt.wgt.gains import Gains, gains_for
+from lightning_wgt.wgt.messages.bucket import BufferBucket, Listener, ParameterBucket
+from lightning_wgt.wgt.messages.channel import Channel
+from lightning_wgt.wgt.messages.flat import BUCKET_BYTES, in_buckets
+from lightning_wgt.wgt.messages.wire import Wire
+from lightning_wgt.wgt.settings import Settings
+from lightning_wgt.wgt.topology import Links, Topology
+
+_STATE = ("balance", "transfer")
+
+
+@dataclass
+class Site:
+    """What the agents of one rank share."""
+
+    module: nn.Module
+    settings: Settings
+    topology: Topology
+    transport: Transport
+    decay: Decay
+    mixing_seed: int | None
+    weight: float = 1.0
+    """This site's part in the objective. The weights of all sites average to 1."""
+    in_use: set[str] = field(default_factory=set)
+    """Parameters that have had a gradient, here or at a peer. Optimisers must not touch the others."""
+    listeners: list[Listener] = field(default_factory=list)
+    tags: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+
+class Agent:
+    """A step is `track`, the optimiser's step under `adjusted_optimizer`, `send` and `mix`."""
+
+    def __init__(self, site: Site, optimizer: torch.optim.Optimizer, *, mixes_buffers: bool, step: int = 0) -> None:
+        self.site, self.optimizer, self.step = site, optimizer, step
+        self.buckets: list[ParameterBucket] = []
+        self.last_decay = site.decay(step)
+        self.links: Links = site.topology.links(site.transport.rank, step, site.mixing_seed)
+        # Adam divides by the noise of one agent's batch, which is √n times that of all n batches together.
+        corrects = site.settings.adam_correction and optimizers.normalises(optimizer)
+        self._correction = math.sqrt(site.topology.agents) if corrects else 1.0
+        self._gradients: list[list[torch.Tensor]] = []
+        self._step_size = site.settings.step_size(site.transport.rank, site.topology.agents)
+        self._channels: list[Channel] = []
+        self._tracked: set[int] = set()
+        # A second inbox hides the latency of a small model. A large one is bound by bandwidth, and memory matters.
+        self._lead = 2 if sum(parameter.nbytes for parameter in site.module.parameters()) <= BUCKET_BYTES else 1
+        self._track_new_parameters()
+        buffers = shared_buffers(site.module) if mixes_buffers and site.topology.agents > 1 else {}
+        self._buffers = [BufferBucket(site.module, list(named), self._open_channel) for named in in_buckets(buffers)]
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(channel.bytes_sent for channel in self._channels)
+
+    @property
+    def size(self) -> int:
+        return sum(bucket.x.values.numel() for bucket in self.buckets)
+
+    @property
+    def momentum(self) -> float:
+        return optimizers.momentum(self.optimizer, self.optimizer.param_groups[0])
+
+    def gains(self, momentum: float) -> Gains:
+        if self.site.mixing_seed is not None:  # Secret weights cannot be analysed.
+            return Gains.plain(momentum)
+        return gains_for(self.site.topology, momentum, normalised=optimizers.normalises(self.optimizer))
+
+    @torch.no_grad()
+    def track(self) -> None:
+        """Replace each parameter's gradient with y."""
+        site = self.site
+        self._track_new_parameters()
+        self.links = site.topology.links(site.transport.rank, self.step, site.mixing_seed)
+        self.last_decay = site.decay(self.step)
+        weight = self.last_decay * site.weight
+        groups = self._groups()
+        self._gradients = []
+        for bucket in self.buckets:
+            gradients, momenta = [], []
+            for name, parameter in zip(bucket.names, bucket.parameters, strict=True):
+                gradients.append(self._gradient(name, parameter))
+                live = parameter.requires_grad and name in site.in_use
+                parameter.grad = gradients[-1] if live else None
+                momenta.append(optimizers.momentum(self.optimizer, groups[parameter]) if live else 0.0)
+                if live and (decay := optimizers.coupled_decay(self.optimizer, groups[parameter])):
+                    # Left to the optimiser, the decay would outweigh the gradient as λ falls.
+                    gradients[-1].add_(parameter, alpha=decay / site.weight)
+            gains = {momentum: self.gains(momentum) for momentum in set(momenta)}
+            bucket.track(gradients, weight, [gains[momentum] for momentum in momenta])
+            self._gradients.append(gradients)
+
+    def adjusted_optimizer(self) -> AbstractContextManager[None]:
+        return optimizers.adjusted(self.optimizer, self._step_size, self._correction)
+
+    @torch.no_grad()
+    def send(self) -> None:
+        # x goes first: the next forward pass waits for it, while y has until that pass is over.
+        for bucket in self.buckets:
+            bucket.send_x(self.links)
+        for mixed in self._buffers:
+            mixed.send_x(self.links)
+        groups = self._groups()
+        for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
+            buffers = [
+                p.grad is not None and optimizers.momentum_buffer(self.optimizer, groups[p], p)
+                for p in bucket.parameters
+            ]
+            bucket.send_y([buffer or (y, 1.0) for buffer, y in zip(buffers, gradients, strict=True)], self.links)
+        self._gradients = []
+
+    @torch.no_grad()
+    def mix(self, *, measure: bool = False) -> torch.Tensor | None:
+        """Finish the step. With `measure`, return the distance from x to the in-neighbours' before mixing."""
+        squared_gaps: list[torch.Tensor] | None = [] if measure else None
+        for bucket in self.buckets:
+            bucket.mix(self.links, squared_gaps)
+        for buffers in self._buffers:
+            buffers.mix(self.links)
+        self.step += 1
+        return torch.stack(squared_gaps).sum().sqrt() if squared_gaps else None
+
+    def largest_value(self) -> torch.Tensor:
+        bounds = [bound.double() for bucket in self.buckets for bound in bucket.x.values.aminmax()]
+        return torch.stack(bounds).abs().max() if bounds else torch.zeros(())
+
+    def settle(self) -> None:
+        for bucket in self.buckets:
+            bucket.settle()
+
+    def state(self) -> dict[str, Any]:
+        """The tensors are lent, and change with the next step."""
+        self.settle()
+        return {
+            "step": self.step,
+            **{part: dict(self._views(part)) for part in _STATE},
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._track_new_parameters(also=set(state["balance"]))
+        for part in _STATE:
+            for name, view in self._views(part):
+                if name in state[part]:
+                    view.copy_(state[part][name])
+
+    def _views(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
+        for bucket in self.buckets:
+            yield from zip(bucket.names, getattr(bucket, part).views, strict=True)
+
+    def close(self) -> list[Wait]:
+        self.settle()
+        return [wait for channel in self._channels for wait in channel.close()]
+
+    def release_parameters(self) -> None:
+        for bucket in self.buckets:
+            bucket.release_parameters()
+
+    def _groups(self) -> dict[torch.Tensor, dict[str, Any]]:
+        return {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
+
+    def _gradient(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        if parameter.grad is None:
+            return torch.zeros_like(parameter)
+        if parameter.grad.is_sparse:
+            raise UsageError(f"WGT needs dense gradients, but {name} has a sparse one. Build it with sparse=False.")
+        self.site.in_use.add(name)
+        return parameter.grad
+
+    def _track_new_parameters(self, also: set[str] | None = None) -> None:
+        """Frozen parameters are never sent. One that thaws, or joins the optimiser, is tracked from then on."""
+        owned = [p for group in self.optimizer.param_groups for p in group["params"] if id(p) not in self._tracked]
+        if not also and not any(parameter.requires_grad for parameter in owned):
+            return
+        names = {id(parameter): name for name, parameter in self.site.module.named_parameters()}
+        if any(id(parameter) not in names for parameter in owned):
+            raise UsageError("The optimiser holds a tensor that is not a parameter of the module. Register it there.")
+        new = {names[id(p)]: p for p in owned if p.requires_grad or names[id(p)] in (also or ())}
+        if any(parameter.is_complex() for parameter in new.values()):
+            raise UsageError("WGT cannot track complex parameters. Store them with torch.view_as_real.")
+        self._tracked.update(map(id, new.values()))
+        bits = self.site.settings.wire_bits
+        self.buckets += [
+            ParameterBucket(named, bits, self._open_channel, self.site.listeners) for named in in_buckets(new)
+        ]
+
+    def _open_channel(self, kind: str, wire: Wire) -> Channel:
+        site = self.site
+        topology = site.topology if kind == "x" else site.topology.of_shares
+        self._channels.append(Channel(site.transport, topology, next(site.tags), wire.blank, self.step, self._lead))
+        return self._channels[-1]
+
+
+def shared_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The floating-point buffers that belong to the model, which are those in its state dict."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved and buffer.is_floating_point()}

@@ -1,0 +1,1 @@
+"""What travels between agents at each step, and in which form."""

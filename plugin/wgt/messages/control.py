@@ -1,0 +1,71 @@
+"""A few bytes that travel with every step, in place of Lightning's global broadcast before every batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lightning_wgt.errors import UsageError
+from lightning_wgt.sites.group import Messages, Transport, Wait
+from lightning_wgt.wgt.messages.channel import Channel
+from lightning_wgt.wgt.topology import Topology
+
+_NEVER = 2**62
+_POSITION = ("epoch", "batch", "optimiser", "trainable values")
+_HEADER_BYTES = 8 * (len(_POSITION) + 1)
+
+
+class Control:
+    """Checks that neighbours are at the same step, and spreads a request to stop and the parameters in use.
+
+    It stays on the CPU, so reading it never waits for a GPU.
+    """
+
+    def __init__(
+        self, transport: Transport, topology: Topology, names: Sequence[str], in_use: set[str], step: int
+    ) -> None:
+        self._rank, self._topology = transport.rank, topology
+        self._names, self._in_use = names, in_use
+        self._step, self._stop_at = step, _NEVER
+        self._position: tuple[int, ...] = ()
+        size = _HEADER_BYTES + -(-len(names) // 8)
+        self._channel = Channel(transport, topology, 0, lambda: torch.zeros(size, dtype=torch.uint8), step, lead=2)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._channel.bytes_sent
+
+    @property
+    def should_stop(self) -> bool:
+        """Turns true at the same step on every rank."""
+        return self._step >= self._stop_at
+
+    def request_stop(self) -> None:
+        self._stop_at = min(self._stop_at, self._step + self._topology.reach)
+
+    def send(self, position: tuple[int, int, int, int]) -> None:
+        self._position = position
+        header = np.array([*position, self._stop_at], dtype="<i8").view(np.uint8)
+        flags = np.packbits(np.array([name in self._in_use for name in self._names], dtype=bool))
+        message = torch.from_numpy(np.concatenate([header, flags]))
+        self._channel.send(dict.fromkeys(self._topology.receivers(self._rank, self._step), message))
+
+    def receive(self) -> None:
+        self._channel.receive(self._read)
+        self._step += 1
+
+    def close(self) -> list[Wait]:
+        return self._channel.close()
+
+    def _read(self, messages: Messages) -> None:
+        for peer, message in messages.items():
+            *position, stop_at = message[:_HEADER_BYTES].numpy().view("<i8").tolist()
+            for name, mine, theirs in zip(_POSITION, self._position, position, strict=True):
+                if mine != theirs:
+                    raise UsageError(
+                        f"Rank {self._rank} and rank {peer} are out of step ({name}: {mine} and {theirs}). Under WGT "
+                        "every rank must step the same optimisers in the same batches, and thaw the same parameters."
+                    )
+            self._stop_at = min(self._stop_at, stop_at)
+            flags = np.unpackbits(message[_HEADER_BYTES:].numpy(), count=len(self._names))
+            self._in_use.update(self._names[index] for index in np.flatnonzero(flags).tolist())

@@ -1,0 +1,169 @@
+"""Tracking for one rank during one fit: an agent for each optimiser, attached through the optimiser's own hooks."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_wgt.common.replacing import replaced
+from lightning_wgt.errors import UsageError
+from lightning_wgt.sites.group import Transport
+from lightning_wgt.wgt.agent import Agent, Site
+from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch
+from lightning_wgt.wgt.messages.control import Control
+
+
+class Run:
+    """`position` says which epoch and batch this rank is at."""
+
+    def __init__(
+        self,
+        site: Site,
+        control_transport: Transport | None,
+        first_step: int,
+        position: Callable[[], tuple[int, int]],
+    ) -> None:
+        self.site = site
+        self.agents: list[Agent] = []
+        self.measuring = self.in_batch = self._stepping = False
+        self.stop_requested = False
+        self._first_step, self._position = first_step, position
+        names = [name for name, _ in site.module.named_parameters()]
+        self._control: Control | None = None
+        if control_transport is not None:
+            self._control = Control(control_transport, site.topology.of_any_message, names, site.in_use, first_step)
+        self._watches: list[DivergenceWatch] = []
+        self._hooks = ExitStack()
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._refuse_a_hidden_optimizer))
+        self._adjustments = ExitStack()
+        self._depth = 0
+        self._distance: torch.Tensor | None = None
+
+    @property
+    def should_stop(self) -> bool:
+        return self._control.should_stop if self._control else self.stop_requested
+
+    def attach(self, optimizer: Optimizer, saved: dict[str, Any] | None = None) -> Agent:
+        """The agent of `optimizer`, made on first sight."""
+        for agent in self.agents:
+            if agent.optimizer is optimizer:
+                return agent
+        step = saved["step"] if saved else self._first_step
+        agent = Agent(self.site, optimizer, mixes_buffers=not self.agents, step=step)
+        if saved:
+            agent.load_state(saved)
+        self.agents.append(agent)
+        self._watches.append(DivergenceWatch(float(agent.largest_value())))
+        self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        return agent
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Exchange even if the optimiser is never called, as when a loss scaler skips an overflow on one rank."""
+        agent = self.attach(optimizer)
+        step = agent.step
+        with replaced(self, "_stepping", True):
+            yield
+        if agent.step == step:
+            optimizer.zero_grad()
+            agent.track()
+            self._exchange(agent)
+
+    def metrics(self) -> dict[str, float]:
+        if not self.agents:
+            return {}
+        sent = sum(agent.bytes_sent for agent in self.agents) + (self._control.bytes_sent if self._control else 0)
+        metrics = {"wgt/lambda": self.agents[0].last_decay, "wgt/bytes_sent": float(sent)}
+        if self._distance is not None:
+            metrics["wgt/consensus_distance"] = float(self._distance)
+        return metrics
+
+    def check_divergence(self) -> None:
+        for agent, watch in zip(self.agents, self._watches, strict=True):
+            watch.judge(float(agent.largest_value()), agent.step)
+
+    def state(self) -> dict[str, Any]:
+        agents = [agent.state() for agent in self.agents]
+        return {"agents": agents, "in_use": sorted(self.site.in_use), "mixing_seed": self.site.mixing_seed}
+
+    def close(self) -> None:
+        """End the exchange. Every rank must call this at the same step."""
+        waits = [wait for part in (*self.agents, self._control) if part is not None for wait in part.close()]
+        for wait in waits:
+            wait()
+
+    def detach(self) -> None:
+        """Give the module and the optimisers back as they were."""
+        self._adjustments.close()
+        self._hooks.close()
+        for agent in self.agents:
+            agent.release_parameters()
+
+    def _refuse_a_hidden_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        """DDP syncs in backward, so any optimiser works there. Here its steps would stay on their rank."""
+        if not self.in_batch or self._depth or self._stepping or any(a.optimizer is optimizer for a in self.agents):
+            return
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if any(id(parameter) in stepped for parameter in self.site.module.parameters()):
+            raise UsageError(
+                f"WGT cannot follow a step of a {type(optimizer).__name__} that configure_optimizers did not return, "
+                "such as the one inside SAM. Return that optimiser, and call its step()."
+            )
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._depth += 1
+        if self._depth > 1:  # A subclass that calls `super().step()` runs the hooks twice.
+            return None
+        # Lightning puts backward and clipping in the closure, and y needs their result before the update.
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if callable(closure):
+            with torch.enable_grad():
+                args, kwargs = args[:1], {**kwargs, "closure": _already_run(closure(), optimizer)}
+        agent = self.attach(optimizer)
+        agent.track()
+        self._adjustments.enter_context(agent.adjusted_optimizer())
+        return args, kwargs
+
+    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._adjustments.close()
+            self._exchange(self.attach(optimizer))
+
+    def _exchange(self, agent: Agent) -> None:
+        index = self.agents.index(agent)
+        if self._control:
+            if self.stop_requested:
+                self._control.request_stop()
+            self._control.send((*self._position(), index, agent.size))
+        agent.send()
+        if self._control:
+            self._control.receive()
+        distance = agent.mix(measure=self.measuring and index == 0)
+        self._distance = self._distance if distance is None else distance
+        if agent.step % CHECK_EVERY == 0:
+            self._watches[index].observe(agent.largest_value(), agent.step)
+
+
+def _already_run(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """A closure that only gives the loss. An optimiser that wants new gradients from it must not go on without."""
+
+    def has_gradients() -> bool:
+        return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])
+
+    calls, had_gradients = itertools.count(), has_gradients()
+
+    def closure() -> Any:
+        if next(calls) or (had_gradients and not has_gradients()):
+            raise UsageError(
+                f"WGT cannot use {type(optimizer).__name__}, which takes a second gradient inside its step. "
+                "Use SGD or Adam."
+            )
+        return loss
+
+    return closure

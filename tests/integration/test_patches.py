@@ -1,0 +1,31 @@
+import re
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import Net, trainer
+from torchmetrics import MeanMetric
+
+from lightning_wgt import WGTStrategy
+from lightning_wgt.integration.patches import PATCHES, patched
+
+SOURCE = "".join(
+    file.read_text() for file in (Path(__file__).parents[2] / "plugin").rglob("*.py") if file.name != "patches.py"
+)
+
+
+def test_every_line_of_the_table_names_something_that_exists_and_is_used():
+    fitting = trainer(strategy=WGTStrategy())
+    loop, strategy = fitting.fit_loop.epoch_loop, fitting.strategy
+    connectors = [fitting._signal_connector, fitting._checkpoint_connector]
+    owners = [loop, strategy, strategy._tracking, fitting.state, *connectors, ModelCheckpoint(), Net(), MeanMetric()]
+    by_class = {kind.__name__: owner for owner in owners for kind in type(owner).__mro__}
+    for name in PATCHES:
+        kind, _, attribute = name.partition(".")
+        assert hasattr(by_class[kind], attribute), name
+        assert re.search(rf'"({kind}\.)?{attribute}"', SOURCE), name
+
+
+def test_a_patch_needs_a_line_in_the_table():
+    with pytest.raises(AssertionError, match="needs a line"):
+        patched(Net(), "LightningModule.forward", None)
