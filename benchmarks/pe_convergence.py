@@ -19,12 +19,12 @@ from torchmetrics.image.fid import _compute_fid
 from lightning_wgt import Gaussian, Glyphs, Notice, read_images
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.counts import CountEvolution, CountPlan
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.spaces.basis import Basis
-from lightning_wgt.evolution.workshop import Workshop
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
@@ -35,9 +35,11 @@ Trial = Callable[..., tuple[float, CountPlan]]
 def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> CountEvolution:
     """The product's own loop. The theory is about the last population, which a release would round and enlarge."""
     method = Method.of({"votes": "counts", **options})
-    workshop = Workshop(method.generator, method.embedder, private.classes, private.image_shape, torch.device("cpu"))
+    workshop = CandidateSource(
+        method.generator, method.embedder, private.classes, private.image_shape, torch.device("cpu")
+    )
     voters = Voters(private, workshop.view_named, Ledger(budget, secure=False), NoiseSource(seed))
-    polls = Polls(voters.answer, budget, method.noise, len(private.classes))
+    polls = NoisyQueries(voters.answer, budget, method.noise, len(private.classes))
     with seeded(seed):
         evolution = CountEvolution(method, workshop, polls, polls.census())
         for _ in evolution.rounds():

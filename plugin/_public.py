@@ -2,7 +2,7 @@
 
 from lightning_wgt.data.reading import read_images
 from lightning_wgt.evolution.generators import Diffusion, Gaussian, Generator, Glyphs, Pool, Warp
-from lightning_wgt.evolution.private.synthesis import synthesize
+from lightning_wgt.evolution.private.synthesize import synthesize
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule

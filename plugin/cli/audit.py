@@ -18,7 +18,7 @@ from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli import console
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import Notice, UsageError
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.queries import GuidedVotes, Query, SecondMoments, Votes
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.privacy.events import Budget
@@ -46,7 +46,7 @@ def _votes(
     pixels = (candidates + torch.tensor([_OFFSET, 0.0]))[torch.from_numpy(included)]
     images = ImageSet(pixels.view(-1, 1, 1, 2).numpy(), np.zeros(len(pixels)), ["canaries"])
     voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
-    polls = Polls(voters.answer, budget, "gaussian", classes=1)
+    polls = NoisyQueries(voters.answer, budget, "gaussian", classes=1)
     answers = [
         polls.ask(f"round {number}", ask([candidates]), polls.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)
     ]

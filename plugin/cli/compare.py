@@ -27,7 +27,7 @@ from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, notify, require_count
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import digest_of
-from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
 from lightning_wgt.privacy.events import Budget, require_positive
 

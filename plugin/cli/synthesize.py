@@ -14,7 +14,7 @@ from lightning_wgt.comparison import out_folder
 from lightning_wgt.data.reading import Reader, require_classes
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import MANIFEST, require_room_for_release
 from lightning_wgt.privacy.events import Budget
 

@@ -9,11 +9,11 @@ import torch
 
 from lightning_wgt.common.progress import progress
 from lightning_wgt.evolution import distributions
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.guided import estimates
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.queries import Votes
-from lightning_wgt.evolution.workshop import Workshop
 
 _MOST_ROUNDS, _LARGEST_POPULATION = 30, 1000
 _ROUNDS_IF_SLOW, _POPULATION_IF_SLOW, _SCALES_IF_SLOW = 5, 16, (0.25, 0.5)
@@ -27,7 +27,7 @@ class CountPlan:
     """One variation of each parent at each of these."""
 
 
-def plan_counts(method: Method, polls: Polls, sizes: torch.Tensor, *, slow: bool) -> CountPlan:
+def plan_counts(method: Method, polls: NoisyQueries, sizes: torch.Tensor, *, slow: bool) -> CountPlan:
     """The theory's rules. With s the noise on a count over the class's size: 2 ln(nε) rounds, two variations at
     each of L = log₂(1/√s) doubling scales, and a population of 1 / (s √(2L + 1))."""
     typical = float(sizes.mean())
@@ -45,7 +45,7 @@ def plan_counts(method: Method, polls: Polls, sizes: torch.Tensor, *, slow: bool
 
 
 class CountEvolution:
-    def __init__(self, method: Method, workshop: Workshop, polls: Polls, sizes: torch.Tensor) -> None:
+    def __init__(self, method: Method, workshop: CandidateSource, polls: NoisyQueries, sizes: torch.Tensor) -> None:
         self._method, self._workshop, self._polls, self._sizes = method, workshop, polls, sizes
         self.plan = plan_counts(method, polls, sizes, slow=workshop.is_slow)
         self.populations: list[torch.Tensor] = []

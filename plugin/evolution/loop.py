@@ -10,11 +10,11 @@ import torch
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.counts import CountEvolution
 from lightning_wgt.evolution.guided.kmeans import GuidedEvolution
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.workshop import Workshop
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 
 _MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
 _IMAGES_FOR_EACH_PRIVATE_ONE = 5
@@ -28,7 +28,7 @@ class Outcome:
     plan: dict[str, Any]
 
 
-def evolve(method: Method, workshop: Workshop, polls: Polls) -> Outcome:
+def evolve(method: Method, workshop: CandidateSource, polls: NoisyQueries) -> Outcome:
     sizes = polls.census()
     evolution = (GuidedEvolution if method.votes == "guided" else CountEvolution)(method, workshop, polls, sizes)
     values, classes = math.prod(workshop.shape), range(len(sizes))
@@ -61,7 +61,7 @@ def _as_bytes(images: torch.Tensor) -> np.ndarray:
     return (images * 255).round().byte().numpy()
 
 
-def _image_set(parts: list[tuple[int, np.ndarray]], workshop: Workshop) -> ImageSet:
+def _image_set(parts: list[tuple[int, np.ndarray]], workshop: CandidateSource) -> ImageSet:
     labels = np.concatenate([np.full(len(pixels), label) for label, pixels in parts])
     order = torch.randperm(len(labels)).numpy()
     return ImageSet(np.concatenate([pixels for _, pixels in parts])[order], labels[order], workshop.classes)

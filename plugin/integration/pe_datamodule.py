@@ -16,7 +16,7 @@ from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import cache_folder, digest_of
-from lightning_wgt.evolution.private.synthesis import Job
+from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule, Transform
 from lightning_wgt.integration.trainers import group_of

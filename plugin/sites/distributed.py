@@ -1,6 +1,5 @@
 """The `Group` of the processes that torch.distributed has joined, over gloo on CPUs or NCCL on GPUs."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -19,12 +18,6 @@ def joined_processes() -> Group:
     """A group over torch's default process group, or of this process alone if none has been started."""
     is_joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return DistributedGroup() if is_joined else SingleProcess()
-
-
-def launched_as_later_rank() -> bool:
-    """Whether a launcher started this process as a rank other than 0. It needs no process group."""
-    ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-    return any(rank.isdecimal() and int(rank) for rank in ranks)
 
 
 class DistributedGroup(Group):

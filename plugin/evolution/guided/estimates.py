@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private import queries
 
 _SPREAD_OF_LOG_LENGTH = 0.3
@@ -20,7 +20,9 @@ Observed = tuple[torch.Tensor, torch.Tensor]
 """Noisy estimates, one a row, and the variance of each one's noise."""
 
 
-def total_weights(polls: Polls, counts: Sequence[torch.Tensor], spread: float, sizes: torch.Tensor) -> torch.Tensor:
+def total_weights(
+    polls: NoisyQueries, counts: Sequence[torch.Tensor], spread: float, sizes: torch.Tensor
+) -> torch.Tensor:
     """The weight of all images behind each part of an answer, by which its sums are divided to give means.
 
     Without patients that is the census's count, `sizes`. With them, a patient whose images differ keeps more weight
@@ -54,7 +56,7 @@ class MeanOffsets:
 
 
 def mean_offsets(
-    polls: Polls, name: str, share: float, query: queries.GuidedVotes, sizes: torch.Tensor
+    polls: NoisyQueries, name: str, share: float, query: queries.GuidedVotes, sizes: torch.Tensor
 ) -> list[MeanOffsets]:
     """`sizes` holds the noisy number of images behind each part of the answer."""
     event = polls.event(share)
@@ -75,7 +77,9 @@ def mean_offsets(
     return estimates
 
 
-def distances(polls: Polls, name: str, share: float, query: queries.LogDistances, sizes: torch.Tensor) -> list[float]:
+def distances(
+    polls: NoisyQueries, name: str, share: float, query: queries.LogDistances, sizes: torch.Tensor
+) -> list[float]:
     """Each class's typical distance. It departs from that of all images only as far as noise cannot explain."""
     event = polls.event(share)
     parts = polls.ask(name, replace(query, counted=polls.clips_patients), event)
@@ -99,7 +103,7 @@ class Covariances:
 
 
 def covariances(
-    polls: Polls, name: str, share: float, query: queries.SecondMoments, counts: list[torch.Tensor]
+    polls: NoisyQueries, name: str, share: float, query: queries.SecondMoments, counts: list[torch.Tensor]
 ) -> list[Covariances]:
     """The projections must be scaled so that a typical offset has about length 1."""
     event = polls.event(share)
@@ -125,7 +129,9 @@ def joined(found: list[MeanOffsets] | list[Covariances], field: str) -> Observed
     return torch.cat([getattr(own, field) for own in found]), torch.cat([own.variances for own in found])
 
 
-def _counted_weights(polls: Polls, parts: list[torch.Tensor], spread: float, sizes: torch.Tensor) -> torch.Tensor:
+def _counted_weights(
+    polls: NoisyQueries, parts: list[torch.Tensor], spread: float, sizes: torch.Tensor
+) -> torch.Tensor:
     """`total_weights` for an answer whose rows start with a count."""
     counts = [part[:, 0] / queries.COUNT_PART for part in parts]
     return total_weights(polls, counts, spread / queries.COUNT_PART, sizes)

@@ -9,17 +9,17 @@ import torch
 from torch.nn import functional
 
 from lightning_wgt.common.progress import progress
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.distributions import resample
 from lightning_wgt.evolution.guided import estimates, outline, shrinkage
 from lightning_wgt.evolution.guided.clusters import Clusters
 from lightning_wgt.evolution.guided.textures import Textures
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.polls import CENSUS_SHARE, Polls
+from lightning_wgt.evolution.noisy_queries import CENSUS_SHARE, NoisyQueries
 from lightning_wgt.evolution.private.queries import FamilyVotes, GuidedVotes, SecondMoments
 from lightning_wgt.evolution.spaces import tones
 from lightning_wgt.evolution.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.spaces.basis import Basis
-from lightning_wgt.evolution.workshop import Workshop
 
 SHARES = {"candidate moments": 0.13, "mirror": 0.015, "scales": 0.005, "tones": 0.01, "textures": 0.1}
 _ROUNDS_SHARE = 1 - CENSUS_SHARE - sum(outline.SHARES.values()) - sum(SHARES.values())
@@ -42,7 +42,7 @@ class GuidedPlan:
     """Synthetic images of each class."""
 
 
-def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) -> GuidedPlan:
+def plan_guided(method: Method, polls: NoisyQueries, sizes: torch.Tensor, values: int) -> GuidedPlan:
     """Everything grows with the signal: a class's noisy size over the noise that the whole budget would put on it."""
     signals = sizes * polls.mu / math.sqrt(polls.sites)
     signal = float(signals.mean())
@@ -66,7 +66,7 @@ def plan_guided(method: Method, polls: Polls, sizes: torch.Tensor, values: int) 
 
 
 class GuidedEvolution:
-    def __init__(self, method: Method, workshop: Workshop, polls: Polls, sizes: torch.Tensor) -> None:
+    def __init__(self, method: Method, workshop: CandidateSource, polls: NoisyQueries, sizes: torch.Tensor) -> None:
         self._workshop, self._polls, self._sizes = workshop, polls, sizes
         self.plan = plan_guided(method, polls, sizes, math.prod(workshop.shape))
         self._basis = Basis(workshop.shape, self.plan.coefficients)

@@ -11,7 +11,7 @@ import torch
 
 from lightning_wgt.evolution.guided import estimates, shrinkage
 from lightning_wgt.evolution.guided.estimates import Observed
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.queries import GuidedVotes, LogDistances, SecondMoments
 from lightning_wgt.evolution.spaces.basis import Basis
 
@@ -42,7 +42,9 @@ class Outline:
 class Survey:
     """Asks for the outline. `refine` asks again, and weighs the new answers with the old."""
 
-    def __init__(self, polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int) -> None:
+    def __init__(
+        self, polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int
+    ) -> None:
         self._polls, self._sizes, self._view, self._leading = polls, sizes, f"basis {basis.size}", leading
         self._centre, guess = _centre(polls, basis, sizes, start)
         # A clip that is too short pulls a class's mean to the centre, and a rare class lies far from the centre.
@@ -96,7 +98,7 @@ def _combined(first: Observed, second: Observed) -> Observed:
     return first[0].lerp(second[0], weights.view(-1, *[1] * (first[0].ndim - 1))), weights * second[1]
 
 
-def _centre(polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor) -> tuple[torch.Tensor, float]:
+def _centre(polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor) -> tuple[torch.Tensor, float]:
     """The mean of all images, and their typical distance from it."""
     centre, distance = start, 0.4 * math.sqrt(math.prod(basis.shape))
     for name in ("centre 1", "centre 2"):
@@ -109,7 +111,7 @@ def _centre(polls: Polls, basis: Basis, sizes: torch.Tensor, start: torch.Tensor
 
 
 def _spectrum(
-    polls: Polls, basis: Basis, sizes: torch.Tensor, means: torch.Tensor, clip: float
+    polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, means: torch.Tensor, clip: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each class's standard deviation for each low coefficient, and for a coefficient of each high band."""
     padded = torch.nn.functional.pad(means, (0, len(basis.high_band_sizes)))
@@ -130,7 +132,7 @@ def _spectrum(
 
 
 def _shared_axes(
-    polls: Polls, view: str, sizes: torch.Tensor, means: torch.Tensor, variances: torch.Tensor
+    polls: NoisyQueries, view: str, sizes: torch.Tensor, means: torch.Tensor, variances: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     factors = estimates.whitening(variances)
     query = SecondMoments(view, list(means[:, None]), True, [factors.diag()] * len(sizes))

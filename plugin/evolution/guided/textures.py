@@ -9,7 +9,7 @@ import math
 import torch
 
 from lightning_wgt.evolution.guided import estimates, shrinkage
-from lightning_wgt.evolution.polls import Polls
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.queries import GuidedVotes, SecondMoments
 from lightning_wgt.evolution.spaces.bands import Bands
 
@@ -25,7 +25,13 @@ class Textures:
     """
 
     def __init__(
-        self, polls: Polls, share: float, sizes: torch.Tensor, bands: Bands, examples: list[torch.Tensor], axes: int
+        self,
+        polls: NoisyQueries,
+        share: float,
+        sizes: torch.Tensor,
+        bands: Bands,
+        examples: list[torch.Tensor],
+        axes: int,
     ) -> None:
         self._polls, self._share, self._sizes, self._bands = polls, share, sizes, bands
         self._layout = bands.layout_size

@@ -11,9 +11,9 @@ import torch
 
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.private.queries import Query, query_from_message, query_to_message
 from lightning_wgt.evolution.private.voters import Voters
-from lightning_wgt.evolution.workshop import Workshop
 from lightning_wgt.privacy.events import Event, GaussianEvent, LaplaceEvent, event_to_json
 from lightning_wgt.sites.group import Group
 
@@ -22,7 +22,7 @@ _WIDEST_NOISE = 1e12
 
 
 class Team:
-    def __init__(self, group: Group, workshop: Workshop, voters: Voters | None) -> None:
+    def __init__(self, group: Group, workshop: CandidateSource, voters: Voters | None) -> None:
         self._group, self._rank, self._voters = group, group.rank, voters
         self._work: dict[str, Callable[..., torch.Tensor]] = {
             name: getattr(workshop, name) for name in ("random", "vary", "embed")

@@ -1,6 +1,5 @@
-"""`synthesize`: from a private source to a release, in one process or on the ranks of a Trainer."""
+"""One run of Private Evolution, from private images and their cache to a release."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,92 +12,20 @@ from lightning_wgt.common.randomness import seeded
 from lightning_wgt.common.replacing import replaced
 from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
 from lightning_wgt.data.inferred import notify_inferred
-from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.generators import Glyphs, Pool, Warp
 from lightning_wgt.evolution.loop import evolve
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.polls import Polls
-from lightning_wgt.evolution.private.cache import Cache, cache_folder, digest_of
+from lightning_wgt.evolution.noisy_queries import NoisyQueries
+from lightning_wgt.evolution.private.cache import Cache, digest_of
 from lightning_wgt.evolution.private.team import Team
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.release.release import Release
-from lightning_wgt.evolution.spaces.embedders import Embedder
-from lightning_wgt.evolution.workshop import Workshop
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.sites.distributed import launched_as_later_rank
 from lightning_wgt.sites.group import Group
-
-
-def synthesize(
-    source: Source,
-    epsilon: float,
-    delta: float = 1e-5,
-    *,
-    size: int | Sequence[int] | None = None,
-    channels: int | None = None,
-    classes: Sequence[str | int] | None = None,
-    intensity_range: Sequence[float] | None = None,
-    split: str = "train",
-    labelled: bool = True,
-    groups: Groups | None = None,
-    generator: Any = None,
-    embedder: str | Embedder | None = None,
-    votes: str = "guided",
-    rounds: int | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    device: str | torch.device = "cpu",
-    insecure_seed: int | None = None,
-    **method: Any,
-) -> Release:
-    """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
-
-    Args:
-        source: Anything that `read_images` reads. `size`, `channels`, `classes`, `intensity_range` and `split` are
-            its options.
-        labelled: False reads images without labels, as one class.
-        groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
-        generator: Where candidates come from. By default `Warp()`.
-        embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function.
-        votes: `"guided"`, or `"counts"` for the published algorithm.
-        rounds: By default chosen from the noisy counts and the budget.
-        cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
-            on without spending again. The folder is private. Without it, each call spends a new budget, so a
-            script that runs on several ranks needs it.
-        device: Where generators and embedders run their models.
-        insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
-            private.
-        **method: `population` for each class and `images` in the release. With count votes also `noise`,
-            `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
-    """
-    job = Job(
-        Budget(epsilon, delta),
-        Method.of({"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **method}),
-        insecure_seed,
-        torch.device(device),
-    )
-    follows_rank_0 = launched_as_later_rank() and insecure_seed is None
-    if follows_rank_0 and cache_dir is None:
-        raise UsageError(
-            "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
-            "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
-        )
-    options = ReadOptions.checked(size, channels, classes, intensity_range, labelled)
-    images = Reader(source, options, insecure_seed=insecure_seed).read(split, groups)
-    if labelled:
-        require_classes(images)
-
-    def before_spending() -> None:
-        if follows_rank_0:
-            notify(
-                f"This rank draws a release into {cache_dir}. If ranks that do not see that folder draw from the same "
-                "images, the ε of their releases add up."
-            )
-
-    return job.run(images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
 
 
 @dataclass(frozen=True)
@@ -194,15 +121,15 @@ class Job:
         cache.seed = cache.seed if self.insecure_seed is None else self.insecure_seed
         return cache
 
-    def _workshop(self, classes: Sequence[str], shape: tuple[int, int, int]) -> Workshop:
+    def _workshop(self, classes: Sequence[str], shape: tuple[int, int, int]) -> CandidateSource:
         with seeded(0):
-            workshop = Workshop(
+            workshop = CandidateSource(
                 self.method.generator, self.method.embedder, classes, shape, self.device or torch.device("cpu")
             )
             workshop.rehearse(guided=self.method.votes == "guided")
         return workshop
 
-    def _voters(self, images: ImageSet, workshop: Workshop, cache: Cache, ledger: Ledger, rank: int) -> Voters:
+    def _voters(self, images: ImageSet, workshop: CandidateSource, cache: Cache, ledger: Ledger, rank: int) -> Voters:
         if isinstance(self.method.generator, Pool):
             self.method.generator._require_none_of(images)
         notify_inferred(inferred_settings(images))
@@ -212,10 +139,10 @@ class Job:
         return Voters(images, workshop.view_named, ledger, noise, average_patients=cache.averages_patients)
 
     def _evolve(
-        self, workshop: Workshop, answer: Any, cache: Cache, ledger: Ledger, sites: list[dict[str, Any]]
+        self, workshop: CandidateSource, answer: Any, cache: Cache, ledger: Ledger, sites: list[dict[str, Any]]
     ) -> Release:
         clips_patients = any(site["grouped"] for site in sites) and not cache.averages_patients
-        polls = Polls(answer, self.budget, self.method.noise, len(workshop.classes), len(sites), clips_patients)
+        polls = NoisyQueries(answer, self.budget, self.method.noise, len(workshop.classes), len(sites), clips_patients)
         with seeded(cache.seed), torch.no_grad():
             outcome = evolve(self.method, workshop, polls)
         facts = {

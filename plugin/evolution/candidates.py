@@ -19,7 +19,7 @@ _OVERSHOOT = 0.1
 _MOST_COEFFICIENTS, _MOST_CELLS = 1024, 8
 
 
-class Workshop:
+class CandidateSource:
     """`generator` needs only `random` and `vary`. It need not be a `Generator`."""
 
     def __init__(

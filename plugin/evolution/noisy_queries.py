@@ -15,7 +15,7 @@ CENSUS_SHARE = 0.02
 
 
 @dataclass
-class Polls:
+class NoisyQueries:
     """`answer` gives the sum of the noisy answers of `sites` sites."""
 
     answer: Callable[[str, Query, Event], torch.Tensor]
