@@ -8,20 +8,16 @@ from http.client import HTTPException
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 from lightning_wgt.common.files import replacing
+from lightning_wgt.common.pretrained import Pretrained, WeightsUnavailableError, load_timm, read_weights
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
 
 FALLBACK = "resnet18.a1_in1k"
 MIRROR_VARIABLE = "LIGHTNING_WGT_INCEPTION_URL"
-
-
-class WeightsUnavailableError(UsageError):
-    pass
 
 
 @dataclass
@@ -65,7 +61,7 @@ class _Inception(nn.Module):
         super().__init__()
         # torch-fidelity would unpickle the file, so it gets a copy that holds nothing but tensors.
         checked = io.BytesIO()
-        torch.save(_read_weights(weights), checked)
+        torch.save(read_weights(weights), checked)
         checked.seek(0)
         self.network = NoTrainInceptionV3("inception-v3-compat", ["2048"], checked)  # type: ignore[arg-type]
 
@@ -98,25 +94,18 @@ def _download(url: str, path: Path) -> None:
             raise OSError("the download was cut short")
 
 
-def _read_weights(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    return load_file(path) if str(path).endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
-
-
 class _Timm(nn.Module):
     """Small images are enlarged only fourfold: more adds cost and no detail."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._pretrained = pretrained.network, pretrained
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        config: dict = self.network.pretrained_cfg  # type: ignore[assignment]
-        side = config["input_size"][-1]
-        if not config.get("fixed_input_size"):
+        side = self._pretrained.side
+        if not self.network.pretrained_cfg.get("fixed_input_size"):
             side = min(side, max(64, 4 * max(images.shape[2:])))
-        images = nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
-        mean, spread = (images.new_tensor(config[key]).view(-1, 1, 1) for key in ("mean", "std"))
-        return self.network(((images - mean) / spread).contiguous(memory_format=torch.channels_last))
+        return self.network(self._pretrained.prepared(images, side).contiguous(memory_format=torch.channels_last))
 
 
 def _timm(name: str, weights: str | os.PathLike[str] | None) -> Features:
@@ -125,16 +114,4 @@ def _timm(name: str, weights: str | os.PathLike[str] | None) -> Features:
     name = name.removeprefix("timm/")
     if not timm.is_model(name):
         raise UsageError(f"There are no features called {name!r}. Use 'auto', 'inception' or the name of a timm model.")
-    try:
-        network = timm.create_model(name, pretrained=weights is None)
-    except Exception as error:  # The hub's client raises many unrelated types.
-        raise WeightsUnavailableError(
-            f"The weights of {name} could not be downloaded ({type(error).__name__}). Give a local file as weights=."
-        ) from error
-    if weights is not None:
-        try:
-            network.load_state_dict(_read_weights(weights))
-        except Exception as error:
-            raise UsageError(f"{weights} does not hold the weights of {name}: {str(error)[:200]}") from error
-    network.reset_classifier(0)  # type: ignore[operator]
-    return Features(name.partition(".")[0], _Timm(network))
+    return Features(name.partition(".")[0], _Timm(load_timm(name, weights)))

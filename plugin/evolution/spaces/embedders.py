@@ -1,17 +1,14 @@
 """The spaces in which a private image finds its nearest candidate."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_wgt.common.pretrained import Pretrained, load_by_name
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError
-from lightning_wgt.evolution.generators.base import conform
 from lightning_wgt.evolution.spaces.basis import Basis
 
 Embedder = Callable[[torch.Tensor], torch.Tensor]
@@ -80,13 +77,12 @@ def _are_close(rows: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 class _Pretrained(nn.Module):
-    def __init__(self, network: Any, side: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+    def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
-        self.network, self._side, self._mean, self._spread = network, side, mean, spread
+        self.network, self._pretrained = pretrained.network, pretrained
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        mean, spread = (images.new_tensor(values).view(-1, 1, 1) for values in (self._mean, self._spread))
-        output = self.network((conform(images, (3, self._side, self._side)) - mean) / spread)
+        output = self.network(self._pretrained.prepared(images.clamp(0, 1)))
         if isinstance(output, torch.Tensor):
             return output
         pooled = getattr(output, "pooler_output", None)
@@ -94,25 +90,8 @@ class _Pretrained(nn.Module):
 
 
 def _pretrained(name: str) -> nn.Module:
-    import timm
-
     try:
-        settings = Path(name, "config.json")
-        in_a_timm_folder = settings.is_file() and "architecture" in json.loads(settings.read_bytes())
-        if in_a_timm_folder or timm.is_model(name.removeprefix("timm/")):
-            source = f"local-dir:{name}" if in_a_timm_folder else name.removeprefix("timm/")
-            network: Any = timm.create_model(source, pretrained=True, num_classes=0)
-            config = network.pretrained_cfg
-            return _Pretrained(network, config["input_size"][-1], config["mean"], config["std"])
-        from transformers import AutoImageProcessor, AutoModel
-
-        processor, network = (
-            AutoImageProcessor.from_pretrained(name),
-            AutoModel.from_pretrained(name, use_safetensors=True),
-        )
-        sizes = dict(getattr(processor, "crop_size", None) or processor.size)
-        side = sizes.get("height") or sizes["shortest_edge"]
-        return _Pretrained(getattr(network, "vision_model", network), side, processor.image_mean, processor.image_std)
+        return _Pretrained(load_by_name(name))
     except Exception as error:  # The hub's client raises many unrelated types.
         raise UsageError(
             f"Cannot load the embedder {name!r} ({str(error).splitlines()[0]}). Use 'dct', 'pixels', or the name or "

@@ -1,0 +1,109 @@
+"""The one loader of pretrained networks, from a model hub or a local file. It unpickles nothing but tensors."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from lightning_wgt.errors import UsageError
+
+WeightsFile = str | os.PathLike[str]
+
+
+class WeightsUnavailableError(UsageError):
+    """A download failed, as it does on a machine without the internet."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A network without its classifier, and the form in which it expects its images."""
+
+    network: Any
+    side: int
+    mean: Sequence[float]
+    std: Sequence[float]
+    checksum: str = ""
+    """The SHA-256 of the weights' file, if they came from a single one."""
+
+    def prepared(self, images: torch.Tensor, side: int | None = None) -> torch.Tensor:
+        """Grey or colour images in [0, 1], resized and normalised. No image affects another."""
+        if images.shape[2:] != (size := (side or self.side,) * 2):
+            images = nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
+        mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (images - mean) / std
+
+
+def read_weights(path: WeightsFile) -> dict[str, torch.Tensor]:
+    return load_file(path) if str(path).endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+
+
+def load_timm(
+    name: str, weights: WeightsFile | None = None, *, option: str = "weights=", **settings: Any
+) -> Pretrained:
+    """timm's model `name`, built with `settings`. `option` is how the user would name a local file of `weights`."""
+    import timm
+
+    name = name.removeprefix("timm/")
+    if weights is not None and not Path(weights).is_file():
+        raise UsageError(f"The weights {weights} do not exist. Check the path.")
+    file = Path(weights or _downloaded(name, option))
+    try:
+        overlay = {"state_dict": read_weights(file) or {"nothing": torch.zeros(())}}
+        network: Any = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **settings)
+    except Exception as error:  # Readers of weights raise many unrelated types.
+        raise UsageError(f"{file} does not hold the weights of {name}: {str(error)[:200]}") from error
+    del network.pretrained_cfg["state_dict"]
+    with file.open("rb") as content:
+        return without_classifier(network, hashlib.file_digest(content, "sha256").hexdigest())
+
+
+def without_classifier(network: Any, checksum: str = "") -> Pretrained:
+    """For a timm model."""
+    network.reset_classifier(0)
+    config = network.pretrained_cfg
+    return Pretrained(network, config["input_size"][-1], config["mean"], config["std"], checksum)
+
+
+def load_by_name(name: str) -> Pretrained:
+    """A timm or Hugging Face vision model, by its name or its folder."""
+    import timm
+
+    if timm.is_model(name.removeprefix("timm/")):
+        return load_timm(name, option="its folder in place of the name")
+    if (config := Path(name, "config.json")).is_file() and "architecture" in json.loads(config.read_bytes()):
+        return without_classifier(timm.create_model(f"local-dir:{name}", pretrained=True))
+    from transformers import AutoImageProcessor, AutoModel
+
+    processor, network = AutoImageProcessor.from_pretrained(name), AutoModel.from_pretrained(name, use_safetensors=True)
+    sizes = dict(getattr(processor, "crop_size", None) or processor.size)
+    side = sizes.get("height") or sizes["shortest_edge"]
+    return Pretrained(getattr(network, "vision_model", network), side, processor.image_mean, processor.image_std)
+
+
+def _downloaded(name: str, option: str) -> str:
+    import timm
+    from huggingface_hub import hf_hub_download
+
+    try:
+        config: Any = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise UsageError(f"timm has no weights called {name!r}: {error}") from error
+    if not (config and config.hf_hub_id):
+        raise UsageError(
+            f"timm has no pretrained weights for {name} on its hub. Choose another model, or give {option}."
+        )
+    file = config.hf_hub_filename or "model.safetensors"
+    try:
+        return hf_hub_download(config.hf_hub_id, file)
+    except Exception as error:  # The hub's client raises many unrelated types.
+        raise WeightsUnavailableError(
+            f"The weights of {name} could not be downloaded ({type(error).__name__}). On a connected machine, fetch "
+            f"{file} of {config.hf_hub_id} from Hugging Face, carry it over, and give it as {option}."
+        ) from error
