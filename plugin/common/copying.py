@@ -1,4 +1,4 @@
-"""A copy of a user's module that is a model of its own."""
+"""A copy of a user's module that shares no weights with it, for attacks to work on."""
 
 import copy
 from types import CellType, FunctionType, MethodType

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 _MOST_ITEMS_OF_AN_ATTRIBUTE = 10_000
 _CONTAINER = dict | list | tuple | set | frozenset | deque
-# A noise source, a ledger, a message in flight or a queue must never be wound back.
+# Objects of these packages are not followed. Callers put back what is found, and a noise source, a ledger, a message
+# in flight or a queue must never return to an earlier state.
 _MACHINERY = {"lightning", "lightning_wgt", *sys.stdlib_module_names}
 _MACHINERY -= {"argparse", "collections", "functools", "types"}
 

@@ -28,14 +28,15 @@ def restored(module: nn.Module, *others: Any, outside: Sequence[Any] = ()) -> It
     own = {*buffers, *map(id, reachable(list(module.modules()), outside, into_data=False))}
     with ExitStack() as undo:
         for layer in module.modules():
-            undo.callback(setattr, layer, "training", layer.training)  # TorchScript keeps it elsewhere.
+            undo.callback(setattr, layer, "training", layer.training)  # A scripted layer has it outside `vars`.
         for value in held:
             _keep_contents(value, undo)
         room = _MOST_BYTES_OF_DATA
         for array in sorted(filter(_is_dense, arrays.values()), key=lambda array: array.nbytes):
             if id(array) in parameters:
                 _keep_tensor(array, undo)
-                array.data, array.grad = array.data.clone(), None  # WGT may be sending from its memory.
+                # The block gets a copy, because WGT may still be sending from the parameter's own memory.
+                array.data, array.grad = array.data.clone(), None
             elif id(array) in own or (room := room - array.nbytes) >= 0:
                 _keep_values(array, undo)
         yield held

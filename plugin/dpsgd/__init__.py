@@ -1,1 +1,4 @@
-"""DP-SGD on an unedited module: Poisson sampling, per-sample gradients, and the checks that make ε true."""
+"""DP-SGD: Poisson sampling, a gradient for each record or patient, clipping, and the noisy step.
+
+`integration/dpsgd/` runs these inside a Trainer.
+"""

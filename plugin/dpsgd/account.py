@@ -31,11 +31,11 @@ class Account:
         self._run = ""
         self._plans: list[Plan] = []
         self._steps_at_save, self._spent_before = 0, 0.0
-        # Shared memory: all that a process that spawned or forked the ranks learns of their spending.
+        # When the ranks are spawned or forked, their parent process sees what they spent only through shared memory.
         self._reported = torch.zeros((), dtype=torch.float64).share_memory_()
         self._reported_facts = torch.zeros(len(statement.FACTS), dtype=torch.bool).share_memory_()
         self._guarantee = (budget, secure)
-        """That of the weights, which a checkpoint from a run with other settings changes."""
+        """What holds for the weights. A loaded checkpoint brings its own, whatever this object was given."""
         self.caveats: set[str] = set()
         """The `statement.FACTS` that do not follow from the plans."""
 
@@ -67,7 +67,7 @@ class Account:
         return {"planned", *["patients"] * patients, *["sites"] * sites, *self.caveats}
 
     def begin(self, group: Group, default_folder: Path) -> None:
-        """Name the run. Collective. A checkpoint that is loaded afterwards takes over."""
+        """Collective. Give the run a name, unless a checkpoint that is loaded afterwards brings its own."""
         self._run = group.broadcast(self._run or secrets.token_hex(6))
         self._folder = self._folder or default_folder
         self._spent_before = self.spent
@@ -144,9 +144,10 @@ class Account:
         self._ledger = Ledger(self._budget, path, secure=self._secure)
         if self.steps_taken < self._steps_at_save:
             raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
-        # One look ahead spares every step its own accounting.
+        # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
         self._ledger.fits(plan.event, max(plan.steps - self.steps_taken, 0) * sampling.samplers)
-        self._reported.fill_(self._budget.epsilon)  # Should the ranks be killed, this errs on the safe side.
+        # If the ranks are killed before they report, their parent process assumes that the whole budget is spent.
+        self._reported.fill_(self._budget.epsilon)
         return plan, self._ledger
 
     def state(self) -> dict[str, Any]:

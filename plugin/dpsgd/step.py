@@ -10,6 +10,12 @@ from lightning_wgt.privacy.noise import NoiseSource
 
 
 class PrivateStep:
+    """Guarantee: each `release` is one Poisson-sampled Gaussian mechanism, recorded in the ledger before it returns.
+
+    Assumes: the gradients come from a Poisson sample at the plan's rate, each unit is added once, and each gradient
+    depends on no other unit.
+    """
+
     def __init__(self, plan: Plan, ledger: Ledger, noise: NoiseSource) -> None:
         self._plan = plan
         self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)

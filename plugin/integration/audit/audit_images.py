@@ -80,7 +80,7 @@ def _real_records(loader: Any) -> Any:
         return None
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it to shard it.
-    with suppress(AttributeError, TypeError, ValueError):  # As in SubsetRandomSampler, and not a list for each class.
+    with suppress(AttributeError, TypeError, ValueError):  # Only a flat list of indices names a subset.
         if (indices := np.asarray(sampler.indices)).ndim == 1 and indices.dtype.kind in "iu":  # type: ignore[union-attr]
             dataset = Subset(dataset, indices.tolist())
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, ImageSet):
@@ -98,7 +98,7 @@ def _unwrapped(records: Any) -> Any:
 
 
 def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
-    """Another site's scanner would pass for a leak."""
+    """Keep the held-out images of the sites that were trained on. An attack could tell others by their scanner."""
     own, wanted = sites_of(images), sites_of(trained_on)
     same = None if own is None or wanted is None else np.isin(own, wanted)
     return images.subset(same) if same is not None and same.sum() > 1 else images
@@ -138,7 +138,7 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
 
 @contextmanager
 def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
-    """As in validation, since training augments. A hook may learn from what it sees or log it, so that is undone."""
+    """Run the batch hooks as in validation, without augmentation. What they learn or log meanwhile is undone."""
     module = trainer.lightning_module
     with changes_undone(trainer), patched(trainer.state, "TrainerState.stage", RunningStage.VALIDATING):
         vars(module).update(log=lambda *_, **__: None)

@@ -70,7 +70,10 @@ class PrivateFit:
 
     @property
     def has_sites(self) -> bool:
-        """Hosts always count as sites: checking that they hold the same records would itself send something of them."""
+        """Whether the ranks may hold different private data.
+
+        Several hosts always count, because checking that they hold the same records would send something about them.
+        """
         return self._trainer.num_nodes > 1 or (self._trainer.world_size > 1 and not self._shares_data)
 
     def prepare(self) -> None:
@@ -196,7 +199,7 @@ class PrivateFit:
                 f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
             ) from error
         self._loader.current = self._piece._replace(stacks=self._units.latest_batch)
-        # The gradient is done. Lightning's own backward pass gets a loss that leads nowhere.
+        # The gradients are already clipped and summed, so Lightning's backward pass gets a loss without a graph.
         output["loss"] = output["loss"].float().mean().requires_grad_()
         mark_private(fields_of(output))
         return output

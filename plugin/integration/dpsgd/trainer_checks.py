@@ -1,4 +1,4 @@
-"""Trainer set-ups under which DP-SGD's guarantee would not hold. The Trainer is only read, never imported."""
+"""Trainer set-ups under which DP-SGD's guarantee would not hold."""
 
 import inspect
 import re
@@ -121,5 +121,5 @@ def without_peers(strategy: Any) -> Iterator[None]:
 
 
 def _torchmetrics_unsynced() -> AbstractContextManager[None]:
-    """Changes the class, as a metric may be held anywhere."""
+    """Keep every torchmetrics metric on its rank. The class is changed, because a metric may be held anywhere."""
     return patched(Metric, "Metric._sync_dist", lambda *_, **__: None)
