@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from lightning_wgt import read_images
-from lightning_wgt.cli import console
+from lightning_wgt.common import console
 from lightning_wgt.comparison.arms import recipes_for
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.training import Task, accuracy, fit_arm
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
@@ -37,7 +38,7 @@ def main() -> None:
     for epsilon, (arm, recipe) in itertools.product(options.epsilon, recipes.items()):
         for run in range(options.runs):
             with tempfile.TemporaryDirectory() as folder:
-                task = Task(arm, run, Budget(epsilon, 1e-5), recipe, "cnn", 1, "cpu", 0, Path(folder))
+                task = Task(arm, run, Budget(epsilon, 1e-5), recipe, 1, "cpu", Settings(Path(folder), [epsilon]))
                 start = time.monotonic()
                 model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
             seconds = time.monotonic() - start

@@ -1,11 +1,11 @@
 """The entry point. A user's mistake ends with one message and exit status 2."""
 
 import errno
-import importlib
 import sys
 from collections.abc import Sequence
 
-from lightning_wgt.cli import arguments, console
+from lightning_wgt.cli import arguments, commands
+from lightning_wgt.common import console
 from lightning_wgt.errors import PeerError, UsageError
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -34,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int | None:
     if words[:1] == ["fit"]:
-        return importlib.import_module("lightning_wgt.cli.fit").run(words)
-    options = arguments.parse(words)
-    return importlib.import_module(f"lightning_wgt.cli.{options.command}").run(options)
+        from lightning_wgt.cli import fit
+
+        fit.run(words)
+        return 0
+    flags = arguments.parse(words)
+    return getattr(commands, flags.command)(flags)

@@ -13,7 +13,7 @@ _PHYSICAL_BATCH = 512
 @dataclass(frozen=True)
 class Schedule:
     batch_size: int
-    """Of one step, over all ranks. Each rank takes its share in `pieces` batches of `piece_size`."""
+    """The images in one step, over all ranks. Each rank takes its share in `pieces` batches of `piece_size`."""
     piece_size: int
     pieces: int
     epochs: int
@@ -36,7 +36,7 @@ class Recipe:
     """The weights are a moving average over about this share of the steps."""
 
     def schedule(self, size: int, ranks: int, *, private: bool) -> Schedule:
-        """For `size` images or patients. It shapes the model, so a private arm must give a size that is public."""
+        """`size` counts images or patients. It affects the trained model, so in a private arm it must be public."""
         per_rank = max(1, (self.batch_size or round(4 * math.sqrt(size))) // ranks)
         pieces = math.ceil(per_rank / _PHYSICAL_BATCH) if private else 1
         piece_size = math.ceil(per_rank / pieces)
@@ -128,7 +128,7 @@ def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
 def _changed(recipe: Recipe, changes: Any) -> Recipe:
     names = [field.name for field in fields(Recipe)]
     try:
-        # A config gives text.
+        # The values of a config file arrive as text.
         kinds: dict[str, Any] = {
             field.name: float if field.type is float else str if field.type is str else int for field in fields(Recipe)
         }

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
-from lightning_wgt.cli import console
+from lightning_wgt.common import console
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.training import Task, train
 from lightning_wgt.data.splits import Splits
@@ -48,7 +48,7 @@ def _on_ranks(tasks: list[Task], splits: Splits, scratch: Path) -> None:
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot end its ranks. torch then sends them SIGINT, which background jobs ignore."""
+    """Exit when the parent is killed. torch only sends SIGINT then, which a background job ignores."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

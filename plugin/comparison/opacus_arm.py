@@ -53,7 +53,7 @@ class OpacusSGD(L.Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """It names the ledger as `DPSGD` does, with one plan for each rank."""
+        """The same keys as `DPSGD` has, from which `out_folder` finds this run's ledger."""
         return {"run": self._run, "plans": [vars(self._event)]}
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -107,7 +107,7 @@ class OpacusSGD(L.Callback):
         self._session.close()
 
     def _poisson(self, loader: Any) -> Any:
-        """Lightning needs the loader before there is an optimiser. The engine makes its own by this same call."""
+        """Make Opacus's Poisson loader directly, because Lightning needs it before the engine can be set up."""
         self._loader = loader
         with _opacus() as opacus:
             return opacus.data_loader.DPDataLoader.from_data_loader(loader)
@@ -167,7 +167,7 @@ def _target(budget: Budget) -> dict[str, float]:
 
 
 def _is_right(opacus: Any, network: nn.Module, images: torch.Tensor, mode: str) -> bool:
-    """Opacus takes a layer's rows for images. Where they are not, it may clip something else without any error."""
+    """Compare with autograd. Opacus assumes one input row for each image in every layer, and else errs silently."""
     labels, parameters = torch.arange(len(images)) % 2, [p for p in network.parameters() if p.requires_grad]
     for parameter in parameters:  # A layer that starts at zero would hide all gradients before it.
         parameter.data += 0.01 * torch.randn_like(parameter)
@@ -200,13 +200,13 @@ def _made_private(
 
 
 def _sharing_parameters(network: nn.Module) -> nn.Module:
-    """Opacus hooks into this twin, so the network that is attacked and saved stays a plain one."""
+    """Opacus puts its hooks on this copy, so the network that is attacked and saved stays a plain one."""
     return copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()})
 
 
 @contextmanager
 def _opacus() -> Iterator[Any]:
-    """Opacus, without its advice, and without the handler that its import gives to the root logger."""
+    """Import Opacus, silence its warnings, and keep its import from adding a handler to the root logger."""
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)  # `logging.basicConfig` leaves a logger alone that has a handler.
     try:

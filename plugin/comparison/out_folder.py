@@ -1,4 +1,4 @@
-"""A comparison's output folder: who may write to it, how a run's files arrive, and what all of them cost."""
+"""A comparison's output folder: its lock, its stored settings, the files of each run, and their total ε."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wgt.common.files import sole_writer, sync_folder, write_file, write_folder
+from lightning_wgt.comparison.settings import DEFAULTS, Settings
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import MANIFEST
 from lightning_wgt.privacy.accounting import epsilon_of
@@ -35,21 +36,27 @@ def require_usable(out: Path, *, resume: bool) -> None:
         )
 
 
+def require_no_comparison(out: Path) -> None:
+    if (out / SETTINGS).exists():
+        raise UsageError(f"{out} holds a comparison, which is private. Choose another --out for a release.")
+
+
 @contextmanager
-def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator[None]:
-    """Keep other runs out of the folder, and make sure that a resumed comparison is the same one."""
+def locked(settings: Settings, data_digests: list[str]) -> Iterator[None]:
+    """Keep other runs out of the folder, and make sure that a resumed comparison has the same settings and data."""
+    out, fixed = settings.out, settings.fixed_on_resume() | {"data": data_digests}
     file = out / SETTINGS
     with sole_writer(out, file.with_suffix(".lock")):
-        require_usable(out, resume=resume)
+        require_usable(out, resume=settings.resume)
         for name, earlier in earlier_settings(out).items():
-            if settings.get(name, earlier) != earlier:
+            if fixed.get(name, earlier) != earlier:
                 raise UsageError(
                     f"The comparison in {out} had another --{name.replace('_', '-')}. Resume it with the same."
                 )
-        _has_spent(out)  # A ledger that cannot be read is named before anything is spent.
-        write_file(file, json.dumps({"format": FORMAT, "settings": settings}).encode())
+        _has_spent(out)  # This reads every ledger, so a damaged one is refused before more is spent.
+        write_file(file, json.dumps({"format": FORMAT, "settings": fixed}).encode())
         for outbox in out.glob(f"private/*/{_OUTBOX}"):
-            _empty(outbox)
+            _move_out_of(outbox)
         try:
             yield
         except UsageError:
@@ -59,18 +66,22 @@ def holding(out: Path, settings: Mapping[str, Any], *, resume: bool) -> Iterator
 
 
 def earlier_settings(out: Path) -> dict[str, Any]:
-    """Those of the comparison that the folder holds, if it holds one."""
-    return _stored(out / SETTINGS, "settings") if (out / SETTINGS).exists() else {}
+    """The stored settings, or none in a new folder. One that did not exist when they were stored has its default."""
+    if not (out / SETTINGS).exists():
+        return {}
+    stored = DEFAULTS.fixed_on_resume() | _stored(out / SETTINGS, "settings")
+    # The first release stored the size as it was typed, which may be a single side.
+    return stored | {"size": stored["size"] and [stored["size"][0], stored["size"][-1]]}
 
 
 def deliver(run_folder: Path, files: Mapping[str, bytes]) -> None:
-    """Add a finished run's files. If that is cut short, none has arrived or a resume brings the rest."""
+    """Add a finished run's files. They are staged in an outbox, so after a crash a resume finds all of them or none."""
     run_folder.mkdir(parents=True, exist_ok=True)
     write_folder(run_folder / _OUTBOX, files)
-    _empty(run_folder / _OUTBOX)
+    _move_out_of(run_folder / _OUTBOX)
 
 
-def _empty(outbox: Path) -> None:
+def _move_out_of(outbox: Path) -> None:
     """The result goes first, so that no model appears before it counts in the total ε."""
     for file in sorted(outbox.iterdir(), key=lambda file: file.name != RESULT):
         file.replace(outbox.parent / file.name)
@@ -108,7 +119,7 @@ def abandoned_attempts(out: Path) -> list[Attempt]:
 
 
 def _of_finished_runs(out: Path) -> list[Attempt]:
-    """The results name their ledgers, so that a lost one is missed."""
+    """The ledgers are looked up by the names in each result, so that a deleted one is an error and not a lower ε."""
     attempts = []
     for result in out.glob(f"private/*/{RESULT}"):
         if state := _stored(result, "dpsgd"):
@@ -123,7 +134,7 @@ def _has_spent(out: Path) -> bool:
 
 
 def _of_releases(out: Path) -> list[Ledger]:
-    """A release and its cache have the same ledger. A model that was trained on it must not outlive the cache."""
+    """One ledger for each release. Its cache holds a copy, which still counts if the release was moved away."""
     markers = (MANIFEST, f"*/{MANIFEST}", "private/*/evolution/run.json")
     folders = {file.parent for marker in markers for file in out.glob(marker)}
     folders |= {file.with_name("evolution") for file in out.glob(f"private/*/{SYNTHESIS}")}

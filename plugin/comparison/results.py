@@ -44,7 +44,8 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
         "image_shape": splits.train.image_shape,
         "inferred": inferred_settings(splits.train),
     }
-    setup = {"model": tasks[0].model, "devices": max(task.ranks for task in tasks), "accelerator": tasks[0].accelerator}
+    devices = max(task.ranks for task in tasks)
+    setup = {"model": tasks[0].settings.model, "devices": devices, "accelerator": tasks[0].accelerator}
     return {"format": FORMAT, "runs": runs, "data": data, "setup": setup}
 
 
@@ -68,7 +69,7 @@ class Row:
         return self.arm if self.epsilon is None else f"{self.arm} at ε = {self.epsilon:g}"
 
     def by_site(self) -> list["Row"]:
-        """A row for each site that was attacked, with that site's leakage. The first is this one's."""
+        """A row for each site that was attacked, with that site's leakage. Rank 0's comes first."""
         attacked = [[run["leakage"], *run["leakage"].get("other_sites", [])] for run in self.runs]
         return [
             replace(self, runs=[run | {"leakage": leakage} for run, leakage in zip(self.runs, site, strict=True)])
@@ -76,6 +77,7 @@ class Row:
         ]
 
     def values(self, *path: str) -> list[Any]:
+        """The value under these nested keys, from each repeat that has one."""
         found = self.runs
         for key in path:
             found = [value[key] for value in found if value.get(key) is not None]
@@ -99,11 +101,9 @@ class Row:
 
     @property
     def margin(self) -> float:
-        """Half of a 95% interval: from the size of the test set, and from the spread of the repeats if there
-        are any.
-        """
+        """Half of the accuracy's 95% interval, from the size of the test set and the spread of any repeats."""
         values = self.values("accuracy")
-        # Agresti and Coull's two more hits and misses, without which a perfect score would have no margin.
+        # The Agresti-Coull interval adds two hits and two misses, so that even a perfect score has a margin.
         share = (self.accuracy * self.test_images + 2) / (self.test_images + 4)
         sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
         training = (

@@ -1,4 +1,4 @@
-"""One run of one arm, as each of its ranks does it."""
+"""Training and attacking one arm's model. Every rank of the arm runs this code."""
 
 import json
 import secrets
@@ -17,6 +17,7 @@ from lightning_wgt.comparison.arms import ARMS, Recipe, Schedule
 from lightning_wgt.comparison.model_files import model_files
 from lightning_wgt.comparison.opacus_arm import OpacusLeakage, OpacusSGD
 from lightning_wgt.comparison.out_folder import RESULT, deliver
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
@@ -35,15 +36,15 @@ _UNITS_FOR_EACH_EXPOSED_SITE = 64
 
 @dataclass(frozen=True)
 class Task:
+    """One run of one arm at one budget."""
+
     arm: str
     repeat: int
     budget: Budget | None
     recipe: Recipe
-    model: str
     ranks: int
     accelerator: str
-    attack_seconds: float
-    out: Path
+    settings: Settings
     release_folder: Path | None = None
     partition: str = "shuffled"
     attempt: str = field(default_factory=lambda: secrets.token_hex(4))
@@ -54,7 +55,7 @@ class Task:
 
     @property
     def folder(self) -> Path:
-        return self.out / "private" / self.name
+        return self.settings.out / "private" / self.name
 
     @property
     def result_file(self) -> Path:
@@ -67,15 +68,15 @@ class Task:
     def classifier(self, images: ImageSet) -> Classifier:
         recipe = self.recipe
         return Classifier(
-            self.model, num_classes=len(images.classes), image_shape=images.image_shape, optimizer=recipe.optimizer,
-            lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
+            self.settings.model, num_classes=len(images.classes), image_shape=images.image_shape,
+            optimizer=recipe.optimizer, lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
         )  # fmt: skip
 
 
 def train(task: Task, splits: Splits) -> None:
     """Train and attack. Rank 0 writes the results."""
     release = Release.load(task.release_folder) if task.release_folder else None
-    as_trained = _leakage(task, 2 * task.attack_seconds)
+    as_trained = _leakage(task, 2 * task.settings.attack_seconds)
     model, result = fit_arm(task, splits, release, [as_trained])
     exposed = _attack_batches_of_one(task, splits, release)
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
@@ -116,13 +117,15 @@ def fit_arm(
 
 
 def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) -> Leakage:
-    """The worst case, in a short run whose model is thrown away."""
+    """Attack a short run at batch size 1, where gradients reveal the most. Its model is thrown away."""
     if ARMS[task.arm].dpsgd:
-        # Among few images, a batch of one needs noise like that of the real run. Among many it would need almost none.
+        # A small subset is used, so that the sample rate, and with it the noise, is like that of the real run.
+        # With all images, a batch of one would be sampled so rarely that it needed almost no noise.
         share = _UNITS_FOR_EACH_EXPOSED_SITE * task.ranks / count_units(splits.train)
         splits = replace(splits, train=hold_out(splits.train, share, "exposure")[1])
-    leakage = _leakage(task, task.attack_seconds, membership_images=0)
-    # The later steps keep λ and the learning rate high at the attacked one, and make up for empty batches.
+    leakage = _leakage(task, task.settings.attack_seconds, membership_images=0)
+    # The run goes on past the attacked step, so that WGT's weight λ and the learning rate have not yet decayed there,
+    # and so that a later step can be attacked if that one's batch is empty.
     trainer = _trainer(task, [leakage, *_dpsgd(task, "attack-ledgers")], max_steps=2 * _ATTACKED_STEP)
     _fit(trainer, replace(task, partition="shuffled"), splits, release, 1)
     return leakage
@@ -166,7 +169,7 @@ def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
 
 
 def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None, batch_size: int) -> Classifier:
-    """All arms get the images that the command has read and split once."""
+    """The data module is handed the finished splits, so that all arms train and test on the same images."""
     data: ImageDataModule
     if release is None:
         partition = task.partition if ARMS[task.arm].has_sites else None
@@ -182,7 +185,7 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
 
 
 class _Clock(L.Callback):
-    """Stands before the audit, so that the attacks' time is not counted."""
+    """Times training. It must come before `Leakage` among the callbacks, so that the attacks are not counted."""
 
     seconds = 0.0
 

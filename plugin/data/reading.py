@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.data import Dataset
 from lightning_wgt.data import limits
 from lightning_wgt.data.decoding import decode_all
 from lightning_wgt.data.images import ImageSet, fingerprint, groups_of, has_groups, intensity_range_of
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions
 from lightning_wgt.data.readers import arrays
 from lightning_wgt.data.readers.catalog import (
     SPLITS,
@@ -24,7 +25,7 @@ from lightning_wgt.data.readers.catalog import (
     spelling_key,
 )
 from lightning_wgt.data.readers.datasets import catalog_of_dataset
-from lightning_wgt.data.readers.folders import catalog_of_folders
+from lightning_wgt.data.readers.folders import catalog_of_folders, would_be_read
 from lightning_wgt.data.readers.manifest import catalog_of_manifest
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
@@ -33,7 +34,6 @@ Source = str | os.PathLike[str] | Dataset[Any]
 Groups = Sequence[Any] | Callable[[Path], Any]
 """Each image's patient, in the order of `read_images`, or a function from an image's path to its patient."""
 
-EMBEDDED_DIGITS = "embedded:digits"
 _SKIPPED_IN_A_NOTICE = 20
 
 
@@ -58,7 +58,7 @@ def read_images(
         classes: The class names, in label order. By default those of the source, in natural order.
         intensity_range: The stored values that mean black and white. By default the full range of the pixel type.
     """
-    return Reader(source, ReadOptions.checked(size, channels, classes, intensity_range)).read(split)
+    return Reader(source, ReadOptions.among(locals())).read(split)
 
 
 class Reader:
@@ -79,7 +79,7 @@ class Reader:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         self.options = options
         # What is already read keeps its pixels, and its record of which settings were inferred.
-        unchanged = isinstance(source, ImageSet) and options == ReadOptions.checked()
+        unchanged = isinstance(source, ImageSet) and options == ReadOptions()
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
         self._intensity_range = intensity_range_of(source) or options.intensity_range
         self._inherited_groups = groups_of(source) if isinstance(source, ImageSet) else None
@@ -175,6 +175,17 @@ def require_classes(images: ImageSet) -> None:
             f"The data has only the class {images.classes[0]!r}, and a classifier needs at least two. "
             "Point at the folder that holds one folder for each class, or list them all in classes= (--classes)."
         )
+
+
+def require_apart(out: Path, source: str, options: ReadOptions) -> None:
+    """Refuse an output folder that a later run would read as a part of the source."""
+    root = Path(source).expanduser()
+    with suppress(OSError):  # Reading the source says what is wrong with it.
+        if source and not arrays.idx_files(root) and would_be_read(root, out, labelled=options.labelled):
+            raise UsageError(
+                f"{out} lies among the images of {source}, so the next run would read it as data. "
+                "Choose an --out outside that folder."
+            )
 
 
 def _open(source: Source, labelled: bool, noise: NoiseSource | None) -> Catalog:

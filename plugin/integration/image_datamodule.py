@@ -75,7 +75,7 @@ class ImageDataModule(L.LightningDataModule):
         check_partition(partition or "shuffled", alpha)
         self.batch_size = batch_size
         self._source = source
-        self._options = ReadOptions.checked(size, channels, classes, intensity_range)
+        self._options = ReadOptions.among(locals())
         self._fractions = (val_fraction, test_fraction)
         self._partition = partition
         self._alpha = alpha

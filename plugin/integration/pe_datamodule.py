@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt.data.images import ImageSet, is_repeatable
+from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Groups, Source
 from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
@@ -72,9 +73,10 @@ class PEDataModule(ImageDataModule):
         insecure_seed: int | None = None,
     ) -> None:
         super().__init__(
-            source, batch_size, size=size, channels=channels, classes=classes, intensity_range=intensity_range,
-            val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform, num_workers=num_workers,
+            source, batch_size, val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform,
+            num_workers=num_workers,
         )  # fmt: skip
+        self._options = ReadOptions.among(locals())
         check_fraction("val_fraction", val_fraction)
         options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
         self._job = Job(Budget(epsilon, delta), Method.of(options), insecure_seed)

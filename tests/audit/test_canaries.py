@@ -3,16 +3,16 @@ import pytest
 from scipy import special, stats
 
 from lightning_wgt.audit.canaries import bound_from_guesses, lower_bound
-from lightning_wgt.cli import audit
 from lightning_wgt.cli.main import main
+from lightning_wgt.comparison import canary_runs
 from lightning_wgt.dpsgd import sampling, step
-from lightning_wgt.evolution.private import queries
+from lightning_wgt.evolution.private import terms
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 
 
 def bound(mechanism):
-    return audit.bound_for(mechanism, Budget(1.0, 1e-5), 0.95, insecure_seed=0)
+    return canary_runs.bound_for(mechanism, Budget(1.0, 1e-5), 0.95, insecure_seed=0)
 
 
 def quarter_the_noise(monkeypatch):
@@ -39,7 +39,7 @@ def test_the_bound_is_tight_for_randomised_response_and_rarely_too_high():
     assert np.median(bounds) > 0.8
 
 
-@pytest.mark.parametrize("mechanism", audit.MECHANISMS)
+@pytest.mark.parametrize("mechanism", canary_runs.MECHANISMS)
 def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not(mechanism, monkeypatch):
     assert 0.1 < bound(mechanism) < 1
     quarter_the_noise(monkeypatch)
@@ -50,7 +50,7 @@ def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not
 def test_missing_clipping_is_caught(mechanism, monkeypatch):
     add_clipped = step.add_clipped
     monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, _: add_clipped(sums, gradients, 1e9))
-    monkeypatch.setattr(queries, "_within_unit_ball", lambda vectors: vectors)
+    monkeypatch.setattr(terms, "_within_unit_ball", lambda vectors: vectors)
     assert bound(mechanism) > 1
 
 

@@ -7,8 +7,8 @@ from support import bars, write_folders
 
 from lightning_wgt import UsageError, read_images
 from lightning_wgt.cli.config_files import read_config
-from lightning_wgt.cli.inspect import SHEET
 from lightning_wgt.cli.main import main
+from lightning_wgt.data.inspection import SHEET
 
 
 def test_it_lists_all_that_is_wrong_and_spends_nothing(tmp_path, capsys):

@@ -13,6 +13,7 @@ from support import bars, write_folders
 
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.comparison.training import Task
 from lightning_wgt.data.images import ImageSet, groups_of
@@ -64,7 +65,7 @@ def test_one_image_or_patient_decides_nothing_for_the_others(records):
 
 @pytest.mark.parametrize(("arm", "ranks"), [("dpsgd", 1), ("dpsgd_wgt", 2)])
 def test_the_schedule_of_dpsgd_knows_only_the_number_of_patients(arm, ranks):
-    task = Task(arm, 0, None, ARMS[arm].recipe, "cnn", ranks, "cpu", 1, Path())
+    task = Task(arm, 0, None, ARMS[arm].recipe, ranks, "cpu", Settings(Path(), [1]))
     one_each, several = (task.schedule(image_set([0] * n, np.arange(n) % 400)) for n in (400, 1500))
     assert one_each == several
     assert (several.batch_size, several.epochs, several.averaged_steps) == (80, 60, pytest.approx(15))

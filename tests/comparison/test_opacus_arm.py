@@ -166,7 +166,7 @@ def test_what_opacus_cannot_do_is_refused_before_any_arm_spends(tmp_path, capsys
 
 def test_opacus_is_imported_for_its_arm_alone_and_leaves_the_root_logger_as_it_was():
     script = (
-        "import logging, sys, torch; from lightning_wgt.cli import compare, opacus_arm\n"
+        "import logging, sys, torch; from lightning_wgt.comparison import opacus_arm, run\n"
         "print('opacus' in sys.modules)\n"
         "opacus_arm.gradient_mode(torch.nn.Linear(4, 2), (4,))\n"
         "print('opacus' in sys.modules, logging.root.handlers)"

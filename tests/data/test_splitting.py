@@ -35,7 +35,7 @@ def test_the_partitions_differ_in_their_label_mix(digits):
 
 
 def test_hold_outs_have_about_their_share_and_keep_patients_whole():
-    images = Reader(bars((500, 500)), ReadOptions.checked()).read("train", groups=np.arange(1000) % 250)
+    images = Reader(bars((500, 500)), ReadOptions()).read("train", groups=np.arange(1000) % 250)
     kept, held = hold_out(images, 0.2, "test")
     assert 120 < len(held) < 280
     assert not set(kept._rows % 250) & set(held._rows % 250)

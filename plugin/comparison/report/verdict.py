@@ -22,7 +22,7 @@ def rebuilt_images(row: Row, setting: str) -> bool:
 
 
 def revealed_members(row: Row, tests: int) -> bool:
-    """By the AUC, or by the share that is caught with few false alarms, which shows a leak of only a few images.
+    """Whether an attack beat chance, by AUC or by its true-positive rate at a low false-positive rate.
 
     The 95% intervals are widened for the number of `tests`, or one of them would often pass by luck.
     """
@@ -33,7 +33,7 @@ def revealed_members(row: Row, tests: int) -> bool:
 
     return any(
         above(0.5, found["auc"], found["auc_interval"][0])
-        # A rate that rests on a handful of outsiders is rough, so it must be well above chance.
+        # A rate that rests on a handful of held-out images is rough, so it must be well above chance.
         or any(
             above(3 * float(rate), tpr["value"], tpr["interval"][0]) for rate, tpr in found["tpr_at_fpr"].items() if tpr
         )

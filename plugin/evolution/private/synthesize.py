@@ -1,19 +1,23 @@
 """`synthesize`: from a private source to a release, in one process."""
 
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_wgt.common.files import sole_writer
+from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
+from lightning_wgt.data.reading import Groups, Reader, Source, require_apart, require_classes
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import cache_folder
 from lightning_wgt.evolution.private.job import Job
-from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
 from lightning_wgt.evolution.spaces.embedders import Embedder
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.sites.launchers import launched_as_later_rank
@@ -72,10 +76,7 @@ def synthesize(
             "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
             "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
         )
-    options = ReadOptions.checked(size, channels, classes, intensity_range, labelled)
-    images = Reader(source, options, insecure_seed=insecure_seed).read(split, groups)
-    if labelled:
-        require_classes(images)
+    images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
 
     def before_spending() -> None:
         if follows_rank_0:
@@ -85,3 +86,48 @@ def synthesize(
             )
 
     return job.run(images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
+
+
+def synthesize_into(
+    out: Path, source: str, options: ReadOptions, budget: Budget, method: Method, device: str,
+    check_folder: Callable[[Path], None],
+) -> Release:  # fmt: skip
+    """Write a release to `out`, which never holds anything private. `check_folder` may refuse that folder."""
+    try:
+        job = Job(budget, method, device=torch.empty(0, device=device).device)
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"Cannot use the device {device!r}. Use cpu, or cuda where there is a GPU.") from error
+    folder = out.resolve()
+    # The cache lets a killed run go on without spending again. The lock is outside it, and holds while it is deleted.
+    cache, lock = folder.with_name(f"{folder.name}.private-work"), folder.with_name(f".{folder.name}.lock")
+
+    def require_room() -> None:
+        check_folder(folder)
+        # A killed run leaves its cache, and perhaps some files of its release, which this run then completes.
+        if (folder / MANIFEST).exists() or not cache.exists():
+            require_room_for_release(folder, create=False)
+
+    require_room()
+    require_apart(out, source, options)
+    images = _read(source, options)
+    try:
+        with sole_writer(folder, lock):
+            require_room()
+            release = job.run(images, cache, before_spending=lambda: require_room_for_release(folder))
+            release.save(folder)
+            shutil.rmtree(cache, ignore_errors=True)
+    finally:
+        # Deleting a lock file can let two runs hold it. That is harmless once there is a release, which refuses both.
+        if (folder / MANIFEST).exists():
+            with suppress(OSError):
+                lock.unlink()
+    return release
+
+
+def _read(
+    source: Source, options: ReadOptions, split: str = "train", groups: Groups | None = None, seed: int | None = None
+) -> ImageSet:
+    images = Reader(source, options, insecure_seed=seed).read(split, groups)
+    if options.labelled:
+        require_classes(images)
+    return images

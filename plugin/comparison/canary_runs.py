@@ -1,8 +1,7 @@
-"""`lightning-wgt audit`: the installed mechanisms, run on canaries that are as visible as their sensitivity allows."""
+"""Runs of the installed mechanisms on canaries: made-up records that are as visible as the sensitivity allows."""
 
 import tempfile
 import warnings
-from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,18 +14,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_wgt.audit.canaries import highest_bound, lower_bound
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.cli import console
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import Notice, UsageError
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private.queries import GuidedVotes, Query, SecondMoments, Votes
 from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.queries import GuidedVotes, Query, SecondMoments, Votes
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
 
 CANARIES = 4096
-_FAR_PAST_THE_CLIP = 20.0
+_TIMES_THE_CLIP_NORM = 20.0
 _ROUNDS, _STEPS, _EPOCHS = 4, 4, 4
 _SIDE = 64
 _OFFSET = 0.25 / _SIDE
@@ -46,9 +44,9 @@ def _votes(
     pixels = (candidates + torch.tensor([_OFFSET, 0.0]))[torch.from_numpy(included)]
     images = ImageSet(pixels.view(-1, 1, 1, 2).numpy(), np.zeros(len(pixels)), ["canaries"])
     voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
-    polls = NoisyQueries(voters.answer, budget, "gaussian", classes=1)
+    queries = NoisyQueries(voters.answer, budget, "gaussian", classes=1)
     answers = [
-        polls.ask(f"round {number}", ask([candidates]), polls.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)
+        queries.ask(f"round {number}", ask([candidates]), queries.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)
     ]
     return score(torch.stack(answers).sum(dim=0)).numpy()
 
@@ -75,7 +73,7 @@ class _Weights(L.LightningModule):
         self.layer = torch.nn.Linear(CANARIES, 1, bias=False)
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        return -_FAR_PAST_THE_CLIP * self.layer(batch).mean()
+        return -_TIMES_THE_CLIP_NORM * self.layer(batch).mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), 1.0)
@@ -99,12 +97,12 @@ MECHANISMS: dict[str, Callable[..., Any]] = {
     "count votes": partial(_votes, lambda candidates: Votes("", candidates, False), torch.clone),
     "guided votes": partial(
         _votes,
-        lambda candidates: GuidedVotes("", candidates, False, [_OFFSET / _FAR_PAST_THE_CLIP]),
+        lambda candidates: GuidedVotes("", candidates, False, [_OFFSET / _TIMES_THE_CLIP_NORM]),
         lambda sums: sums[:, 2] + sums[:, 0] / 4,
     ),
     "second moments": partial(
         _votes,
-        lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _FAR_PAST_THE_CLIP / _OFFSET]),
+        lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _TIMES_THE_CLIP_NORM / _OFFSET]),
         lambda sums: sums[:, 0, 0],
     ),
     "DP-SGD": partial(_dpsgd, 1),
@@ -117,26 +115,9 @@ def bound_for(mechanism: str, budget: Budget, confidence: float, insecure_seed: 
     return lower_bound(partial(MECHANISMS[mechanism], budget, insecure_seed), CANARIES, budget.delta, confidence, coins)
 
 
-def run(options: Namespace) -> int:
-    budget = Budget(options.epsilon, options.delta)
-    if not 0.5 <= options.confidence < 1:
-        raise UsageError(f"--confidence must be at least 0.5 and below 1, not {options.confidence:g}.")
-    if budget.epsilon > (testable := 0.5 * highest_bound(CANARIES, budget.delta, options.confidence)):
+def require_testable(budget: Budget, confidence: float) -> None:
+    if budget.epsilon > (testable := 0.5 * highest_bound(CANARIES, budget.delta, confidence)):
         raise UsageError(
             f"At this δ and confidence, the canaries could hardly refute an ε above {testable:.1f}, so the audit would "
             "say nothing. Lower --epsilon or --delta: the same code runs at every budget."
         )
-    console.quiet_lightning()
-    print(
-        f"Lower bounds on ε at δ = {budget.delta:g}, from {CANARIES} canaries, with {options.confidence:.0%} confidence"
-    )
-    exceeded = False
-    for mechanism in MECHANISMS:
-        bound = bound_for(mechanism, budget, options.confidence)
-        exceeded |= bound > budget.epsilon
-        print(
-            f"  {mechanism:17} {bound:5.2f}  {'ABOVE' if bound > budget.epsilon else 'within'} the claim of "
-            f"{budget.epsilon:g}"
-        )
-    print("A bound above the claim shows a fault. One below it does not prove the claim.")
-    return int(exceeded)

@@ -1,9 +1,8 @@
-"""`lightning-wgt compare`."""
+"""A whole comparison: plan the runs, refuse what cannot work before any budget is spent, train, and report."""
 
 import json
 import math
 import time
-from argparse import Namespace
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,85 +11,63 @@ import torch
 
 from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
-from lightning_wgt.cli import console
-from lightning_wgt.cli.options import method_options, read_options, require_out_apart_from_data
+from lightning_wgt.common import console
 from lightning_wgt.common.files import write_file
 from lightning_wgt.comparison import opacus_arm, out_folder, results
 from lightning_wgt.comparison.arms import ARMS, recipes_for
 from lightning_wgt.comparison.launch import run_tasks
 from lightning_wgt.comparison.report import page as report
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units, unit_of, with_val_in_training
 from lightning_wgt.comparison.training import Task
 from lightning_wgt.data.images import ImageSet, sites_of
 from lightning_wgt.data.partition import split_across_sites
+from lightning_wgt.data.reading import require_apart
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import digest_of
 from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
-from lightning_wgt.privacy.events import Budget, require_positive
+from lightning_wgt.privacy.events import Budget
 
 _TEST_FRACTION = 0.2
-_MAY_CHANGE_ON_RESUME = (
-    "arms",
-    "epsilon",
-    "repeats",
-    "resume",
-    "config",
-    "out",
-    "data",
-    "accelerator",
-    "fid_features",
-    "fid_weights",
-    "fid_images",
-)
 
 
-def run(options: Namespace) -> None:
-    tasks = _plan(options)
-    method = Method.of(method_options(options))
-    out_folder.require_usable(options.out, resume=options.resume)
-    require_out_apart_from_data(options)
-    splits = _read(options)
+def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
+    """Fill the output folder. Returns the content of its `results.json`, and the runs."""
+    tasks = _plan(settings)
+    method = settings.evolution.method()
+    out_folder.require_usable(settings.out, resume=settings.resume)
+    require_apart(settings.out, settings.data, settings.reading)
+    splits = _read(settings)
     _check_data(splits, tasks)
     if sites_of(splits.train) is not None:
         tasks = [replace(task, partition="site") for task in tasks]
         _check_sites(splits.train, tasks)
-    reference, left_out = _fid_reference(options, splits.train, tasks)
+    reference, left_out = _fid_reference(settings, splits.train, tasks)
 
-    settings = {name: value for name, value in vars(options).items() if name not in _MAY_CHANGE_ON_RESUME}
-    settings["data"] = _digests(splits)
-    with out_folder.holding(options.out, settings, resume=options.resume):
+    with out_folder.locked(settings, _digests(splits)):
         about_releases = {
-            task.name: _release(task, method, splits.train, reference, options.fid_images)
-            for task in tasks
-            if task.release_folder
+            task.name: _release(task, method, splits.train, reference) for task in tasks if task.release_folder
         }
         run_tasks([task for task in tasks if not task.result_file.exists()], splits)
-        total = out_folder.total_epsilon(options.out, options.delta)
         outcome = results.collect(tasks, about_releases, splits) | {
-            "total_epsilon": total,
-            "abandoned_attempts": len(out_folder.abandoned_attempts(options.out)),
+            "total_epsilon": out_folder.total_epsilon(settings.out, settings.delta),
+            "abandoned_attempts": len(out_folder.abandoned_attempts(settings.out)),
             "left_out": left_out,
         }
-        write_file(options.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
-        write_file(options.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
-    print(results.as_text(outcome))
-    print(f"\nReport: {options.out / 'report.html'} (it shows private images)")
-    for task in tasks:
-        if task.release_folder and task.budget:
-            print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
-    if total is not None:
-        print(f"All releases and private models in {options.out} together have ε = {total:g}.")
-        print(results.about_the_total(outcome))
+        write_file(settings.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
+        write_file(settings.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
+    return outcome, tasks
 
 
-def _read(options: Namespace) -> Splits:
-    as_given = Splits.read(options.data, read_options(options), 0.0, _TEST_FRACTION)
+def _read(settings: Settings) -> Splits:
+    """The `val` images train too, unless the folder holds a comparison that was started without them."""
+    as_given = Splits.read(settings.data, settings.reading, 0.0, _TEST_FRACTION)
     splits = with_val_in_training(as_given)
     added = len(splits.train) - len(as_given.train)
-    if added and out_folder.earlier_settings(options.out).get("data") == _digests(as_given):
+    if added and out_folder.earlier_settings(settings.out).get("data") == _digests(as_given):
         notify("This comparison began without the val split, and goes on without it. A new one would train on it.")
         return as_given
     if len(as_given.val):
@@ -105,29 +82,23 @@ def _digests(splits: Splits) -> list[str]:
     return [digest_of(splits.train), digest_of(splits.test)]
 
 
-def _plan(options: Namespace) -> list[Task]:
-    budgets = [Budget(epsilon, options.delta) for epsilon in dict.fromkeys(options.epsilon)]
-    for name in ("devices", "repeats"):
-        require_count(f"--{name}", getattr(options, name))
-    require_count("--fid-images", options.fid_images, minimum=2)
-    require_positive("--attack-seconds", options.attack_seconds)
-    enough_gpus = torch.cuda.device_count() >= options.devices
-    if options.accelerator == "cuda" and not enough_gpus:
+def _plan(settings: Settings) -> list[Task]:
+    budgets = settings.budgets()
+    enough_gpus = torch.cuda.device_count() >= settings.devices
+    if settings.accelerator == "cuda" and not enough_gpus:
         raise UsageError(
-            f"--devices {options.devices} needs as many GPUs, but there are {torch.cuda.device_count()}. Lower it."
+            f"--devices {settings.devices} needs as many GPUs, but there are {torch.cuda.device_count()}. Lower it."
         )
-    accelerator = "cuda" if enough_gpus and options.accelerator != "cpu" else "cpu"
+    accelerator = "cuda" if enough_gpus and settings.accelerator != "cpu" else "cpu"
     tasks = []
-    for name, recipe in recipes_for(options.arms, options.recipes).items():
+    for name, recipe in recipes_for(settings.arms, settings.recipes).items():
         arm = ARMS[name]
         for budget in budgets if arm.is_private else [None]:
-            for repeat in range(options.repeats):
-                ranks = 1 if arm.strategy == "auto" else options.devices
-                task = Task(
-                    name, repeat, budget, recipe, options.model, ranks, accelerator, options.attack_seconds, options.out
-                )
+            for repeat in range(settings.repeats):
+                ranks = 1 if arm.strategy == "auto" else settings.devices
+                task = Task(name, repeat, budget, recipe, ranks, accelerator, settings)
                 folder = "release" if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, "release")
-                tasks.append(replace(task, release_folder=options.out / folder) if arm.synthetic else task)
+                tasks.append(replace(task, release_folder=settings.out / folder) if arm.synthetic else task)
     return tasks
 
 
@@ -176,25 +147,25 @@ def _check_sites(images: ImageSet, tasks: list[Task]) -> None:
         )
 
 
-def _fid_reference(options: Namespace, private: ImageSet, tasks: list[Task]) -> tuple[Reference | None, list[str]]:
-    if options.fid_features == "none" or not any(task.release_folder for task in tasks):
+def _fid_reference(settings: Settings, private: ImageSet, tasks: list[Task]) -> tuple[Reference | None, list[str]]:
+    """The real images' side of FID, or else a sentence that says why FID is left out."""
+    if settings.fid_features == "none" or not any(task.release_folder for task in tasks):
         return None, []
     try:
-        features = load_features(options.fid_features, options.fid_weights)
+        features = load_features(settings.fid_features, settings.fid_weights)
     except WeightsUnavailableError as error:
-        if options.fid_features != "auto":
+        if settings.fid_features != "auto":
             raise
         message = f"FID is left out, because no pretrained model could be had. {error}".replace(
             "weights=", "--fid-weights"
         )
         notify(message)
         return None, [message]
-    return Reference(features, private.some(options.fid_images)[0], torch.device(tasks[0].accelerator)), []
+    return Reference(features, private.some(settings.fid_images)[0], torch.device(tasks[0].accelerator)), []
 
 
-def _release(
-    task: Task, method: Method, private: ImageSet, reference: Reference | None, fid_images: int
-) -> dict[str, Any]:
+def _release(task: Task, method: Method, private: ImageSet, reference: Reference | None) -> dict[str, Any]:
+    """Make the task's release unless it exists, and return what the results say about it."""
     assert task.budget is not None
     folder, timing = task.release_folder, task.folder / out_folder.SYNTHESIS
     assert folder is not None
@@ -212,5 +183,5 @@ def _release(
             f"{folder} is not this comparison's release at ε = {task.budget.epsilon:g}. Keep the first --epsilon as "
             "it was."
         )
-    distance = None if reference is None else asdict(reference.distance(release.some(fid_images)[0]))
+    distance = None if reference is None else asdict(reference.distance(release.some(task.settings.fid_images)[0]))
     return {"fid": distance, "seconds": json.loads(timing.read_bytes())["seconds"], "statement": release.statement}

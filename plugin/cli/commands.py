@@ -1,0 +1,74 @@
+"""What each command but `fit` calls and prints.
+
+Each checks its flags first and imports the code that does the work after that, because torch takes seconds to import.
+"""
+
+from argparse import Namespace
+
+from lightning_wgt.common import console
+from lightning_wgt.comparison.settings import EvolutionOptions, Settings
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.errors import UsageError
+from lightning_wgt.privacy.events import Budget
+
+
+def compare(flags: Namespace) -> None:
+    groups = {"reading": _reading(flags), "evolution": EvolutionOptions.among(vars(flags))}
+    settings = Settings.among(vars(flags) | groups)
+    from lightning_wgt.comparison import results, run
+
+    outcome, tasks = run.compare(settings)
+    print(results.as_text(outcome))
+    print(f"\nReport: {settings.out / 'report.html'} (it shows private images)")
+    for task in tasks:
+        if task.release_folder and task.budget:
+            print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
+    if outcome["total_epsilon"] is not None:
+        print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
+        print(results.about_the_total(outcome))
+
+
+def synthesize(flags: Namespace) -> None:
+    budget, reading = Budget(flags.epsilon, flags.delta), _reading(flags)
+    method = EvolutionOptions.among(vars(flags)).method()
+    from lightning_wgt.comparison.out_folder import require_no_comparison
+    from lightning_wgt.evolution.private.synthesize import synthesize_into
+
+    release = synthesize_into(flags.out, flags.data, reading, budget, method, flags.device, require_no_comparison)
+    print(f"Wrote {len(release)} synthetic images to {flags.out}.\n{release.statement}")
+
+
+def inspect(flags: Namespace) -> None:
+    reading = _reading(flags)
+    from lightning_wgt.data.inspection import SHEET, Inspection, printable
+
+    inspection = Inspection(flags.data, reading)
+    for title, lines in inspection.run(flags.out):
+        if lines:
+            print(title, *(f"  {printable(line)}" for line in lines), sep="\n")
+    if inspection.examples:
+        print(f"\nContact sheet, with private images: {flags.out / SHEET}")
+    cures = inspection.cures()
+    print(f"Before training, {' and '.join(cures)}." if cures else "Ready for training.", "No budget was spent.")
+
+
+def audit(flags: Namespace) -> int:
+    budget, confidence = Budget(flags.epsilon, flags.delta), flags.confidence
+    if not 0.5 <= confidence < 1:
+        raise UsageError(f"--confidence must be at least 0.5 and below 1, not {confidence:g}.")
+    from lightning_wgt.comparison.canary_runs import CANARIES, MECHANISMS, bound_for, require_testable
+
+    require_testable(budget, confidence)
+    console.quiet_lightning()
+    print(f"Lower bounds on ε at δ = {budget.delta:g}, from {CANARIES} canaries, with {confidence:.0%} confidence")
+    exceeded = False
+    for mechanism in MECHANISMS:
+        bound = bound_for(mechanism, budget, confidence)
+        exceeded |= (above := bound > budget.epsilon)
+        print(f"  {mechanism:17} {bound:5.2f}  {'ABOVE' if above else 'within'} the claim of {budget.epsilon:g}")
+    print("A bound above the claim shows a fault. One below it does not prove the claim.")
+    return int(exceeded)
+
+
+def _reading(flags: Namespace) -> ReadOptions:
+    return ReadOptions.among(vars(flags) | {"labelled": not getattr(flags, "unlabelled", False)})
