@@ -31,14 +31,14 @@ class DistributedGroup(Group):
         self._device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else "cpu"
         self._on_host: DistributedGroup | None = None
         self._watchdog: Watchdog | None = None
-        self._patience: list[timedelta] = []
+        self._wait_limit: timedelta | None = None
 
     def post(self, tag: int, sends: Messages, receives: Messages) -> list[Wait]:
         with self.waiting():
             if self.receives_early:
                 works = [dist.irecv(tensor, peer, self._process_group, tag) for peer, tensor in receives.items()]
                 works += [dist.isend(tensor, peer, self._process_group, tag) for peer, tensor in sends.items()]
-                return [partial(self._wait, work, *self._patience) for work in works]
+                return [partial(self._wait, work, self._wait_limit) for work in works]
             # NCCL has no tags, and needs concurrent sends and receives in one batch. Waiting then blocks the current
             # CUDA stream, and not the host.
             operations = [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sends.items()]
@@ -51,17 +51,17 @@ class DistributedGroup(Group):
             dist.broadcast(length, source)
             buffer = self._padded(content if self.rank == source else b"", int(length))
             dist.broadcast(buffer, source)
-        return buffer.cpu().numpy().tobytes()
+            return buffer.cpu().numpy().tobytes()
 
     def gather_bytes(self, content: bytes) -> list[bytes]:
         lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         lengths[self.rank] = len(content)
-        self.sum_in_place(lengths)
-        mine = self._padded(content, int(lengths.max()))
-        buffers = [torch.empty_like(mine) for _ in range(self.size)]
-        with self.waiting():
+        with self.waiting():  # Under NCCL the host waits for the peers only when it reads a result.
+            dist.all_reduce(lengths)
+            mine = self._padded(content, int(lengths.max()))
+            buffers = [torch.empty_like(mine) for _ in range(self.size)]
             dist.all_gather(buffers, mine)
-        return [buffer[:n].cpu().numpy().tobytes() for buffer, n in zip(buffers, lengths.tolist(), strict=True)]
+            return [buffer[:n].cpu().numpy().tobytes() for buffer, n in zip(buffers, lengths.tolist(), strict=True)]
 
     def sum_in_place(self, tensor: torch.Tensor) -> None:
         with self.waiting():
@@ -75,21 +75,22 @@ class DistributedGroup(Group):
         if self.receives_early:
             return self
         if self._on_host is None:
-            self._on_host = DistributedGroup(dist.new_group(backend="gloo"))
-        self._on_host._watchdog, self._on_host._patience = self._watchdog, self._patience
+            with self.waiting():
+                self._on_host = DistributedGroup(dist.new_group(backend="gloo", timeout=self._wait_limit))
+        self._on_host._watchdog, self._on_host._wait_limit = self._watchdog, self._wait_limit
         return self._on_host
 
     @contextmanager
     def watched(self, timeout: timedelta) -> Iterator[None]:
         watchdog = self._watchdog = Watchdog(self, timeout.total_seconds())
         # A part of the timeout is kept back for finding the rank at fault and ending the process.
-        self._patience = [timeout - min(timeout * 0.4, timedelta(seconds=10))]
-        _set_timeout(*self._patience)
+        self._wait_limit = timeout - min(timeout * 0.4, timedelta(seconds=10))
+        _set_timeout(self._wait_limit)
         try:
             yield
         finally:
             watchdog.stop()
-            self._watchdog, self._patience = None, []
+            self._watchdog = self._wait_limit = None
         if not watchdog.has_failed:
             self.barrier()  # Rank 0 may hold the store, which the other ranks' heartbeats needed until now.
             _set_timeout(timeout)
@@ -101,9 +102,9 @@ class DistributedGroup(Group):
         if self._watchdog is not None:
             self._watchdog.report(error)
 
-    def _wait(self, work: Any, *timeout: timedelta) -> None:
+    def _wait(self, work: Any, limit: timedelta | None = None) -> None:
         with self.waiting():
-            work.wait(*timeout)
+            work.wait(*([limit] if limit else []))
 
     def _padded(self, content: bytes, length: int) -> torch.Tensor:
         return torch.from_numpy(np.frombuffer(content.ljust(length, b"\0"), dtype=np.uint8).copy()).to(self._device)

@@ -63,7 +63,7 @@ class Group(ABC):
         """Collective. Replace `tensor` by that of rank 0."""
 
     def has_link(self, first: int, second: int) -> bool:
-        """Whether these two ranks can `post` to each other."""
+        """Whether these two ranks can `post` to each other. Every rank must give the same answer."""
         return True
 
     def host_transport(self) -> Transport:

@@ -1,7 +1,7 @@
 """Finding out which rank is at fault when communication over torch.distributed fails.
 
 A timeout alone cannot tell: when one rank freezes, all the others soon wait for each other too. So each rank posts
-a heartbeat in the rendezvous store from a thread, and the first to reach a verdict shares it there.
+a heartbeat in the rendezvous store from a thread, and the first to find the cause writes it there, as the verdict.
 """
 
 import socket
@@ -42,8 +42,7 @@ class Watchdog:
         self._heartbeats = [_Heartbeat(b"", time.monotonic()) for _ in self._hosts]
         self._polled_at = time.monotonic()
         self._waiting = 0
-        self._verdict = ""
-        self._to_share = ""
+        self._verdict = self._to_share = ""
         self._stopped = threading.Event()
         self._store.set(str(self._rank), "0 busy")
         self._store.compare_set("verdict", "", "-")
@@ -89,7 +88,8 @@ class Watchdog:
         elif self.failure is None:
             # Only WGT's own messages are passed on, since any other may quote this site's private data.
             is_safe = isinstance(error, UsageError) and str(error).startswith(("WGT", "Rank"))
-            self._share(f"{self._name(self._rank)} failed with {type(error).__name__}" + f": {error}" * is_safe)
+            detail = f": {error}" if is_safe else ""
+            self._share(f"{self._name(self._rank)} failed with {type(error).__name__}{detail}")
 
     def stop(self) -> None:
         self._stopped.set()
@@ -126,7 +126,7 @@ class Watchdog:
     def _beat(self) -> None:
         keys = ["verdict", *map(str, range(len(self._hosts)))]
         count = 0
-        # A lost store ends the thread, and shows as a stale `_polled_at`.
+        # If the store is lost the thread ends, and `_store_answers` soon turns false.
         with suppress(RuntimeError):
             while not self._stopped.wait(self._interval):
                 count += 1

@@ -58,7 +58,7 @@ class Agent:
         self._step_size = site.settings.step_size(site.transport.rank, site.topology.agents)
         self._channels: list[Channel] = []
         self._tracked: set[int] = set()
-        # A second inbox hides the latency of a small model. A large one is bound by bandwidth, and memory matters.
+        # Receiving two steps ahead hides a small model's latency. For a large one it would only cost memory.
         self._lead = 2 if sum(parameter.nbytes for parameter in site.module.parameters()) <= BUCKET_BYTES else 1
         self._track_new_parameters()
         buffers = shared_buffers(site.module) if mixes_buffers and site.topology.agents > 1 else {}
@@ -77,7 +77,7 @@ class Agent:
         return optimizers.momentum(self.optimizer, self.optimizer.param_groups[0])
 
     def gains(self, momentum: float) -> Gains:
-        if self.site.mixing_seed is not None:  # Secret weights cannot be analysed.
+        if self.site.mixing_seed is not None:  # Other gains are chosen from the matrix B, which is secret here.
             return Gains.plain(momentum)
         return gains_for(self.site.topology, momentum, normalised=optimizers.normalises(self.optimizer))
 
@@ -144,12 +144,9 @@ class Agent:
             bucket.settle()
 
     def state(self) -> dict[str, Any]:
-        """The tensors are lent, and change with the next step."""
+        """The tensors are views, which change with the next step."""
         self.settle()
-        return {
-            "step": self.step,
-            **{part: dict(self._views(part)) for part in _STATE},
-        }
+        return {"step": self.step, **{part: dict(self._views(part)) for part in _STATE}}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._track_new_parameters(also=set(state["balance"]))
@@ -182,7 +179,7 @@ class Agent:
         return parameter.grad
 
     def _track_new_parameters(self, also: set[str] | None = None) -> None:
-        """Frozen parameters are never sent. One that thaws, or joins the optimiser, is tracked from then on."""
+        """Frozen parameters are never sent. One that is unfrozen, or joins the optimiser, is tracked from then on."""
         owned = [p for group in self.optimizer.param_groups for p in group["params"] if id(p) not in self._tracked]
         if not also and not any(parameter.requires_grad for parameter in owned):
             return

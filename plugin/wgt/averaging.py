@@ -23,7 +23,7 @@ def checksums(weights: dict[str, torch.Tensor]) -> dict[str, int]:
 
 
 def _differing(weights: dict[str, torch.Tensor], group: Group) -> dict[str, torch.Tensor]:
-    """Skipping what already agrees keeps frozen weights off the wire, and constants exact."""
+    """Collective. The weights whose checksums differ. Frozen ones are thus never sent, and constants stay exact."""
     if group.size == 1:
         return {}
     by_tensor = zip(*group.gather(list(checksums(weights).values())), strict=True)

@@ -1,4 +1,4 @@
-"""How strongly an agent answers the shares that it exchanges."""
+"""The feedback gains of the update rule: how strongly the shares that an agent has exchanged enter its y."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,31 +16,32 @@ class Gains(NamedTuple):
     """The factors on an agent's net inflow. Inflows add up to zero, so any that all agents share keep Σ y."""
 
     lasting: float
-    """At every step from the next one on."""
+    """The factor with which an inflow enters y at every later step."""
     fresh: float
-    """At the next step alone."""
+    """The factor that is added to that at the next step alone."""
 
     @classmethod
     def plain(cls, momentum: float) -> "Gains":
-        """Under these, the paper's two equations hold for the momentum."""
+        """Under these gains the two equations of `rule.py` hold with the momentum in place of y."""
         return cls(1 - momentum, momentum)
 
 
 def gains_for(topology: Topology, momentum: float, *, normalised: bool) -> Gains:
-    """Brisker gains, where they bring the agents' momenta together sooner. On a sparse graph they would oscillate.
+    """Larger, "brisk" gains if they bring the agents' momenta together sooner on this topology, or else plain ones.
 
-    The plain ones take 1 / (1 − β) steps to learn how a site's gradients differ, and it drifts off meanwhile.
+    Plain gains take 1 / (1 − β) steps to learn how a site's gradients differ, and its model drifts meanwhile. On a
+    sparse graph the brisk ones would oscillate.
     """
     if momentum and 1 < topology.agents <= _MOST_AGENTS_ANALYSED:
         # A larger fresh gain makes y noisier, and an optimiser that divides by that noise would slow down.
         for fresh in (1.0,) if normalised else (_BRISK_FRESH, 1.0):
             if _brisk_is_faster(topology, round(momentum, 2), fresh):  # A scheduler may change it at every step.
-                return _calmed(topology, _brisk(momentum, fresh))
-    return _calmed(topology, Gains.plain(momentum))
+                return _damped(topology, _brisk(momentum, fresh))
+    return _damped(topology, Gains.plain(momentum))
 
 
-def _calmed(topology: Topology, gains: Gains) -> Gains:
-    """A balance that follows each batch's noise feeds it back. Without momentum, this is a B nearer the identity."""
+def _damped(topology: Topology, gains: Gains) -> Gains:
+    """Cap the lasting gain on a staggered topology, where a large one would feed each batch's noise back into y."""
     return gains._replace(lasting=min(gains.lasting, _MOST_LASTING_IF_STAGGERED)) if topology.staggered else gains
 
 
@@ -51,7 +52,7 @@ def _brisk(momentum: float, fresh: float) -> Gains:
 @lru_cache(maxsize=256)
 def _brisk_is_faster(topology: Topology, momentum: float, fresh: float) -> bool:
     plain, brisk = (
-        _contraction(topology, momentum, _calmed(topology, gains))
+        _contraction(topology, momentum, _damped(topology, gains))
         for gains in (Gains.plain(momentum), _brisk(momentum, fresh))
     )
     # All ranks must decide alike, so a tie is not left to rounding.

@@ -8,19 +8,9 @@ from torch import optim
 
 from lightning_wgt.errors import UsageError
 
-_WITH_COUPLED_DECAY = (
-    optim.SGD,
-    optim.Adam,
-    optim.Adadelta,
-    optim.Adagrad,
-    optim.Adamax,
-    optim.ASGD,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-)
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 _NORMALISING = (*_ADAMS, optim.RMSprop, optim.Adagrad)
+_WITH_WEIGHT_DECAY = (*_NORMALISING, optim.SGD, optim.Adadelta, optim.ASGD)
 
 
 def check_optimizer(optimizer: optim.Optimizer, *, loss_is_scaled: bool = False) -> None:
@@ -60,7 +50,7 @@ def momentum_buffer(optimizer: optim.Optimizer, group: dict[str, Any], parameter
 def coupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
     """The multiple of the parameters that the optimiser would add to their gradient."""
     decoupled = isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay")
-    if decoupled or not isinstance(optimizer, _WITH_COUPLED_DECAY):
+    if decoupled or not isinstance(optimizer, _WITH_WEIGHT_DECAY):
         return 0.0
     return group["weight_decay"] * (-1 if group.get("maximize") else 1)
 
@@ -69,7 +59,7 @@ def coupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
 def adjusted(optimizer: optim.Optimizer, step_size: float, correction: float) -> Iterator[None]:
     """For one step: scale the learning rate, and switch off the coupled decay, which is already in y.
 
-    `correction` restores the gradient step alone, so a decoupled decay is shielded from it.
+    `correction` is meant for the gradient step alone, so a decoupled weight decay is divided by it.
     """
     saved: list[dict[str, Any]] = [
         {key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optimizer.param_groups

@@ -14,28 +14,27 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.sites.group import Transport
 from lightning_wgt.wgt.agent import Agent, Site
 from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch
-from lightning_wgt.wgt.messages.control import Control
+from lightning_wgt.wgt.messages.sync import StepSync
 
 
 class Run:
-    """`position` says which epoch and batch this rank is at."""
+    """`position` gives this rank's epoch and batch, which neighbours compare over `sync_transport`, if it has any."""
 
     def __init__(
         self,
         site: Site,
-        control_transport: Transport | None,
+        sync_transport: Transport | None,
         first_step: int,
         position: Callable[[], tuple[int, int]],
     ) -> None:
         self.site = site
         self.agents: list[Agent] = []
-        self.measuring = self.in_batch = self._stepping = False
-        self.stop_requested = False
+        self.measuring = self.in_batch = self.stop_requested = self._stepping = False
         self._first_step, self._position = first_step, position
         names = [name for name, _ in site.module.named_parameters()]
-        self._control: Control | None = None
-        if control_transport is not None:
-            self._control = Control(control_transport, site.topology.of_any_message, names, site.in_use, first_step)
+        self._sync: StepSync | None = None
+        if sync_transport is not None:
+            self._sync = StepSync(sync_transport, site.topology.of_any_message, names, site.in_use, first_step)
         self._watches: list[DivergenceWatch] = []
         self._hooks = ExitStack()
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._refuse_a_hidden_optimizer))
@@ -45,7 +44,7 @@ class Run:
 
     @property
     def should_stop(self) -> bool:
-        return self._control.should_stop if self._control else self.stop_requested
+        return self._sync.should_stop if self._sync else self.stop_requested
 
     def attach(self, optimizer: Optimizer, saved: dict[str, Any] | None = None) -> Agent:
         """The agent of `optimizer`, made on first sight."""
@@ -77,7 +76,7 @@ class Run:
     def metrics(self) -> dict[str, float]:
         if not self.agents:
             return {}
-        sent = sum(agent.bytes_sent for agent in self.agents) + (self._control.bytes_sent if self._control else 0)
+        sent = sum(agent.bytes_sent for agent in self.agents) + (self._sync.bytes_sent if self._sync else 0)
         metrics = {"wgt/lambda": self.agents[0].last_decay, "wgt/bytes_sent": float(sent)}
         if self._distance is not None:
             metrics["wgt/consensus_distance"] = float(self._distance)
@@ -93,7 +92,7 @@ class Run:
 
     def close(self) -> None:
         """End the exchange. Every rank must call this at the same step."""
-        waits = [wait for part in (*self.agents, self._control) if part is not None for wait in part.close()]
+        waits = [wait for part in (*self.agents, self._sync) if part is not None for wait in part.close()]
         for wait in waits:
             wait()
 
@@ -105,7 +104,7 @@ class Run:
             agent.release_parameters()
 
     def _refuse_a_hidden_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        """DDP syncs in backward, so any optimiser works there. Here its steps would stay on their rank."""
+        """WGT exchanges in the hooks of known optimisers, so the steps of any other would never reach the peers."""
         if not self.in_batch or self._depth or self._stepping or any(a.optimizer is optimizer for a in self.agents):
             return
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -137,13 +136,13 @@ class Run:
 
     def _exchange(self, agent: Agent) -> None:
         index = self.agents.index(agent)
-        if self._control:
+        if self._sync:
             if self.stop_requested:
-                self._control.request_stop()
-            self._control.send((*self._position(), index, agent.size))
+                self._sync.request_stop()
+            self._sync.send((*self._position(), index, agent.size))
         agent.send()
-        if self._control:
-            self._control.receive()
+        if self._sync:
+            self._sync.receive()
         distance = agent.mix(measure=self.measuring and index == 0)
         self._distance = self._distance if distance is None else distance
         if agent.step % CHECK_EVERY == 0:
@@ -151,7 +150,7 @@ class Run:
 
 
 def _already_run(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
-    """A closure that only gives the loss. An optimiser that wants new gradients from it must not go on without."""
+    """A closure that returns the loss without computing it again, and refuses an optimiser that needs new gradients."""
 
     def has_gradients() -> bool:
         return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

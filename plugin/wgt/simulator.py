@@ -19,6 +19,8 @@ from lightning_wgt.wgt.settings import Settings
 from lightning_wgt.wgt.topology import Topology
 
 MAX_AGENTS = 64
+_Mail = defaultdict[tuple[int, int, int], deque[torch.Tensor]]
+"""The messages on their way, by tag, sender and receiver."""
 
 
 class Simulator:
@@ -57,14 +59,12 @@ class Simulator:
         self.optimizers = [optimizer(model.parameters()) for model in self.models]
         check_optimizer(self.optimizers[0])
         in_use: set[str] = set()
-        self._agents = [
-            Agent(
-                Site(model, settings, graph, link, weights, settings.draw_mixing_seed(), in_use=in_use),
-                own,
-                mixes_buffers=True,
-            )
-            for model, own, link in zip(self.models, self.optimizers, _Mailboxes.connected(agents), strict=True)
+        mail: _Mail = defaultdict(deque)
+        sites = [
+            Site(model, settings, graph, _Mailboxes(rank, mail), weights, settings.draw_mixing_seed(), in_use=in_use)
+            for rank, model in enumerate(self.models)
         ]
+        self._agents = [Agent(site, own, mixes_buffers=True) for site, own in zip(sites, self.optimizers, strict=True)]
         self._watch = DivergenceWatch(float(self._agents[0].largest_value()))
 
     @property
@@ -108,21 +108,15 @@ class _Mailboxes:
 
     receives_early = False
 
-    def __init__(self, rank: int, mailboxes: defaultdict[tuple[int, int, int], deque[torch.Tensor]]) -> None:
-        self.rank = rank
-        self._mailboxes = mailboxes
-
-    @classmethod
-    def connected(cls, agents: int) -> list["_Mailboxes"]:
-        mailboxes: defaultdict[tuple[int, int, int], deque[torch.Tensor]] = defaultdict(deque)
-        return [cls(rank, mailboxes) for rank in range(agents)]
+    def __init__(self, rank: int, mail: _Mail) -> None:
+        self.rank, self._mail = rank, mail
 
     def post(self, tag: int, sends: Messages, receives: Messages) -> list[Wait]:
         for peer, tensor in sends.items():
-            self._mailboxes[tag, self.rank, peer].append(tensor.clone())
+            self._mail[tag, self.rank, peer].append(tensor.clone())
 
         def deliver() -> None:
             for peer, tensor in receives.items():
-                tensor.copy_(self._mailboxes[tag, peer, self.rank].popleft())
+                tensor.copy_(self._mail[tag, peer, self.rank].popleft())
 
         return [deliver]

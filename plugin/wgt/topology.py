@@ -1,7 +1,7 @@
 """Who sends to whom at each step, and with what weights."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -24,8 +24,8 @@ class Links:
     """The weight of each in-neighbour's x."""
     push: dict[int, float]
     """The share of y for each out-neighbour."""
-    readers: list[int]
-    """Those who are sent x."""
+    receivers: list[int]
+    """The out-neighbours that are sent x."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Topology:
     staggered: bool = False
     """Whether y takes the links that x took a step earlier, and a neighbour's x counts twice an agent's own.
 
-    Both keep an agent's own step from coming straight back to it, which unsettles sites whose data differ.
+    Both keep an agent's own step from coming straight back to it, which makes sites with different data oscillate.
     """
 
     @classmethod
@@ -64,9 +64,18 @@ class Topology:
             )
         return cls(agents, tuple(graphs), mixing == "auto" and isinstance(description, str) and len(graphs) > 1)
 
+    def require_links(self, has_link: Callable[[int, int], bool]) -> None:
+        """Refuse a topology with an edge between two ranks that cannot reach each other."""
+        for sender, receiver in sorted(frozenset().union(*self.graphs)):
+            if not has_link(sender, receiver):
+                raise UsageError(
+                    f"WGT's topology has rank {sender} send to rank {receiver}, but these two have no link. Give "
+                    "WGTStrategy a topology= whose edges all join linked ranks."
+                )
+
     @cached_property
     def of_shares(self) -> "Topology":
-        """The links that y takes."""
+        """The topology over which the shares of y are sent."""
         return Topology(self.agents, self.graphs[-1:] + self.graphs[:-1]) if self.staggered else self
 
     @cached_property
@@ -107,7 +116,7 @@ class Topology:
 
     @cached_property
     def reach(self) -> int:
-        """The most steps that news takes to get from any agent to all others."""
+        """The most steps that a message takes to get from any agent to all others."""
         hears = [self.matrices(step)[0] > 0 for step in range(len(self.graphs))]
         longest = 0
         for start in range(len(hears)):
@@ -167,6 +176,6 @@ def _edges(graph: Any, agents: int) -> Edges:
         raise UsageError(
             f"Each graph of a topology must be a networkx graph or a list of (sender, receiver): {graph!r}."
         )
-    if strangers := nodes - set(range(agents)):
-        raise UsageError(f"The topology names {strangers.pop()!r}, but the ranks are 0 to {agents - 1}.")
+    if unknown := nodes - set(range(agents)):
+        raise UsageError(f"The topology names {unknown.pop()!r}, but the ranks are 0 to {agents - 1}.")
     return frozenset((int(sender), int(receiver)) for sender, receiver in edges if sender != receiver)

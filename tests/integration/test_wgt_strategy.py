@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from lightning_wgt import WGTStrategy
+from lightning_wgt.sites.distributed import DistributedGroup
 
 
 class Grouped(Net):
@@ -401,3 +402,13 @@ def test_lightning_launches_the_ranks_itself(tmp_path, launch, lines):
         [sys.executable, tmp_path / "train.py", launch], env=environment, capture_output=True, text=True, timeout=200
     )
     assert done.stdout.count("accuracy 1.0") == lines, done.stderr
+
+
+def fit_in_a_chain(rank, topology):
+    DistributedGroup.has_link = lambda group, first, second: abs(first - second) == 1
+    trainer(strategy=WGTStrategy(topology), devices=3, max_steps=2).fit(Net(), loader())
+
+
+def test_a_topology_may_use_only_the_links_that_the_group_has():
+    assert on_ranks(3, fit_in_a_chain, [(0, 1), (1, 0), (1, 2), (2, 1)]) == [None] * 3
+    assert_all_refused(on_ranks(3, fit_in_a_chain, "ring", may_fail=True), "rank 2 send to rank 0", "have no link")

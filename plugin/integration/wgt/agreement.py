@@ -28,7 +28,7 @@ def trainer_facts(trainer: Any) -> dict[str, Any]:
 
 
 def data_facts(trainer: Any) -> dict[str, Any]:
-    """Known only for our data modules. A site that lacks a class would give the later classes other labels."""
+    """The classes of this package's data modules. A site that lacks one would number the later ones differently."""
     is_ours = hasattr(trainer.datamodule, "private_images_for_audit")
     return {"classes=": trainer.datamodule.classes if is_ours else None}
 

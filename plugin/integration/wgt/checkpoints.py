@@ -44,17 +44,18 @@ class Checkpoints:
             self._write({**checkpoint, "wgt_rank": own}, _rank_file(path, self._rank, token), options)
         elif self._plain_io:
             self._write({}, _rank_file(path, self._rank, token), options)
-        # The lowest rank on each disk writes the main file there. The ranks' files show which share a disk.
-        shown = own is not None or self._plain_io
+        # The lowest rank on each disk writes the main file there. Ranks that see each other's files share a disk.
+        has_rank_files = own is not None or self._plain_io
         files, _ = url_to_fs(path)
         self._group.barrier()
-        if self._rank == 0 or (shown and not any(files.exists(_rank_file(path, r, token)) for r in range(self._rank))):
+        lower = (files.exists(_rank_file(path, rank, token)) for rank in range(self._rank))
+        if self._rank == 0 or (has_rank_files and not any(lower)):
             self._write(checkpoint, path, options)
         self._group.barrier()
         self._remove_rank_files(path, keep=None if own is None else token)
 
     def load(self, path: str, weights_only: bool | None, *, resuming: bool) -> dict[str, Any]:
-        """For a resume, this rank's own file. Otherwise the main file, of which rank 0's weights then count."""
+        """A resume reads this rank's own file. Any other call reads the main file, and then uses rank 0's weights."""
         with self._group.failing_together():
             main = self._read(path, weights_only) if self._rank == 0 else {}
             if main.get("wgt", {}).get("format", FORMAT) > FORMAT:

@@ -24,7 +24,7 @@ class DataOrder:
         self._saved = saved
 
     def before_opening(self, loader: Any) -> None:
-        """For each training loader. Lightning opens the first epoch's iterator at once, long before the epoch."""
+        """Note the random state for each training loader. Lightning opens the first iterator long before its epoch."""
         own = (getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None)))
         self._generators = self._generators if self._opening else []
         self._generators += [generator for generator in own if isinstance(generator, torch.Generator)]

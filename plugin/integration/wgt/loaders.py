@@ -46,7 +46,11 @@ def length_of(thing: Any) -> int | None:
 
 
 def require_one_dataset_if_sharded(loader: Any, group: Group, *, compare_records: bool) -> None:
-    """`compare_records` sends a sum over a few records, so it is only for data whose raw gradients are sent anyway."""
+    """Collective. Refuse to let Lightning shard data that differ between the ranks.
+
+    The peers learn the data set's length, and with `compare_records` a sum over a few records, without noise. So that
+    is only for data whose raw gradients they receive anyway.
+    """
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     sharded = any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers)
     signature = _signature_of(loader) if sharded and compare_records else None
@@ -65,7 +69,7 @@ def _clearly_differ(first: float | None, second: float | None) -> bool:
 
 
 def _signature_of(loader: Any) -> float | None:
-    """A data set may open a file at its first read, and workers must not inherit that. So one of them reads."""
+    """If the loader has workers, one of them reads: a file that the data set opened here would be shared by all."""
     if not getattr(loader, "num_workers", 0):
         return _signature(loader.dataset)
     options = {name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
@@ -86,7 +90,7 @@ def _in_a_worker(_: Any) -> float | None:
 
 
 def _signature(dataset: Any) -> float | None:
-    """One number that sums up a few records, or None if reading them twice gives two."""
+    """One number that sums up a few records, or None if a second reading gives another number."""
     readings = []
     for _ in range(2):
         with seeded(0):

@@ -103,7 +103,7 @@ class WGTStrategy(DDPStrategy):
 
     @property
     def _peers(self) -> Group:
-        """Lightning also calls some collectives before the ranks have started, and in a process that spawned them."""
+        """The ranks, or a group of one where Lightning calls a collective before they start or in their launcher."""
         if self._group is not None and dist.is_initialized():
             return self._group
         return joined_processes() if self.world_size > 1 else SingleProcess()
@@ -153,7 +153,7 @@ class WGTStrategy(DDPStrategy):
         assert self._undo is not None
         group, fitting = self._peers, trainer.state.fn == "fit"
         self._undo.enter_context(group.watched(self._limit))
-        Strategy.setup(self, trainer)  # DDP's own would wrap the model.
+        Strategy.setup(self, trainer)  # DDPStrategy.setup is skipped, because it would wrap the model in DDP.
         group.require_same("models", agreement.model_facts(self._module, self.optimizers if fitting else []))
         group.require_same("data", agreement.data_facts(trainer))
         for optimizer in self.optimizers if fitting else []:

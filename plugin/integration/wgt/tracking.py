@@ -58,6 +58,7 @@ class Tracking(L.Callback):
         settings = self._settings
         with group.failing_together():
             self._topology = Topology.build(settings.topology, group.size, settings.mixing)
+            self._topology.require_links(group.has_link)
             settings.step_size(group.rank, group.size)
 
     def facts(self) -> dict[str, Any]:
@@ -136,15 +137,17 @@ class Tracking(L.Callback):
         return self._average is not None
 
     def use_average(self) -> None:
+        """Collective. Put the ranks' average into the module, until `use_own_weights`."""
         if self._average is None and (self.run is not None or self.resumed is not None):
             if self.run is not None:
                 self.run.check_divergence()
-            self._average = averaging.TemporaryAverage(self._trainer.lightning_module, self._group)
-            # The mean of the ranks' running averages is the running average of their mean.
-            for model in _running_averages(self._trainer):
-                home = next(model.parameters()).device
-                averaging.take_average(model.to(self._trainer.strategy.root_device), self._group)
-                model.to(home)
+            with self._group.waiting():  # On a GPU the host waits for the peers only when it reads the average.
+                self._average = averaging.TemporaryAverage(self._trainer.lightning_module, self._group)
+                # The mean of the ranks' running averages is the running average of their mean.
+                for model in _running_averages(self._trainer):
+                    home = next(model.parameters()).device
+                    averaging.take_average(model.to(self._trainer.strategy.root_device), self._group)
+                    model.to(home)
 
     def use_own_weights(self) -> None:
         if self._average is not None:

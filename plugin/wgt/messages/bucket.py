@@ -1,4 +1,4 @@
-"""A run of parameters, or of buffers, that travels as one message."""
+"""A run of parameters, or of buffers, that travels as one message. `send_x` and `send_y` make what a peer receives."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from lightning_wgt.wgt.topology import Links
 
 
 class Message(NamedTuple):
-    """What crossed one link, as its receiver reads it. The tensors are only lent."""
+    """What crossed one link, as its receiver reads it. A listener must copy the tensors to keep them."""
 
     kind: str
     """"x" or "y"."""
@@ -29,7 +29,7 @@ class Message(NamedTuple):
 
 Listener = Callable[[Message], None]
 OpenChannel = Callable[[str, Wire], Channel]
-"""From the kind of message, as in `Message`."""
+"""Opens the channel for one kind of message, "x" or "y", in the given format."""
 
 
 class ParameterBucket:
@@ -44,7 +44,7 @@ class ParameterBucket:
         self._x_wire, self._y_wire = Wire(self.x.values, bits), Wire(self.balance.values, bits)
         self.x_channel, self.y_channel = open_channel("x", self._x_wire), open_channel("y", self._y_wire)
         self._listeners = listeners
-        # It holds the outgoing share while that is in flight, and then the step's net inflow.
+        # To save memory, this holds the outgoing share while that is in flight, and then the step's net inflow.
         self.transfer = Flat(self.balance.views)
         self._outboxes = [self.transfer]
         self._outgoing_y: Messages = {}
@@ -64,7 +64,7 @@ class ParameterBucket:
     def send_x(self, links: Links) -> None:
         self._adopt_parameters()
         self._outgoing_x = self._x_wire.encode(self.x.values)
-        messages = dict.fromkeys(links.readers, self._outgoing_x)
+        messages = dict.fromkeys(links.receivers, self._outgoing_x)
         if self._listeners:
             self._read("x", messages, outgoing=True)
         self.x_channel.send(messages)
@@ -146,13 +146,13 @@ class BufferBucket:
                     f"WGT cannot mix the buffer {name}, which changed its shape. If its first use sizes it, as in "
                     "quantisation-aware training, run one forward pass before fit."
                 )
-        self.x_channel.send(dict.fromkeys(links.readers, self._flat.filled_from(buffers)))
+        self.x_channel.send(dict.fromkeys(links.receivers, self._flat.filled_from(buffers)))
 
     def mix(self, links: Links) -> None:
         def use(received: Messages) -> None:
             mixed = self._flat.values.clone()
             rule.mix(mixed, received, links.pull)
-            # Masks hold infinities, whose differences are NaN.
+            # An attention mask holds infinities, which mixing would turn into NaN, so those entries are kept.
             mixed = torch.where(self._flat.values.isfinite(), mixed, self._flat.values)
             torch._foreach_copy_([buffer.data for buffer in self._buffers()], self._flat.split(mixed))
 

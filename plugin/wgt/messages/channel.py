@@ -45,7 +45,7 @@ class Channel:
             self._expected.append((inboxes, []))
 
     def receive(self, use: Callable[[Messages], None]) -> None:
-        """Wait until this step's messages are in and out, and lend those that came in to `use`."""
+        """Wait until this step's messages are in and out, and call `use`, which must not keep what came in."""
         assert self._sending is not None
         inboxes, waits = self._expected.popleft()
         for wait in (*waits, *self._sending[1]):

@@ -36,7 +36,7 @@ class Flat:
         return [piece.as_strided(*layout) for piece, layout in zip(pieces, self._layouts, strict=True)]
 
     def fill_scaled(self, tensors: Sequence[torch.Tensor], factors: Sequence[float]) -> None:
-        if self.values.is_cpu:  # One pass over memory, where a GPU would rather have few launches.
+        if self.values.is_cpu:  # A CPU is faster with one pass over memory, and a GPU with few kernel launches.
             for view, tensor, factor in zip(self.views, tensors, factors, strict=True):
                 torch.mul(tensor, factor, out=view)
         else:

@@ -1,4 +1,4 @@
-"""A few bytes that travel with every step, in place of Lightning's global broadcast before every batch."""
+"""A few bytes that keep neighbours in step. They replace Lightning's global broadcast before every batch."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,11 @@ _POSITION = ("epoch", "batch", "optimiser", "trainable values")
 _HEADER_BYTES = 8 * (len(_POSITION) + 1)
 
 
-class Control:
+class StepSync:
     """Checks that neighbours are at the same step, and spreads a request to stop and the parameters in use.
 
-    It stays on the CPU, so reading it never waits for a GPU.
+    A message holds the sender's epoch, batch, optimiser and number of trainable values, the step at which to stop,
+    and a bit for each parameter that has had a gradient. It stays on the CPU, so reading it never waits for a GPU.
     """
 
     def __init__(
