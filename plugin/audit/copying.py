@@ -23,9 +23,9 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
     inside, inside_matches, blank_inside = _closest(private, release, thumbnails)
     outside, outside_matches, blank_outside = _closest(held_out, release, thumbnails)
     # A blank image is close to any release that has one, and tells nothing of anybody.
-    telling = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
-    limit = min(max(float(telling[1].quantile(0.01)) / 2, 0.5 / 255), 0.1)
-    copies, false_copies = (int((distances < limit).sum()) for distances in telling)
+    nonblank = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
+    limit = min(max(float(nonblank[1].quantile(0.01)) / 2, 0.5 / 255), 0.1)
+    copies, false_copies = (int((distances < limit).sum()) for distances in nonblank)
     by_chance = stats.binom.sf(copies - 1, copies + false_copies, len(private) / (len(private) + len(held_out)))
     findings = {
         "private_distance": float(inside.median()),
@@ -43,14 +43,19 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
         ),
     }
     shown, rows = min(_PICTURED, len(private), len(held_out)), []
-    for images, distances, matches in zip((private, held_out), telling, (inside_matches, outside_matches), strict=True):
+    for images, distances, matches in zip(
+        (private, held_out), nonblank, (inside_matches, outside_matches), strict=True
+    ):
         closest = distances.argsort()[:shown]
         rows += [images.take(closest), release.take(matches[closest])]
     return findings, torch.stack(rows)
 
 
 def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Each image's root mean square distance to its match, the match, found among thumbnails, and if it is blank."""
+    """For each image: its root mean square distance to the nearest synthetic one, that one's index, and if it is blank.
+
+    The nearest is looked for among thumbnails.
+    """
     distances, matches, blank = [], [], []
     for batch in progress(images.batches(), "Looking for copies"):
         matches.append(nearest(_thumbnails(batch), thumbnails)[:, 0])

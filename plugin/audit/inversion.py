@@ -201,7 +201,7 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
     def objective(prior: float) -> torch.Tensor:
         roughness = (images.diff(dim=2).abs().mean() + images.diff(dim=3).abs().mean()).nan_to_num() / (high - low)
         error = mismatch(images, labels)
-        # As a factor, the prior leads while the match is poor and vanishes when it is exact.
+        # Beside a logarithm, the smoothness prior leads while the match is poor, and vanishes once it is exact.
         return search.descend((error + 1e-12).log() + prior * roughness, [images], images, labels)
 
     with contextlib.suppress(_SearchEndedError):

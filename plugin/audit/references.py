@@ -1,7 +1,4 @@
-"""The likelihood-ratio attack (Carlini et al.
-
-2022): reference models show how much each image gains from membership.
-"""
+"""The likelihood-ratio attack of Carlini et al. Reference models show how much each image gains from membership."""
 
 import math
 import time

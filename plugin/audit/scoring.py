@@ -34,13 +34,8 @@ def nearest(images: torch.Tensor, batches: Iterable[torch.Tensor]) -> torch.Tens
 def similarity(reconstructed: torch.Tensor, originals: torch.Tensor) -> dict[str, Any]:
     """Mean and worst case over pairs. The worst case is the image that leaks most."""
     decibels = psnr(reconstructed, originals)
-    scores: dict[str, Any] = {
-        "psnr": float(decibels.mean()),
-        "worst_psnr": float(decibels.max()),
-        "ssim": None,
-        "worst_ssim": None,
-    }
-    if min(originals.shape[2:]) >= 11:  # SSIM's window.
+    scores = {"psnr": float(decibels.mean()), "worst_psnr": float(decibels.max()), "ssim": None, "worst_ssim": None}
+    if min(originals.shape[2:]) >= 11:  # SSIM needs a window of 11 pixels a side.
         ssim = structural_similarity_index_measure(reconstructed, originals, data_range=1.0, reduction="none")
         scores |= {"ssim": float(ssim.mean()), "worst_ssim": float(ssim.max())}  # type: ignore[union-attr]
     return scores

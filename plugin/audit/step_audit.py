@@ -20,7 +20,7 @@ _PICTURED = 8
 
 @dataclass
 class RecordedStep:
-    """The transcripts go to the attacks. The rest is the truth, for scoring alone."""
+    """The attacks are given only the transcripts. They are scored against the true batch in the other fields."""
 
     step: int
     images: torch.Tensor
@@ -32,6 +32,8 @@ class RecordedStep:
 
 @dataclass
 class Controls:
+    """Images that cannot have leaked. What an attack scores against them is the level of chance."""
+
     held_out: Labelled | None
     """Real images that training never saw, in the form that the network takes."""
     private_and_held_out: tuple[ImageSet, ImageSet] | None
@@ -41,9 +43,7 @@ class Controls:
 def audit_step(
     recorded: RecordedStep, network: nn.Module, controls: Controls, seconds: float, max_images: int
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The scores for each adversary, and for each attack of the first a picture's rows: originals and
-    reconstructions.
-    """
+    """Returns each adversary's scores, and for the first adversary each attack's originals and reconstructions."""
     truth = recorded.images.float()
     low, high = min(0.0, float(truth.min())), max(1.0, float(truth.max()))
     results: dict[str, Any] = {}
@@ -81,7 +81,7 @@ def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[s
 
 
 def _gradient_cosine(transcript: Transcript, recorded: RecordedStep, network: nn.Module) -> float:
-    """Between the batch's true gradient and the adversary's estimate, or the nearest vector of its span."""
+    """The cosine between the batch's true gradient and the adversary's estimate, or the nearest in its span."""
     like, names = next(network.parameters()), list(transcript.gradient)
     true = {name: values.to(like.device).clone().requires_grad_() for name, values in recorded.parameters.items()}
     with seeded(0), torch.enable_grad():

@@ -1,4 +1,4 @@
-"""From events to ε, and from a budget to noise. Every rounding errs towards more noise or a larger ε."""
+"""Where ε is counted, and noise is calibrated to a budget. Every rounding errs towards more noise or a larger ε."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 
 def gaussian_mu(budget: Budget) -> float:
-    """The μ = √Σ(Δ/σ)² that Gaussian releases may share. A hair is kept back for the rounding of the shares."""
+    """The μ = √Σ(Δ/σ)² that Gaussian releases may share. A billionth is kept back for the rounding of shares."""
     sigma = _smallest(lambda sigma: gaussian_delta(1 / sigma, budget.epsilon) <= budget.delta, 1.0, 1e-13)
     return (1 - 1e-9) / sigma
 
@@ -97,7 +97,7 @@ def calibrate(event_with: Callable[[float], Event], count: int, budget: Budget, 
 
 
 def calibrate_sampled_gaussian(sampling_rate: float, steps: int, budget: Budget) -> GaussianEvent:
-    # The central limit μ = q·√(T(e^(1/σ²) − 1)) starts the search where the distributions are still small.
+    # The search starts from the central limit μ = q·√(T(e^(1/σ²) − 1)), as too little noise is slow to account for.
     guess = math.log1p((gaussian_mu(budget) / sampling_rate) ** 2 / steps) ** -0.5
     event = calibrate(lambda noise: GaussianEvent(noise, sampling_rate), steps, budget, guess)
     return GaussianEvent(event.noise_multiplier, sampling_rate)

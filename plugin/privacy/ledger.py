@@ -1,4 +1,4 @@
-"""The append-only record of what a run has spent."""
+"""The append-only record of what a run has spent. It refuses an event that would take ε past the budget."""
 
 import base64
 import json
@@ -67,7 +67,7 @@ class Ledger:
         return None if stored is None else stored.copy()
 
     def fits(self, event: Event, count: int = 1) -> bool:
-        """Whether `count` more of `event` stay in the budget. Asking for many makes each later entry cheap."""
+        """Whether `count` more of `event` stay in the budget. A yes is remembered, so that `record` need not ask."""
         wanted = self._tally + Counter({event: count})
         if wanted <= self._known_to_fit:
             return True

@@ -1,4 +1,4 @@
-"""The gate between private values and everything else."""
+"""Where noise is added. Whatever comes of private data and claims an ε has passed a `Mechanism`."""
 
 from collections.abc import Callable
 
@@ -13,8 +13,12 @@ from lightning_wgt.privacy.noise import NoiseSource
 class Mechanism:
     """The Gaussian or the Laplace mechanism, as `event` says, for a query of the given sensitivity.
 
-    The sensitivity is in the L2 norm for Gaussian noise and in the L1 norm for Laplace noise. The noise and the
-    ledger entry come from the same event, so they cannot disagree.
+    Guarantee: no result is returned before `ledger` has recorded `event`, and the ledger refuses to overspend. The
+    noise and the entry come from the same event, so all results together are private at the ledger's (ε, δ).
+
+    Assumptions: adding or removing one record, or one patient, moves the value by at most `sensitivity`, in the L2
+    norm for Gaussian noise and in the L1 norm for Laplace noise. If the event has a `sampling_rate` below 1, the value
+    comes from a fresh and secret Poisson sample at that rate. The caller publishes nothing else of the value.
     """
 
     def __init__(self, event: Event, sensitivity: float, ledger: Ledger, noise: NoiseSource) -> None:
@@ -27,7 +31,7 @@ class Mechanism:
         self._noise = noise
 
     def release(self, name: str, value: ArrayLike, copies: int = 1) -> NDArray[np.float32]:
-        """Record the event, and return `value` with noise. `copies` counts peers that do so on the same records."""
+        """Return `value` with noise. The event is recorded `copies` times, once for each rank with the same records."""
         noisy = self._noised(value)
         for _ in range(copies):
             self._ledger.record(name, self.event)

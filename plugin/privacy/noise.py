@@ -13,7 +13,7 @@ class NoiseSource:
     """ChaCha20 keyed by the operating system.
 
     No global seed reaches it. Its state cannot be saved or shared: a copy, an unpickled instance and a forked
-    process each get a fresh key. `insecure_seed` makes it repeatable, and whatever it protects not private.
+    process each get a fresh key. `insecure_seed` makes it repeatable, and the results are then not private.
     """
 
     def __init__(self, insecure_seed: int | None = None) -> None:
@@ -57,7 +57,7 @@ class NoiseSource:
 
         Each record draws its own piece, so any subset of the pieces is a Poisson sample too.
         """
-        lots = self._stream().random(records)
-        chosen = np.flatnonzero(lots < rate)
-        piece_of = np.minimum((lots[chosen] / rate * pieces).astype(np.int64), pieces - 1)
+        draws = self._stream().random(records)
+        chosen = np.flatnonzero(draws < rate)
+        piece_of = np.minimum((draws[chosen] / rate * pieces).astype(np.int64), pieces - 1)
         return [chosen[piece_of == piece] for piece in range(pieces)]
