@@ -35,13 +35,13 @@ Trial = Callable[..., tuple[float, CountPlan]]
 def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> CountEvolution:
     """The product's own loop. The theory is about the last population, which a release would round and enlarge."""
     method = Method.of({"votes": "counts", **options})
-    workshop = CandidateSource(
+    candidates = CandidateSource(
         method.generator, method.embedder, private.classes, private.image_shape, torch.device("cpu")
     )
-    voters = Voters(private, workshop.view_named, Ledger(budget, secure=False), NoiseSource(seed))
-    polls = NoisyQueries(voters.answer, budget, method.noise, len(private.classes))
+    voters = Voters(private, candidates.view_named, Ledger(budget, secure=False), NoiseSource(seed))
+    queries = NoisyQueries(voters.answer, budget, method.noise, len(private.classes))
     with seeded(seed):
-        evolution = CountEvolution(method, workshop, polls, polls.census())
+        evolution = CountEvolution(method, candidates, queries, queries.class_counts())
         for _ in evolution.rounds():
             pass
     return evolution

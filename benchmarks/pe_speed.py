@@ -17,7 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 from lightning_wgt import Notice, synthesize
-from lightning_wgt.evolution.private.queries import Votes
+from lightning_wgt.evolution.queries import Votes
 
 
 def voting() -> None:

@@ -30,9 +30,8 @@ class CandidateSource:
         shape: tuple[int, int, int],
         device: torch.device,
     ) -> None:
-        if not all(callable(getattr(generator, method, None)) for method in ("random", "vary")) or isinstance(
-            generator, type
-        ):
+        has_methods = all(callable(getattr(generator, method, None)) for method in ("random", "vary"))
+        if not has_methods or isinstance(generator, type):
             raise UsageError(
                 f"generator must be an object with random(label, n) and vary(samples, scale), not {generator!r}."
             )
@@ -43,8 +42,8 @@ class CandidateSource:
             generator.prepare(list(classes), shape, device)
         self._embedder = build_embedder(embedder, shape, device)
 
-    def rehearse(self, *, guided: bool) -> None:
-        """Make every kind of call that the run will make."""
+    def smoke_test(self, *, guided: bool) -> None:
+        """Make every kind of call that the run will make, so that a faulty generator fails before ε is spent."""
         if guided and not getattr(self.generator, "varies_images", True):
             raise UsageError("Guided votes need a generator that can vary any image. Use votes='counts' with this one.")
         try:
@@ -85,7 +84,7 @@ class CandidateSource:
         return self._embedder(images)
 
     def view_named(self, name: str) -> Embedder:
-        """How a query sees the private images. Never shared out between ranks."""
+        """The embedding that a query names. `Voters` applies it to the private images, always in its own process."""
         if name in ("embedder", "tones"):
             return self._embedder if name == "embedder" else tones.histograms
         kind, _, digits = name.partition(" ")

@@ -28,27 +28,27 @@ class Outcome:
     plan: dict[str, Any]
 
 
-def evolve(method: Method, workshop: CandidateSource, polls: NoisyQueries) -> Outcome:
-    sizes = polls.census()
-    evolution = (GuidedEvolution if method.votes == "guided" else CountEvolution)(method, workshop, polls, sizes)
-    values, classes = math.prod(workshop.shape), range(len(sizes))
+def evolve(method: Method, candidates: CandidateSource, queries: NoisyQueries) -> Outcome:
+    sizes = queries.class_counts()
+    evolution = (GuidedEvolution if method.votes == "guided" else CountEvolution)(method, candidates, queries, sizes)
+    values, classes = math.prod(candidates.shape), range(len(sizes))
     shown = max(2, min(_PREVIEW_IMAGES, _PREVIEW_BYTES // values) // len(sizes))
     previews = []
     for _ in evolution.rounds():
         with seeded(0):
             previews.append(
-                _image_set([(label, _as_bytes(evolution.preview(label, shown))) for label in classes], workshop)
+                _image_set([(label, _as_bytes(evolution.preview(label, shown))) for label in classes], candidates)
             )
 
     total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
-    total = method.images or max(round(min(total, 16 * len(sizes)) if workshop.is_slow else total), len(sizes))
+    total = method.images or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
     jobs = [
         (label, len(part))
         for label, count in enumerate(_apportion(sizes, total))
-        for part in torch.arange(count).tensor_split(math.ceil(count / workshop.chunk / 4))
+        for part in torch.arange(count).tensor_split(math.ceil(count / candidates.chunk / 4))
     ]
     parts = [(label, _as_bytes(evolution.draw(label, count))) for label, count in progress(jobs, "Drawing the release")]
-    return Outcome(_image_set(parts, workshop), previews, asdict(evolution.plan))
+    return Outcome(_image_set(parts, candidates), previews, asdict(evolution.plan))
 
 
 def _apportion(sizes: torch.Tensor, total: int) -> list[int]:
@@ -61,7 +61,7 @@ def _as_bytes(images: torch.Tensor) -> np.ndarray:
     return (images * 255).round().byte().numpy()
 
 
-def _image_set(parts: list[tuple[int, np.ndarray]], workshop: CandidateSource) -> ImageSet:
+def _image_set(parts: list[tuple[int, np.ndarray]], candidates: CandidateSource) -> ImageSet:
     labels = np.concatenate([np.full(len(pixels), label) for label, pixels in parts])
     order = torch.randperm(len(labels)).numpy()
-    return ImageSet(np.concatenate([pixels for _, pixels in parts])[order], labels[order], workshop.classes)
+    return ImageSet(np.concatenate([pixels for _, pixels in parts])[order], labels[order], candidates.classes)

@@ -66,7 +66,7 @@ class Method:
                 )
 
     def public_description(self) -> dict[str, Any]:
-        """For the release. A model's or a pool's name may be a path, so only kinds are named."""
+        """What the release states. A model's or a pool's name may be a path, so only its kind is given."""
         embedder = self.embedder if self.embedder in ("dct", "pixels") else "a model"
         described = {**vars(self), "generator": type(self.generator).__name__, "embedder": embedder}
         return {
@@ -77,19 +77,16 @@ class Method:
 
     def cache_key(self) -> dict[str, Any]:
         """Enough to notice that a cached release was made in another way. It stays in the private cache."""
-        learnt_later = ("classes", "image_shape", "label")
+        set_by_the_run = ("classes", "image_shape", "label")
         settings = {
             name: _plain(value)
             for name, value in getattr(self.generator, "__dict__", {}).items()
             if type(self.generator).__module__.startswith("lightning_wgt")
             and name[0] != "_"
-            and name not in learnt_later
+            and name not in set_by_the_run
         }
-        embedder = (
-            self.embedder
-            if isinstance(self.embedder, str)
-            else getattr(self.embedder, "__name__", type(self.embedder).__name__)
-        )
+        name = getattr(self.embedder, "__name__", type(self.embedder).__name__)
+        embedder = self.embedder if isinstance(self.embedder, str) else name
         return self.public_description() | {"embedder": embedder, "generator settings": settings}
 
 

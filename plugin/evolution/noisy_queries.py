@@ -1,4 +1,4 @@
-"""Asking noisy questions on a share of the budget."""
+"""The public loop's only way to the private images: it poses a query on a share of the budget, and gets noisy sums."""
 
 import math
 from collections.abc import Callable
@@ -7,49 +7,54 @@ from dataclasses import dataclass
 import torch
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.evolution.private.queries import Query, Votes
+from lightning_wgt.evolution.queries import Query, Votes
 from lightning_wgt.privacy.accounting import calibrate, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
 
-CENSUS_SHARE = 0.02
+COUNTS_SHARE = 0.02
+"""The share of the budget that the class counts take."""
+
+Answer = Callable[[str, Query, Event], torch.Tensor]
 
 
 @dataclass
 class NoisyQueries:
-    """`answer` gives the sum of the noisy answers of `sites` sites."""
+    """`answer` gives the sum of the noisy answers of `sites` sites.
 
-    answer: Callable[[str, Query, Event], torch.Tensor]
+    This class only plans the noise. Each site's `Voters` adds it, and refuses a plan that would overspend.
+    """
+
+    answer: Answer
     budget: Budget
     noise: str
     classes: int
     sites: int = 1
     clips_patients: bool = False
-    """Whether patients' sums are clipped. An image then has another weight in each answer than in the census."""
+    """Whether patients' sums are clipped. An image then has another weight in each answer than in the counts."""
 
     def __post_init__(self) -> None:
         self.mu = gaussian_mu(self.budget)
 
     def event(self, share: float) -> GaussianEvent:
-        """Shares of μ² add up, also when later ones are chosen from earlier answers."""
+        """The noise that spends `share` of the budget's μ². Shares add up, even if chosen from earlier answers."""
         return GaussianEvent(1 / (self.mu * math.sqrt(share)))
 
     def round_event(self, rounds: int) -> Event:
-        """The event of each of `rounds` equal rounds that use up what the census left."""
+        """The event of each of `rounds` equal rounds that use up what the class counts left."""
         if self.noise == "gaussian":
-            return self.event((1 - CENSUS_SHARE) / rounds)
-        # The rounds are chosen from the census, so the two are composed the simple way, which allows that.
-        rest = Budget(self.budget.epsilon * (1 - 2 * CENSUS_SHARE) * (1 - 1e-3), self.budget.delta)
+            return self.event((1 - COUNTS_SHARE) / rounds)
+        # The rounds' noise depends on the class counts. Adding their ε, as basic composition does, allows for that.
+        rest = Budget(self.budget.epsilon * (1 - 2 * COUNTS_SHARE) * (1 - 1e-3), self.budget.delta)
         return calibrate(LaplaceEvent, rounds, rest, guess=rounds / rest.epsilon)
 
-    def spread(self, event: Event, sensitivity: float = 1.0) -> float:
+    def noise_std(self, event: Event, sensitivity: float = 1.0) -> float:
         """The standard deviation of the noise on each entry of an answer."""
-        return (
-            event.noise_multiplier * sensitivity * math.sqrt(self.sites * (2 if isinstance(event, LaplaceEvent) else 1))
-        )
+        variance = self.sites * (2 if isinstance(event, LaplaceEvent) else 1)
+        return event.noise_multiplier * sensitivity * math.sqrt(variance)
 
     def ask(self, name: str, query: Query, event: Event) -> list[torch.Tensor]:
         """One noisy sum for each class, or a single one if the query is pooled."""
-        shapes = [query.shape(group) for group in range(1 if query.pooled else self.classes)]
+        shapes = [query.shape(label) for label in range(1 if query.pooled else self.classes)]
         answer, sizes = self.answer(name, query, event), query.lengths()
         if len(answer) != sum(sizes):
             raise UsageError(
@@ -59,9 +64,10 @@ class NoisyQueries:
         parts = answer.split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def census(self) -> torch.Tensor:
-        """The noisy size of each class, which is all that a run knows of the sizes. None is below the noise."""
-        laplace = LaplaceEvent(1 / (2 * CENSUS_SHARE * self.budget.epsilon))
-        event = self.event(CENSUS_SHARE) if self.noise == "gaussian" else laplace
+    def class_counts(self) -> torch.Tensor:
+        """The noisy size of each class, which is all that a run knows of the sizes. It is at least the noise's size."""
+        laplace = LaplaceEvent(1 / (2 * COUNTS_SHARE * self.budget.epsilon))
+        event = self.event(COUNTS_SHARE) if self.noise == "gaussian" else laplace
+        # Stored ledgers know this query as "census". With one candidate for each class, the votes count its images.
         counts = torch.cat(self.ask("census", Votes("nothing", [torch.zeros(1, 1)] * self.classes, False), event))
-        return counts.clamp_min(max(self.spread(event), 1.0))
+        return counts.clamp_min(max(self.noise_std(event), 1.0))

@@ -12,9 +12,10 @@ from test_voting import every_query, voters
 
 from lightning_wgt import read_images, synthesize
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.evolution import queries
 from lightning_wgt.evolution.guided import estimates
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private import queries, sums
+from lightning_wgt.evolution.private import sums
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
@@ -61,7 +62,7 @@ def test_estimates_are_right_whether_a_patient_s_images_agree_or_differ(alike):
     budget = Budget(200.0, 1e-5)
     private = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget), NoiseSource())
     polls = NoisyQueries(private.answer, budget, "gaussian", 2, clips_patients=True)
-    sizes, origin, length = polls.census(), [torch.zeros(1, columns)] * 2, columns**0.5
+    sizes, origin, length = polls.class_counts(), [torch.zeros(1, columns)] * 2, columns**0.5
     assert sizes.tolist() == pytest.approx([1000, 1000], abs=3)
 
     found = estimates.mean_offsets(

@@ -9,8 +9,8 @@ from support import bars
 
 from lightning_wgt import UsageError, Warp
 from lightning_wgt.evolution.candidates import CandidateSource
-from lightning_wgt.evolution.private.team import Team
 from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.private.workers import Worker
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
@@ -37,9 +37,9 @@ def message(kind="Votes", name="round 1", event=EVENT, **changes):
 def site():
     images, ledger = bars(), Ledger(Budget(1, 1e-5))
     images.take = Mock(wraps=images.take)
-    workshop = CandidateSource(Warp(), "dct", images.classes, images.image_shape, torch.device("cpu"))
-    team = Team(SingleProcess(), workshop, Voters(images, workshop.view_named, ledger, NoiseSource()))
-    return lambda sent: team._handle("answer", *decode(encode(sent))), images.take, ledger
+    candidates = CandidateSource(Warp(), "dct", images.classes, images.image_shape, torch.device("cpu"))
+    worker = Worker(SingleProcess(), candidates, Voters(images, candidates.view_named, ledger, NoiseSource()))
+    return lambda sent: worker._handle("answer", *decode(encode(sent))), images.take, ledger
 
 
 @pytest.mark.parametrize("kind", OWN_FIELDS)

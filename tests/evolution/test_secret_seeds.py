@@ -12,8 +12,8 @@ from support import bars
 from torch.utils.data import Dataset
 
 from lightning_wgt import Notice, PEDataModule, Pool, UsageError, synthesize
-from lightning_wgt.evolution.private.queries import Votes
 from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.queries import Votes
 from lightning_wgt.evolution.spaces.embedders import build_embedder
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger

@@ -13,8 +13,7 @@ from support import assert_noise_level
 
 from lightning_wgt.common.nearest import nearest
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution import distributions
-from lightning_wgt.evolution.private import queries
+from lightning_wgt.evolution import distributions, queries
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent

@@ -2,22 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from lightning_wgt.data.images import (
-    ImageSet,
-    Shape,
-    fingerprints_of,
-    identifying,
-    intensity_range_of,
-    is_random,
-    pixel_hashes,
-)
+from lightning_wgt.data.images import ImageSet, Shape
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
-from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators.base import Generator
 from lightning_wgt.evolution.spaces.basis import Basis
 
@@ -43,22 +32,8 @@ class Pool(Generator):
     def _read(
         self, shape: Shape, intensity_range: tuple[float, float] | None = None, *, public: bool = True
     ) -> ImageSet:
-        options = ReadOptions.checked(shape[1:], shape[0], intensity_range=intensity_range, labelled=False)
+        options = ReadOptions(shape[1:], shape[0], intensity_range=intensity_range, labelled=False)
         return Reader(self._source, options, public=public).read("train")
-
-    def _require_none_of(self, private: ImageSet) -> None:
-        known = _telling_fingerprints(self._images)
-        if (intensity_range := intensity_range_of(private)) is not None:  # One file gives other pixels under it.
-            known = np.concatenate([known, _telling_fingerprints(self._read(private.image_shape, intensity_range))])
-        is_shared = np.isin(fingerprints_of(private), known)
-        if is_random(private):
-            # A random transform hides a copy, unless it left this one alone or the pool has the same transform.
-            alike = _telling_fingerprints(self._read(private.image_shape, intensity_range, public=False))
-            is_shared |= np.isin(pixel_hashes(private), known) | np.isin(fingerprints_of(private), alike)
-        if shared := len(np.unique(fingerprints_of(private)[is_shared])):
-            raise UsageError(
-                f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
-            )
 
     def random(self, label: int, n: int) -> torch.Tensor:
         return self._images.take(torch.randint(len(self._images), (n,)))
@@ -70,10 +45,3 @@ class Pool(Generator):
             nearest = torch.cdist(points, self._points).topk(neighbours, largest=False, sorted=False).indices
             chosen.append(nearest.gather(1, torch.randint(neighbours, (len(points), 1)))[:, 0])
         return self._images.take(torch.cat(chosen))
-
-
-def _telling_fingerprints(images: ImageSet) -> NDArray[np.uint64]:
-    """A blank image is in many sets, and copies nobody."""
-    with identifying():
-        varied = [(batch != batch[..., :1, :1]).flatten(1).any(dim=1) for batch in images.batches()]
-    return fingerprints_of(images)[torch.cat(varied).numpy()]

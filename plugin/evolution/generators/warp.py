@@ -24,7 +24,7 @@ class Warp(Generator):
             strength[:, 0] * torch.randn(count, 2, 3), strength * torch.randn(count, 2, _KNOTS, _KNOTS), sides
         )
         moved = functional.grid_sample(samples, grid, mode="bicubic", padding_mode="border", align_corners=False)
-        # Shape leads at small scales, so that votes for a scale are votes for a deformation.
+        # Contrast and shading grow with the cube of the scale, so that small scales differ mainly in shape.
         contrast = (0.15 * scale**3 * torch.randn(count, 1, 1, 1)).exp()
         shading = 0.1 * scale**3 * smooth_fields(torch.randn(count, channels, _KNOTS, _KNOTS), sides)
         return (moved * contrast + shading).clamp(0, 1)

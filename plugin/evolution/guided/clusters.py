@@ -5,7 +5,7 @@ import torch
 from lightning_wgt.common.nearest import nearest
 from lightning_wgt.evolution.distributions import resample
 from lightning_wgt.evolution.guided import shrinkage
-from lightning_wgt.evolution.guided.outline import Outline
+from lightning_wgt.evolution.guided.gaussians import ClassGaussians
 
 _PUBLIC_POINTS = 3000
 _SPREAD_OF_LOG_SIZE = 0.3
@@ -14,12 +14,12 @@ _SPREAD_OF_LOG_SIZE = 0.3
 class Clusters:
     """Centres are offsets from the class's mean, along the class's own principal axes."""
 
-    def __init__(self, outline: Outline, label: int, count: int, size: float) -> None:
-        leading = outline.covariances.shape[1]
-        own_variances, turn = shrinkage.principal_axes(outline.covariances[label])
-        self.axes = torch.cat([outline.axes[:, :leading] @ turn, outline.axes[:, leading:]], dim=1)
-        self.mean = outline.axes @ outline.means[label]
-        self.variances = torch.cat([own_variances, outline.variances[label, leading:]])
+    def __init__(self, gaussians: ClassGaussians, label: int, count: int, size: float) -> None:
+        leading = gaussians.covariances.shape[1]
+        own_variances, turn = shrinkage.principal_axes(gaussians.covariances[label])
+        self.axes = torch.cat([gaussians.axes[:, :leading] @ turn, gaussians.axes[:, leading:]], dim=1)
+        self.mean = gaussians.axes @ gaussians.means[label]
+        self.variances = torch.cat([own_variances, gaussians.variances[label, leading:]])
         self.counts = torch.full((count,), size / count)
         # k-means on the class's Gaussian costs no budget, and spares the first private rounds.
         points = torch.randn(max(_PUBLIC_POINTS, 4 * count), len(self.variances)) * self.variances.sqrt()
@@ -59,10 +59,7 @@ class Clusters:
         self._leading_roots = shrinkage.square_root(leading_covariances)
 
     def sample(self, count: int, spread: float = 1.0) -> torch.Tensor:
-        """Coefficients in the public basis.
-
-        Real images lie at very unequal distances from their centre, so these do too.
-        """
+        """Draw coefficients in the public basis. Like real images, they lie at very unequal distances from a centre."""
         chosen = resample(self.counts, count)
         draws = torch.randn(count, len(self.variances))
         offsets = draws * self.within(1)[1].sqrt()

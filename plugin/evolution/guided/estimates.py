@@ -9,11 +9,21 @@ import torch
 from scipy.special import ndtr
 
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private import queries
+from lightning_wgt.evolution.queries import (
+    COUNT_PART,
+    DISTANCE_CAP,
+    DISTANCE_PART,
+    LOG_DISTANCE_CAP,
+    OFFSET_PART,
+    VALUE_PART,
+    GuidedVotes,
+    LogDistances,
+    SecondMoments,
+)
 
 _SPREAD_OF_LOG_LENGTH = 0.3
 _SPREAD_OF_LOG_GUESS = 0.4
-# A gain is the weight behind an answer over the census's count. These say what is expected before it is seen.
+# A gain is the weight of the images behind an answer, divided by their class count. These are its prior.
 _TYPICAL_GAIN, _SPREAD_OF_GAIN, _SPREAD_OF_CLASS_GAINS = 1.5, 1.0, 0.2
 
 Observed = tuple[torch.Tensor, torch.Tensor]
@@ -21,22 +31,22 @@ Observed = tuple[torch.Tensor, torch.Tensor]
 
 
 def total_weights(
-    polls: NoisyQueries, counts: Sequence[torch.Tensor], spread: float, sizes: torch.Tensor
+    queries: NoisyQueries, counts: Sequence[torch.Tensor], sigma: float, sizes: torch.Tensor
 ) -> torch.Tensor:
     """The weight of all images behind each part of an answer, by which its sums are divided to give means.
 
-    Without patients that is the census's count, `sizes`. With them, a patient whose images differ keeps more weight
+    Without patients that is the class count, `sizes`. With them, a patient whose images differ keeps more weight
     under clipping than one whose images agree, and how much depends on the query. So it is read from the answer's
-    own `counts`, whose entries have the noise `spread`, and is drawn towards a gain that all classes share.
+    own `counts`, whose entries have the noise `sigma`, and is drawn towards a gain that all classes share.
     """
-    if not polls.clips_patients:
+    if not queries.clips_patients:
         return sizes
     observed = torch.stack([own.sum() for own in counts])
-    noise = spread**2 * torch.tensor([own.numel() for own in counts])
+    noise = sigma**2 * torch.tensor([own.numel() for own in counts])
     trust = 1 / (1 + noise.sum() / (_SPREAD_OF_GAIN * sizes.sum()) ** 2)
     gain = _TYPICAL_GAIN + trust * (observed.sum() / sizes.sum() - _TYPICAL_GAIN)
-    # No query clips a patient harder than the census does, unless it pools the classes that the patient is in.
-    least = math.sqrt(len(sizes) / polls.classes)
+    # No query clips a patient harder than the class counts do, unless it pools the classes that the patient is in.
+    least = math.sqrt(len(sizes) / queries.classes)
     expected = gain.clamp_min(least) * sizes
     trust = 1 / (1 + noise / (_SPREAD_OF_CLASS_GAINS * expected) ** 2)
     return (expected + trust * (observed - expected)).maximum(expected / 2)
@@ -47,7 +57,7 @@ class MeanOffsets:
     """For the candidates of one class."""
 
     counts: torch.Tensor
-    """On the scale of the census."""
+    """Scaled to add up to about the class count."""
     offsets: torch.Tensor
     variances: torch.Tensor
     """Of the noise on each entry of a candidate's offset."""
@@ -56,41 +66,37 @@ class MeanOffsets:
 
 
 def mean_offsets(
-    polls: NoisyQueries, name: str, share: float, query: queries.GuidedVotes, sizes: torch.Tensor
+    queries: NoisyQueries, name: str, share: float, query: GuidedVotes, sizes: torch.Tensor
 ) -> list[MeanOffsets]:
     """`sizes` holds the noisy number of images behind each part of the answer."""
-    event = polls.event(share)
-    spread = polls.spread(event)
-    parts = polls.ask(name, query, event)
-    weights = _counted_weights(polls, parts, spread, sizes)
+    event = queries.event(share)
+    sigma = queries.noise_std(event)
+    parts = queries.ask(name, query, event)
+    weights = _counted_weights(queries, parts, sigma, sizes)
     estimates = []
     for sums, clip, size, gain in zip(parts, query.clips, weights.tolist(), weights / sizes, strict=False):
-        counts = sums[:, 0] / queries.COUNT_PART
-        counts = (counts + (size - counts.sum()) / len(counts)).clamp_min(
-            min(spread / queries.COUNT_PART, size / len(counts))
-        )
-        unit = clip / queries.OFFSET_PART / counts
-        per_vote = queries.DISTANCE_CAP / queries.DISTANCE_PART / size
-        trust = 1 / (1 + len(counts) * (spread * per_vote / 0.4) ** 2)
-        distance = clip * min(max(1 + trust * (float(sums[:, 1].sum()) * per_vote - 1), 0.1), queries.DISTANCE_CAP)
-        estimates.append(MeanOffsets(counts / gain, sums[:, 2:] * unit[:, None], (spread * unit) ** 2, distance))
+        counts = sums[:, 0] / COUNT_PART
+        counts = (counts + (size - counts.sum()) / len(counts)).clamp_min(min(sigma / COUNT_PART, size / len(counts)))
+        unit = clip / OFFSET_PART / counts
+        per_vote = DISTANCE_CAP / DISTANCE_PART / size
+        trust = 1 / (1 + len(counts) * (sigma * per_vote / 0.4) ** 2)
+        distance = clip * min(max(1 + trust * (float(sums[:, 1].sum()) * per_vote - 1), 0.1), DISTANCE_CAP)
+        estimates.append(MeanOffsets(counts / gain, sums[:, 2:] * unit[:, None], (sigma * unit) ** 2, distance))
     return estimates
 
 
-def distances(
-    polls: NoisyQueries, name: str, share: float, query: queries.LogDistances, sizes: torch.Tensor
-) -> list[float]:
+def distances(queries: NoisyQueries, name: str, share: float, query: LogDistances, sizes: torch.Tensor) -> list[float]:
     """Each class's typical distance. It departs from that of all images only as far as noise cannot explain."""
-    event = polls.event(share)
-    parts = polls.ask(name, replace(query, counted=polls.clips_patients), event)
-    sizes = _counted_weights(polls, parts, polls.spread(event), sizes)
-    unit = queries.LOG_DISTANCE_CAP / (queries.VALUE_PART if polls.clips_patients else 1)
-    sums, spread = torch.cat(parts)[:, -1] * unit, polls.spread(event) * unit
+    event = queries.event(share)
+    parts = queries.ask(name, replace(query, counted=queries.clips_patients), event)
+    sizes = _counted_weights(queries, parts, queries.noise_std(event), sizes)
+    unit = LOG_DISTANCE_CAP / (VALUE_PART if queries.clips_patients else 1)
+    sums, sigma = torch.cat(parts)[:, -1] * unit, queries.noise_std(event) * unit
     shared = sums.sum() / sizes.sum()
-    shared = shared / (1 + len(sizes) * (spread / sizes.sum() / _SPREAD_OF_LOG_GUESS) ** 2)
+    shared = shared / (1 + len(sizes) * (sigma / sizes.sum() / _SPREAD_OF_LOG_GUESS) ** 2)
     own = sums / sizes - shared
-    own = own.sign() * (own**2 - (2.5 * spread / sizes) ** 2).clamp_min(0).sqrt()
-    return (query.guess * (shared + own).clamp(-queries.LOG_DISTANCE_CAP, queries.LOG_DISTANCE_CAP).exp()).tolist()
+    own = own.sign() * (own**2 - (2.5 * sigma / sizes) ** 2).clamp_min(0).sqrt()
+    return (query.guess * (shared + own).clamp(-LOG_DISTANCE_CAP, LOG_DISTANCE_CAP).exp()).tolist()
 
 
 @dataclass(frozen=True)
@@ -103,38 +109,38 @@ class Covariances:
 
 
 def covariances(
-    polls: NoisyQueries, name: str, share: float, query: queries.SecondMoments, counts: list[torch.Tensor]
+    queries: NoisyQueries, name: str, share: float, query: SecondMoments, counts: list[torch.Tensor]
 ) -> list[Covariances]:
     """The projections must be scaled so that a typical offset has about length 1."""
-    event = polls.event(share)
-    spread = polls.spread(event)
-    parts = polls.ask(name, replace(query, counted=polls.clips_patients), event)
-    if polls.clips_patients:
+    event = queries.event(share)
+    sigma = queries.noise_std(event)
+    parts = queries.ask(name, replace(query, counted=queries.clips_patients), event)
+    if queries.clips_patients:
         sizes = torch.stack([count.sum() for count in counts])
-        gains = _counted_weights(polls, parts, spread, sizes) / sizes
-        counts = [count * gain * queries.VALUE_PART for count, gain in zip(counts, gains, strict=True)]
+        gains = _counted_weights(queries, parts, sigma, sizes) / sizes
+        counts = [count * gain * VALUE_PART for count, gain in zip(counts, gains, strict=True)]
         parts = [part[:, 1:].unflatten(1, (math.isqrt(part.shape[1] - 1), -1)) for part in parts]
     estimates = []
     for sums, count in zip(parts, counts, strict=True):
         size = float(count.sum())
         kept = float(sums.diagonal(dim1=1, dim2=2).sum()) / size
-        trust = 1 / (1 + sums.shape[0] * sums.shape[1] * (spread / size / 0.1) ** 2)
+        trust = 1 / (1 + sums.shape[0] * sums.shape[1] * (sigma / size / 0.1) ** 2)
         unit = _undo_clipping(0.8 + trust * (kept - 0.8)) / count
-        estimates.append(Covariances((sums + sums.mT) / 2 * unit[:, None, None], (spread * unit) ** 2 / 2))
+        estimates.append(Covariances((sums + sums.mT) / 2 * unit[:, None, None], (sigma * unit) ** 2 / 2))
     return estimates
 
 
 def joined(found: list[MeanOffsets] | list[Covariances], field: str) -> Observed:
-    """Over all classes."""
+    """The estimates in `field` and their variances, with the rows of all classes joined."""
     return torch.cat([getattr(own, field) for own in found]), torch.cat([own.variances for own in found])
 
 
 def _counted_weights(
-    polls: NoisyQueries, parts: list[torch.Tensor], spread: float, sizes: torch.Tensor
+    queries: NoisyQueries, parts: list[torch.Tensor], sigma: float, sizes: torch.Tensor
 ) -> torch.Tensor:
     """`total_weights` for an answer whose rows start with a count."""
-    counts = [part[:, 0] / queries.COUNT_PART for part in parts]
-    return total_weights(polls, counts, spread / queries.COUNT_PART, sizes)
+    counts = [part[:, 0] / COUNT_PART for part in parts]
+    return total_weights(queries, counts, sigma / COUNT_PART, sizes)
 
 
 def _undo_clipping(kept: float) -> float:

@@ -1,4 +1,4 @@
-"""Private Evolution with guided votes: private k-means in its form. The convergence theorem does not cover it."""
+"""Private Evolution with guided votes, which amounts to private k-means. The convergence theorem does not cover it."""
 
 import math
 from collections.abc import Iterator
@@ -11,19 +11,19 @@ from torch.nn import functional
 from lightning_wgt.common.progress import progress
 from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.distributions import resample
-from lightning_wgt.evolution.guided import estimates, outline, shrinkage
+from lightning_wgt.evolution.guided import estimates, gaussians, shrinkage
 from lightning_wgt.evolution.guided.clusters import Clusters
 from lightning_wgt.evolution.guided.textures import Textures
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.noisy_queries import CENSUS_SHARE, NoisyQueries
-from lightning_wgt.evolution.private.queries import FamilyVotes, GuidedVotes, SecondMoments
+from lightning_wgt.evolution.noisy_queries import COUNTS_SHARE, NoisyQueries
+from lightning_wgt.evolution.queries import FamilyVotes, GuidedVotes, SecondMoments
 from lightning_wgt.evolution.spaces import tones
 from lightning_wgt.evolution.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.spaces.basis import Basis
 
 SHARES = {"candidate moments": 0.13, "mirror": 0.015, "scales": 0.005, "tones": 0.01, "textures": 0.1}
-_ROUNDS_SHARE = 1 - CENSUS_SHARE - sum(outline.SHARES.values()) - sum(SHARES.values())
-# Below this the budget does more for each class's covariance than for clusters within it.
+_ROUNDS_SHARE = 1 - COUNTS_SHARE - sum(gaussians.SHARES.values()) - sum(SHARES.values())
+# Below this signal-to-noise ratio the budget does more for each class's covariance than for clusters within it.
 _WORTH_CLUSTERING = 0.75
 _SPARE_FOR_TEXTURES = 0.5
 _SCALES = (0.03, 0.08, 0.2, 0.35, 0.55)
@@ -42,9 +42,9 @@ class GuidedPlan:
     """Synthetic images of each class."""
 
 
-def plan_guided(method: Method, polls: NoisyQueries, sizes: torch.Tensor, values: int) -> GuidedPlan:
+def plan_guided(method: Method, queries: NoisyQueries, sizes: torch.Tensor, values: int) -> GuidedPlan:
     """Everything grows with the signal: a class's noisy size over the noise that the whole budget would put on it."""
-    signals = sizes * polls.mu / math.sqrt(polls.sites)
+    signals = sizes * queries.mu / math.sqrt(queries.sites)
     signal = float(signals.mean())
 
     def grown(at_1500: float, power: float, lowest: int, highest: int) -> int:
@@ -66,10 +66,10 @@ def plan_guided(method: Method, polls: NoisyQueries, sizes: torch.Tensor, values
 
 
 class GuidedEvolution:
-    def __init__(self, method: Method, workshop: CandidateSource, polls: NoisyQueries, sizes: torch.Tensor) -> None:
-        self._workshop, self._polls, self._sizes = workshop, polls, sizes
-        self.plan = plan_guided(method, polls, sizes, math.prod(workshop.shape))
-        self._basis = Basis(workshop.shape, self.plan.coefficients)
+    def __init__(self, method: Method, candidates: CandidateSource, queries: NoisyQueries, sizes: torch.Tensor) -> None:
+        self._candidates, self._queries, self._sizes = candidates, queries, sizes
+        self.plan = plan_guided(method, queries, sizes, math.prod(candidates.shape))
+        self._basis = Basis(candidates.shape, self.plan.coefficients)
         self._view = f"basis {self._basis.size}"
         self._may_give_up_clusters = method.rounds is None and method.population is None
         self._clusters: list[Clusters] = []
@@ -79,24 +79,22 @@ class GuidedEvolution:
         self._tone_curve: tones.ToneCurve | None = None
 
     def rounds(self) -> Iterator[None]:
-        """Evolve, pausing at the start, after the outline and after each round."""
-        workshop = self._workshop
+        """Evolve, pausing at the start, after the classes' Gaussians and after each round."""
+        candidates = self._candidates
         self._start = [
-            workshop.render(workshop.random(label, 2 if workshop.is_slow else 12)) for label in range(len(self._sizes))
+            candidates.render(candidates.random(label, 2 if candidates.is_slow else 12))
+            for label in range(len(self._sizes))
         ]
         yield
-        self._survey = outline.Survey(
-            self._polls,
-            self._basis,
-            self._sizes,
-            self._basis.low(torch.cat(self._start)).mean(dim=0),
-            self.plan.class_axes,
+        centre = self._basis.low(torch.cat(self._start)).mean(dim=0)
+        self._estimator = gaussians.GaussianEstimator(
+            self._queries, self._basis, self._sizes, centre, self.plan.class_axes
         )
         self._place_candidates()
         yield
         weights = [number**2 for number in range(1, self.plan.rounds + 1)]
-        # A slow generator cannot make enough examples, and one that is worth its time draws textures itself.
-        textured = not workshop.is_slow and min(workshop.shape[1:]) >= SMALLEST_SIDE
+        # Matching textures takes more examples than a slow generator can make, and such a model draws its own.
+        textured = not candidates.is_slow and min(candidates.shape[1:]) >= SMALLEST_SIDE
         shares = [(_ROUNDS_SHARE + SHARES["textures"] * (not textured)) * weight / sum(weights) for weight in weights]
         spare = 0.0
         for number in progress(range(1, self.plan.rounds + 1), "Private Evolution"):
@@ -106,7 +104,7 @@ class GuidedEvolution:
                 self.plan = replace(self.plan, rounds=number, populations=[1] * len(self._sizes))
                 unused = sum(shares[number:]) + SHARES["candidate moments"]
                 spare = _SPARE_FOR_TEXTURES * unused * textured
-                self._survey.refine(unused - spare)
+                self._estimator.refine(unused - spare)
                 self._place_candidates()
                 break
         else:
@@ -122,7 +120,9 @@ class GuidedEvolution:
         if not self._clusters:
             return self._start[label][:count]
         return (
-            self._plain(label, count) if self._tone_curve is None or self._workshop.is_slow else self.draw(label, count)
+            self._plain(label, count)
+            if self._tone_curve is None or self._candidates.is_slow
+            else self.draw(label, count)
         )
 
     def draw(self, label: int, count: int) -> torch.Tensor:
@@ -135,7 +135,7 @@ class GuidedEvolution:
         return images if self._textures is None else self._textures(images, label)
 
     def _place_candidates(self) -> None:
-        found = self._survey.outline()
+        found = self._estimator.estimate()
         self._grain = found.grain
         self._clusters = [
             Clusters(found, label, count, float(self._sizes[label]))
@@ -150,7 +150,7 @@ class GuidedEvolution:
         query = GuidedVotes(
             self._view, [c.positions() for c in self._clusters], False, [c.clip for c in self._clusters]
         )
-        found = estimates.mean_offsets(self._polls, f"round {number}", share, query, self._sizes)
+        found = estimates.mean_offsets(self._queries, f"round {number}", share, query, self._sizes)
         offsets = torch.cat(
             [votes.offsets @ clusters.axes for votes, clusters in zip(found, self._clusters, strict=True)]
         )
@@ -165,13 +165,13 @@ class GuidedEvolution:
         return fmean(map(_signal_to_noise, found, offsets.split(self.plan.populations)))
 
     def _find_directions(self, leading: int) -> None:
-        """Each candidate's own covariance, shrunk towards that of its class."""
+        """Estimate each candidate's own covariance, shrunk towards that of its class."""
         priors = [clusters.within(leading)[0] for clusters in self._clusters]
         factors = [estimates.whitening(prior.diagonal()) for prior in priors]
         projections = [c.axes[:, :leading] * factor for c, factor in zip(self._clusters, factors, strict=True)]
         query = SecondMoments(self._view, [c.positions() for c in self._clusters], False, projections)
         counts = [clusters.counts for clusters in self._clusters]
-        found = estimates.covariances(self._polls, "candidate moments", SHARES["candidate moments"], query, counts)
+        found = estimates.covariances(self._queries, "candidate moments", SHARES["candidate moments"], query, counts)
         shared = []
         for prior, factor, own, count in zip(priors, factors, found, counts, strict=True):
             whitened, weights = prior * factor * factor[:, None], count / count.sum()
@@ -189,50 +189,50 @@ class GuidedEvolution:
     def _vote_on_mirroring(self) -> None:
         """A class is mirrored as far as its images choose mirrored samples as readily as the samples themselves."""
         samples = (self._plain(label, self._trials(300, if_slow=50)) for label in range(len(self._sizes)))
-        points = [self._workshop.embed(torch.cat([images, images.flip(3)])) for images in samples]
-        event = self._polls.event(SHARES["mirror"])
-        votes = self._polls.ask("mirror", FamilyVotes("embedder", points, False, families=2), event)
-        spread = self._polls.spread(event)
-        share = (torch.stack(votes)[:, 1] - spread) / estimates.total_weights(self._polls, votes, spread, self._sizes)
+        points = [self._candidates.embed(torch.cat([images, images.flip(3)])) for images in samples]
+        event = self._queries.event(SHARES["mirror"])
+        votes = self._queries.ask("mirror", FamilyVotes("embedder", points, False, families=2), event)
+        sigma = self._queries.noise_std(event)
+        share = (torch.stack(votes)[:, 1] - sigma) / estimates.total_weights(self._queries, votes, sigma, self._sizes)
         self._mirrored = (2.5 * (share - 0.25)).clamp(0, 0.5)
 
     def _vote_on_scales(self) -> None:
-        """A count round on variations of the centres. All classes share the result, so it is no cue to the class."""
+        """Vote on how far the generator varies a sample. All classes share the result, so it cannot mark a class."""
         points = []
         for label, clusters in enumerate(self._clusters):
             centres = self._basis.images(clusters.sample(self._trials(400, if_slow=4), spread=0.0)).clamp(0, 1)
-            points.append(torch.cat([self._workshop.embed(self._varied(centres, scale, label)) for scale in _SCALES]))
-        event = self._polls.event(SHARES["scales"])
-        (votes,) = self._polls.ask("scales", FamilyVotes("embedder", points, True, families=len(_SCALES)), event)
-        self._scale_weights = votes.clamp_min(0) + self._polls.spread(event) / 2 + 1e-6
+            points.append(torch.cat([self._candidates.embed(self._varied(centres, scale, label)) for scale in _SCALES]))
+        event = self._queries.event(SHARES["scales"])
+        (votes,) = self._queries.ask("scales", FamilyVotes("embedder", points, True, families=len(_SCALES)), event)
+        self._scale_weights = votes.clamp_min(0) + self._queries.noise_std(event) / 2 + 1e-6
 
     def _trials(self, count: int, *, if_slow: int) -> int:
         """How many images of a class to put to a vote. Large ones are fewer, which bounds time and memory."""
-        return min(if_slow if self._workshop.is_slow else count, 4 * self._workshop.chunk)
+        return min(if_slow if self._candidates.is_slow else count, 4 * self._candidates.chunk)
 
     def _match_tones(self) -> None:
-        wanted = 20 if self._workshop.is_slow else 2 * self._workshop.chunk
+        wanted = 20 if self._candidates.is_slow else 2 * self._candidates.chunk
         counts = (self._sizes / self._sizes.sum() * wanted).ceil().long().tolist()
         examples = torch.cat([self.draw(label, count) for label, count in enumerate(counts)])
         own = tones.histograms(examples).mean(dim=0, keepdim=True)
         query = GuidedVotes("tones", [own] * len(self._sizes), True, [0.4] * len(self._sizes))
-        (found,) = estimates.mean_offsets(self._polls, "tones", SHARES["tones"], query, self._sizes.sum()[None])
+        (found,) = estimates.mean_offsets(self._queries, "tones", SHARES["tones"], query, self._sizes.sum()[None])
         one_group = torch.zeros(tones.BINS, dtype=torch.int64)
         self._tone_curve = tones.ToneCurve(
             examples, (own + shrinkage.shrink(found.offsets, found.variances, one_group))[0]
         )
 
     def _match_textures(self, share: float) -> None:
-        bands = Bands(self._workshop.shape, self.plan.texture_cells)
-        counts = [len(part) for part in torch.arange(self.plan.texture_examples).split(4 * self._workshop.chunk)]
+        bands = Bands(self._candidates.shape, self.plan.texture_cells)
+        counts = [len(part) for part in torch.arange(self.plan.texture_examples).split(4 * self._candidates.chunk)]
         examples = [
             torch.cat([bands(self.draw(label, count)) for count in counts])
             for label in progress(range(len(self._sizes)), "Measuring textures")
         ]
-        self._textures = Textures(self._polls, share, self._sizes, bands, examples, self.plan.texture_axes)
+        self._textures = Textures(self._queries, share, self._sizes, bands, examples, self.plan.texture_axes)
 
     def _varied(self, images: torch.Tensor, scale: float, label: int) -> torch.Tensor:
-        return self._workshop.render(self._workshop.vary(images, scale, label))
+        return self._candidates.render(self._candidates.vary(images, scale, label))
 
     def _plain(self, label: int, count: int) -> torch.Tensor:
         """Samples before the generator varies them. Fine grain goes where the coarse image has edges."""

@@ -11,15 +11,13 @@ def blocks(size: int) -> torch.Tensor:
 
 
 def shrink(observed: torch.Tensor, variances: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    """Empirical Bayes: rows have known noise `variances`, and the columns of a group share an unknown signal
-    variance.
-    """
+    """Empirical Bayes, for rows with known noise `variances`, where a group's columns share one signal variance."""
     observed, variances = observed.double(), variances.double().clamp_min(1e-30)[:, None]
     trust = (variances.min() / variances) ** 2
     excess = (trust * (observed**2 - variances)).sum(dim=0) / trust.sum()
     sizes = groups.bincount().clamp_min(1)
     signal = groups.bincount(excess) / sizes
-    # Less one standard error, or pure noise would be let through half of the time.
+    # One standard error is taken off, or pure noise would be let through half of the time.
     error = variances.min() * (2 / trust.sum() / sizes).sqrt()
     signal = (signal - error).clamp_min(0)[groups]
     return (observed * signal / (signal + variances)).float()
@@ -36,10 +34,10 @@ def shrink_matrices(observed: torch.Tensor, variances: torch.Tensor) -> torch.Te
     return shrink((observed * weights).flatten(1), variances, groups.flatten()).view_as(observed) / weights
 
 
-def shrink_spectrum(observed: torch.Tensor, spread: float) -> torch.Tensor:
+def shrink_spectrum(observed: torch.Tensor, sigma: float) -> torch.Tensor:
     """Drop the eigenvalues that symmetric noise alone would give, and undo its inflation of the others."""
     values, vectors = torch.linalg.eigh(observed)
-    values = values.sign() * (values**2 - 4 * spread**2 * len(observed)).clamp_min(0).sqrt()
+    values = values.sign() * (values**2 - 4 * sigma**2 * len(observed)).clamp_min(0).sqrt()
     return (vectors * values) @ vectors.T
 
 

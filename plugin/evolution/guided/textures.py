@@ -10,7 +10,7 @@ import torch
 
 from lightning_wgt.evolution.guided import estimates, shrinkage
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private.queries import GuidedVotes, SecondMoments
+from lightning_wgt.evolution.queries import GuidedVotes, SecondMoments
 from lightning_wgt.evolution.spaces.bands import Bands
 
 _PARTS = {"texture centre": 0.04, "texture moment": 0.41, "texture means": 0.35, "texture class moments": 0.2}
@@ -26,14 +26,14 @@ class Textures:
 
     def __init__(
         self,
-        polls: NoisyQueries,
+        queries: NoisyQueries,
         share: float,
         sizes: torch.Tensor,
         bands: Bands,
         examples: list[torch.Tensor],
         axes: int,
     ) -> None:
-        self._polls, self._share, self._sizes, self._bands = polls, share, sizes, bands
+        self._queries, self._share, self._sizes, self._bands = queries, share, sizes, bands
         self._layout = bands.layout_size
         self._origins = self._means = torch.stack([rows.mean(dim=0) for rows in examples])
         self._whiten = self._whitening(torch.cat([rows - rows.mean(dim=0) for rows in examples]))
@@ -82,10 +82,10 @@ class Textures:
 
     def _fit_class_moments(self, examples: list[torch.Tensor], layout: int) -> list[torch.Tensor]:
         size = len(self._leading)
-        doubt = max(0.1, size / (size + len(examples[0])))
+        towards_identity = max(0.1, size / (size + len(examples[0])))
         own = torch.stack([(rows @ self._whiten[:, self._leading]).T.cov() for rows in examples])
         # Triangular, so that the layout stays apart from the strengths.
-        roots = torch.linalg.cholesky(own.lerp(torch.eye(size), doubt).double(), upper=True).float()
+        roots = torch.linalg.cholesky(own.lerp(torch.eye(size), towards_identity).double(), upper=True).float()
         projections = torch.linalg.inv(self._colour)[:, self._leading] @ torch.linalg.inv(roots)
         observed = self._excess_moments("texture class moments", list(projections), pooled=False)
         return [
@@ -96,7 +96,7 @@ class Textures:
     def _stretch(self, excess: torch.Tensor, layout: int) -> torch.Tensor:
         """The map that keeps the first `layout` of unit normal coordinates, and adds `excess` to the others' moments.
 
-        Of all such maps it changes the strengths least. The symmetric root would stir weak axes into strong ones.
+        Of all such maps it changes the strengths least. The symmetric root would mix weak axes into strong ones.
         """
         stretch = torch.eye(len(excess))
         slopes, rest = _regression((shrinkage.positive_part(excess + 0.8 * stretch) + 0.2 * stretch).double(), layout)
@@ -110,7 +110,7 @@ class Textures:
         clips = [spread * math.sqrt(projection.shape[1])] * len(self._sizes)
         query = GuidedVotes(self._bands.name, list(self._means[:, None]), pooled, clips, projection=projection)
         sizes = self._sizes.sum()[None] if pooled else self._sizes
-        return estimates.mean_offsets(self._polls, name, self._share * _PARTS[name], query, sizes)
+        return estimates.mean_offsets(self._queries, name, self._share * _PARTS[name], query, sizes)
 
     def _excess_moments(self, name: str, projections: list[torch.Tensor], *, pooled: bool) -> estimates.Observed:
         """The projected second moments, less the identity."""
@@ -118,7 +118,7 @@ class Textures:
         scaled = [projection / math.sqrt(size) for projection in projections]
         query = SecondMoments(self._bands.name, list(self._means[:, None]), pooled, scaled)
         counts = [self._sizes.sum()[None]] if pooled else list(self._sizes[:, None])
-        found = estimates.covariances(self._polls, name, self._share * _PARTS[name], query, counts)
+        found = estimates.covariances(self._queries, name, self._share * _PARTS[name], query, counts)
         matrices, noise = estimates.joined(found, "matrices")
         return matrices * size - torch.eye(size), noise * size**2
 

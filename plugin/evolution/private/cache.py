@@ -25,7 +25,7 @@ _DIGESTS = {"source": "other images", "pool": "another pool"}
 
 
 def digest_of(images: ImageSet) -> str:
-    """Changes with any image, label or patient, but not with their order. Private."""
+    """A hash that changes with any image, label or patient, but not with their order. It must not be published."""
     groups = groups_of(images)
     columns = [fingerprints_of(images), images.labels.astype(np.uint64), *([] if groups is None else [groups])]
     table = np.stack(columns, axis=1)[np.lexsort(columns)]
@@ -35,7 +35,7 @@ def digest_of(images: ImageSet) -> str:
 def cache_folder(root: Path, site: int | None = None) -> Path:
     """Sites that are tried out on one disk must not share a ledger, so each has a folder under `root`.
 
-    A new run must not follow another under `root`, whose images may be the same or overlap.
+    A new run is refused if another has spent a budget under `root`, because their images may overlap.
     """
     folder = root if site is None else root / f"site{site}"
     others = [other for other in (root, *root.glob(_SITES)) if other != folder]
@@ -68,10 +68,7 @@ class Cache:
         self, folder: Path | None, images: ImageSet, budget: Budget, settings: dict[str, Any], *, secure: bool
     ) -> None:
         self.seed = secrets.randbits(62)
-        """Of the public randomness.
-
-        A resumed run must make the same candidates, for its stored votes to mean anything.
-        """
+        """Seeds the candidates, and never the noise. A resumed run's stored votes fit only the same candidates."""
         self._format, self._images = FORMAT, images
         self._folder, self._budget, self._secure = folder, budget, secure
         self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
@@ -103,8 +100,8 @@ class Cache:
         """How many questions are answered. That follows from noisy answers alone, so peers may know it."""
         return _answers_in(self._folder)
 
-    def require_no_twin(self) -> None:
-        """For a site whose peers have opened their ledgers. Only the disk is asked, so no hash leaves the host."""
+    def require_no_duplicate_site(self) -> None:
+        """Refuse if a running site on this disk has the same images. All sites must have opened their ledgers."""
         for file in self._folder.parent.glob(f"{_SITES}/run.json") if self._folder else ():
             same = json.loads(file.read_bytes())["run"]["source"] == self._identity["source"]
             if same and file.parent != self._folder and _is_in_use(file.parent):

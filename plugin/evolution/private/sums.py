@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_wgt.evolution.private.queries import Query, Terms
+from lightning_wgt.evolution.private.terms import Terms, squared_norms, terms_of, weighted_sum
+from lightning_wgt.evolution.queries import Query
 
 _ROWS_AT_A_TIME = 8192
 # Patients with up to this many images are clipped many at a time. The others are added up one by one.
@@ -39,45 +40,45 @@ class Sums:
         cuts = ends[torch.searchsorted(ends, torch.arange(0, len(few), _ROWS_AT_A_TIME)[1:])]
         for images in filter(len, few.tensor_split(cuts.tolist())):
             found = [
-                (group, patients[own], self._query.terms(group, self._rows[own]))
-                for group, own in self._by_class(images)
+                (label, patients[own], terms_of(self._query, label, self._rows[own]))
+                for label, own in self._by_class(images)
             ]
             weights = 1 / (self._norms(found, len(sizes), l1=l1) / bound).clamp_min(1.0)
             parts = self._parts(total)
-            for group, owners, terms in found:
-                parts[group] += self._query.total(group, terms, weights[owners]).flatten()
+            for label, owners, terms in found:
+                parts[label] += weighted_sum(self._query, label, terms, weights[owners])
         return total
 
     def _sum_of(self, images: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         total = self._zeros()
         parts = self._parts(total)
-        for group, own in self._by_class(images):
+        for label, own in self._by_class(images):
             for chunk in own.split(_ROWS_AT_A_TIME):
-                terms = self._query.terms(group, self._rows[chunk])
-                parts[group] += self._query.total(group, terms, weights[chunk]).flatten()
+                terms = terms_of(self._query, label, self._rows[chunk])
+                parts[label] += weighted_sum(self._query, label, terms, weights[chunk])
         return total
 
     def _norms(self, found: list[tuple[int, torch.Tensor, Terms]], patients: int, *, l1: bool) -> torch.Tensor:
         """The norm of each patient's sum, from the terms of all their images in each class."""
         blocks = defaultdict(list)  # The classes of a pooled query add to the same cells, so they form one block.
-        for group, owners, (cells, values) in found:
+        for label, owners, (cells, values) in found:
             keys = cells * patients + owners[:, None]
-            blocks[0 if self._query.pooled else group].append(
+            blocks[0 if self._query.pooled else label].append(
                 (keys.flatten(), values.repeat_interleave(cells.shape[1], dim=0))
             )
         norms = torch.zeros(patients, dtype=torch.float64)
         for block in blocks.values():
             keys, values = map(torch.cat, zip(*block, strict=True))
             keys, parts = keys.unique(return_inverse=True)
-            squares = self._query.squared_norms(values, parts)
+            squares = squared_norms(self._query, values, parts)
             # Only votes take Laplace noise. Their cells hold one number, whose L1 and L2 norms are the same.
             norms.index_add_(0, keys % patients, squares.sqrt() if l1 else squares)
         return norms if l1 else norms.sqrt()
 
     def _by_class(self, images: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         labels, order = self._labels[images].sort(stable=True)
-        groups, counts = labels.unique_consecutive(return_counts=True)
-        return zip(groups.tolist(), images[order].split(counts.tolist()) if len(images) else (), strict=True)
+        present, counts = labels.unique_consecutive(return_counts=True)
+        return zip(present.tolist(), images[order].split(counts.tolist()) if len(images) else (), strict=True)
 
     def _zeros(self) -> torch.Tensor:
         return torch.zeros(sum(self._query.lengths()), dtype=torch.float64)

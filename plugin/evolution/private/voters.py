@@ -1,4 +1,4 @@
-"""The only code of Private Evolution that holds private images. Nothing leaves it without noise."""
+"""The private images answer queries here. Nothing leaves this module without noise and an entry in the ledger."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded
 from lightning_wgt.data.images import ImageSet, groups_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
-from lightning_wgt.evolution.private.queries import Query
 from lightning_wgt.evolution.private.sums import Sums
+from lightning_wgt.evolution.queries import Query
 from lightning_wgt.evolution.spaces.embedders import Embedder, OwnEmbedder
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Event, LaplaceEvent
@@ -21,10 +21,16 @@ from lightning_wgt.privacy.noise import NoiseSource
 
 
 class Voters:
-    """One image, or one patient if the images have patients, moves an answer by at most the query's sensitivity.
+    """Holds the private images and their embeddings, and answers queries about them with noise.
 
-    A patient's sum is clipped to that bound. With `average_patients` their m images weigh 1/m each instead, which
-    keeps the same bound. A run that began that way must end that way.
+    Guarantee: all answers together are differentially private at the ledger's budget, for adding or removing one
+    image, or one patient if the images have patients. That holds for any queries, also those of a dishonest peer.
+
+    Assumptions: the embeddings that `view_named` gives were not fitted to these images, and carry nothing from one
+    image to another. The class names and the image shape are public.
+
+    A patient's sum is clipped to the query's sensitivity. With `average_patients`, which caches of format 1 need,
+    their m images weigh 1/m each instead, which keeps the same bound.
     """
 
     def __init__(
@@ -44,7 +50,7 @@ class Voters:
         self._view: tuple[str, torch.Tensor] | None = None
 
     def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
-        """The noisy sums, joined. A name that the ledger knows gets its stored answer and spends nothing.
+        """The classes' noisy sums as one vector. A name in the ledger gets its stored answer and spends nothing.
 
         Whatever is wrong with the query or the event is refused before a private image is read.
         """
@@ -82,7 +88,7 @@ class Voters:
         return self._columns[view]
 
     def _rows(self, view: str) -> torch.Tensor:
-        """One view is kept at a time. The images themselves stream past."""
+        """Each image's embedding in `view`. To save memory, only the last view is kept, and no pixels are."""
         if view == "nothing":
             return torch.zeros(len(self._images), 1)
         if self._view is None or self._view[0] != view:

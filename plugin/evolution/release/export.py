@@ -26,7 +26,7 @@ def folder_names(classes: list[str]) -> list[str]:
     return names
 
 
-def write(images: ImageSet, folder: Path, format: str, papers: dict[str, bytes]) -> None:
+def write(images: ImageSet, folder: Path, format: str, documents: dict[str, bytes]) -> None:
     pixels = np.asarray(images._pixels).transpose(0, 2, 3, 1)
     pixels = pixels[..., 0] if pixels.shape[3] == 1 else pixels
     names = folder_names(images.classes)
@@ -42,5 +42,5 @@ def write(images: ImageSet, folder: Path, format: str, papers: dict[str, bytes])
                     scratch / "images" / names[images.labels[index]] / f"{index:06}.png"
                 )
         classes = [{"name": name, "folder": safe} for name, safe in zip(images.classes, names, strict=True)]
-        for name, content in (papers | {"classes.json": json.dumps(classes, indent=1).encode()}).items():
+        for name, content in (documents | {"classes.json": json.dumps(classes, indent=1).encode()}).items():
             (scratch / name).write_bytes(content)

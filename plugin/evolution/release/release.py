@@ -50,7 +50,7 @@ class Release(ImageSet):
         if Path(folder).exists() and (not Path(folder).is_dir() or any(Path(folder).iterdir())):
             raise UsageError(f"{folder} exists and is not an empty folder. Export to a new one.")
         make_folder(Path(folder).absolute().parent)
-        export.write(self, Path(folder).absolute(), format, self._papers())
+        export.write(self, Path(folder).absolute(), format, self._documents())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Release":
@@ -58,14 +58,14 @@ class Release(ImageSet):
             raise UsageError(f"{folder} holds no release, as it has no {MANIFEST}. Check the path.")
         return cls._from_files({name: Path(folder, name) for name in (MANIFEST, _IMAGES, _LEDGER)}, str(folder))
 
-    def _papers(self) -> dict[str, bytes]:
+    def _documents(self) -> dict[str, bytes]:
         return {_LEDGER: self._ledger.encode(), _CARD: statement.data_card(self._facts, self).encode()}
 
     def _files(self) -> dict[str, bytes]:
         arrays: dict[str, np.ndarray] = {}
         for prefix, images in {"": self, **{f"round{number}_": r for number, r in enumerate(self.rounds)}}.items():
             arrays |= {f"{prefix}images": np.asarray(images._pixels), f"{prefix}labels": images.labels}
-        files = {_IMAGES: save(arrays), **self._papers()}
+        files = {_IMAGES: save(arrays), **self._documents()}
         manifest = {"format": FORMAT, "classes": self.classes, "rounds_stored": len(self.rounds), **self._facts}
         manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (_IMAGES, _LEDGER)}
         return files | {MANIFEST: json.dumps(manifest, indent=1).encode()}
@@ -104,7 +104,7 @@ class Release(ImageSet):
 
 
 def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapping[str, bytes] | None = None) -> None:
-    """A file that equals the one in `writing` is from a save of the same release that was killed."""
+    """Refuse a folder in which a file would be overwritten, unless a killed save left the content in `writing`."""
     if (folder / MANIFEST).exists():
         raise UsageError(
             f"{folder} already holds a release, and nothing was changed. Use that one, or choose another folder: "

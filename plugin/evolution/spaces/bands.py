@@ -90,9 +90,8 @@ class Bands:
             changed.append(part)
         if small is images:
             return torch.cat(changed)
-        return (images + functional.interpolate(torch.cat(changed) - small, images.shape[2:], mode="bilinear")).clamp(
-            0, 1
-        )
+        change = functional.interpolate(torch.cat(changed) - small, images.shape[2:], mode="bilinear")
+        return (images + change).clamp(0, 1)
 
     def _shrunk(self, images: torch.Tensor) -> torch.Tensor:
         return images if list(images.shape[2:]) == self._sides else functional.adaptive_avg_pool2d(images, self._sides)  # type: ignore[arg-type]

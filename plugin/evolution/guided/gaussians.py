@@ -1,7 +1,8 @@
 """The start of guided votes: each class's mean and covariance, from coarse statistics to finer ones.
 
-Each step is asked in the units and axes that the step before found, and is shrunk towards what all classes share.
-A classifier would seize on any noise that differs between the classes.
+Each query is posed in the units and axes that the one before found. Its answer is shrunk towards what all classes
+share, because a classifier would learn any noise that differs between them. The keys of `SHARES` are the queries'
+names in the ledger, and its values their shares of the budget.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch
 from lightning_wgt.evolution.guided import estimates, shrinkage
 from lightning_wgt.evolution.guided.estimates import Observed
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private.queries import GuidedVotes, LogDistances, SecondMoments
+from lightning_wgt.evolution.queries import GuidedVotes, LogDistances, SecondMoments
 from lightning_wgt.evolution.spaces.basis import Basis
 
 SHARES = {
@@ -27,36 +28,36 @@ SHARES = {
 
 
 @dataclass
-class Outline:
+class ClassGaussians:
     axes: torch.Tensor
     """The principal axes that all classes share, as columns. Means and covariances are in these coordinates."""
     means: torch.Tensor
     covariances: torch.Tensor
-    """For the leading axes."""
+    """Each class's covariance matrix on the leading axes."""
     variances: torch.Tensor
-    """For all axes."""
+    """Each class's variance along every axis."""
     grain: torch.Tensor
     """The standard deviation of a coefficient in each high band."""
 
 
-class Survey:
-    """Asks for the outline. `refine` asks again, and weighs the new answers with the old."""
+class GaussianEstimator:
+    """Making one spends `SHARES` of the budget. `refine` asks again, and weighs the new answers with the old."""
 
     def __init__(
-        self, polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int
+        self, queries: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor, leading: int
     ) -> None:
-        self._polls, self._sizes, self._view, self._leading = polls, sizes, f"basis {basis.size}", leading
-        self._centre, guess = _centre(polls, basis, sizes, start)
+        self._queries, self._sizes, self._view, self._leading = queries, sizes, f"basis {basis.size}", leading
+        self._centre, guess = _centre(queries, basis, sizes, start)
         # A clip that is too short pulls a class's mean to the centre, and a rare class lies far from the centre.
         query = LogDistances(self._view, [self._centre[None]] * len(sizes), False, guess)
-        self._clips = estimates.distances(polls, "distances", SHARES["distances"], query, sizes)
+        self._clips = estimates.distances(queries, "distances", SHARES["distances"], query, sizes)
         self._offsets = self._ask_for_means("means", SHARES["means"])
         means = self._centre + shrinkage.shrink(*self._offsets, basis.low_bands)
         spreads, self._grain = _spectrum(
-            polls, basis, sizes, means, float(sizes @ torch.tensor(self._clips) / sizes.sum())
+            queries, basis, sizes, means, float(sizes @ torch.tensor(self._clips) / sizes.sum())
         )
         typical = spreads.square().mean(dim=0)
-        self._shared, self._axes = _shared_axes(polls, self._view, sizes, means, typical)
+        self._shared, self._axes = _shared_axes(queries, self._view, sizes, means, typical)
         self._variances = self._shared * (spreads**2 @ self._axes**2) / (typical @ self._axes**2)
         self._factors = estimates.whitening(self._shared[:leading])
         self._moments = self._ask_for_moments("class moments", SHARES["class moments"])
@@ -65,7 +66,7 @@ class Survey:
         self._offsets = _combined(self._offsets, self._ask_for_means("means again", 0.2 * share))
         self._moments = _combined(self._moments, self._ask_for_moments("class moments again", 0.8 * share))
 
-    def outline(self) -> Outline:
+    def estimate(self) -> ClassGaussians:
         observed, noise = self._moments
         shared_noise = 1 / (1 / noise).sum()
         prior = (self._shared[: self._leading] * self._factors**2).diag()
@@ -74,7 +75,7 @@ class Survey:
         whitened = shared + shrinkage.shrink_matrices(observed - shared, noise)
         whitened = shrinkage.positive_part(whitened - 0.1 * prior) + 0.1 * prior
         covariances = whitened / self._factors / self._factors[:, None]
-        return Outline(self._axes, self._means(), covariances, self._variances, self._grain)
+        return ClassGaussians(self._axes, self._means(), covariances, self._variances, self._grain)
 
     def _means(self) -> torch.Tensor:
         offsets, noise = self._offsets
@@ -83,13 +84,13 @@ class Survey:
 
     def _ask_for_means(self, name: str, share: float) -> Observed:
         query = GuidedVotes(self._view, [self._centre[None]] * len(self._sizes), False, self._clips)
-        by_class = estimates.mean_offsets(self._polls, name, share, query, self._sizes)
+        by_class = estimates.mean_offsets(self._queries, name, share, query, self._sizes)
         return estimates.joined(by_class, "offsets")
 
     def _ask_for_moments(self, name: str, share: float) -> Observed:
         projections = [self._axes[:, : self._leading] * self._factors] * len(self._sizes)
         query = SecondMoments(self._view, list((self._means() @ self._axes.T)[:, None]), False, projections)
-        by_class = estimates.covariances(self._polls, name, share, query, list(self._sizes[:, None]))
+        by_class = estimates.covariances(self._queries, name, share, query, list(self._sizes[:, None]))
         return estimates.joined(by_class, "matrices")
 
 
@@ -98,12 +99,14 @@ def _combined(first: Observed, second: Observed) -> Observed:
     return first[0].lerp(second[0], weights.view(-1, *[1] * (first[0].ndim - 1))), weights * second[1]
 
 
-def _centre(polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor) -> tuple[torch.Tensor, float]:
+def _centre(
+    queries: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch.Tensor
+) -> tuple[torch.Tensor, float]:
     """The mean of all images, and their typical distance from it."""
     centre, distance = start, 0.4 * math.sqrt(math.prod(basis.shape))
     for name in ("centre 1", "centre 2"):
         query = GuidedVotes(f"basis {basis.size}", [centre[None]] * len(sizes), True, [distance] * len(sizes))
-        (found,) = estimates.mean_offsets(polls, name, SHARES[name], query, sizes.sum()[None])
+        (found,) = estimates.mean_offsets(queries, name, SHARES[name], query, sizes.sum()[None])
         step = shrinkage.shrink(found.offsets, found.variances, basis.low_bands)[0]
         centre = centre + step
         distance = math.sqrt(max(found.distance**2 - float(step.square().sum()), (0.2 * found.distance) ** 2))
@@ -111,12 +114,12 @@ def _centre(polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, start: torch
 
 
 def _spectrum(
-    polls: NoisyQueries, basis: Basis, sizes: torch.Tensor, means: torch.Tensor, clip: float
+    queries: NoisyQueries, basis: Basis, sizes: torch.Tensor, means: torch.Tensor, clip: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each class's standard deviation for each low coefficient, and for a coefficient of each high band."""
     padded = torch.nn.functional.pad(means, (0, len(basis.high_band_sizes)))
     query = GuidedVotes(f"basis {basis.size}", list(padded[:, None]), False, [1.15 * clip] * len(sizes), absolute=True)
-    by_class = estimates.mean_offsets(polls, "spectrum", SHARES["spectrum"], query, sizes)
+    by_class = estimates.mean_offsets(queries, "spectrum", SHARES["spectrum"], query, sizes)
     observed, noise = estimates.joined(by_class, "offsets")
     low_sizes = basis.low_bands.bincount()
     low = torch.zeros(len(sizes), len(low_sizes)).index_add_(1, basis.low_bands, observed[:, : basis.size]) / low_sizes
@@ -127,16 +130,16 @@ def _spectrum(
     shared = (shared**3 / (shared**2 + shared_noise)).clamp_min(1e-3 * clip / math.sqrt(math.prod(basis.shape)))
     prior = (0.2 * shared) ** 2
     levels = (shared + (levels - shared) * prior / (prior + variances)).clamp_min(0.3 * shared)
-    # From a mean size to a standard deviation, for tails a little heavier than normal.
+    # The factors turn a mean absolute value into a standard deviation, for tails a little heavier than normal.
     return 1.35 * levels[:, : len(low_sizes)][:, basis.low_bands], 1.15 * levels[:, len(low_sizes) :]
 
 
 def _shared_axes(
-    polls: NoisyQueries, view: str, sizes: torch.Tensor, means: torch.Tensor, variances: torch.Tensor
+    queries: NoisyQueries, view: str, sizes: torch.Tensor, means: torch.Tensor, variances: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     factors = estimates.whitening(variances)
     query = SecondMoments(view, list(means[:, None]), True, [factors.diag()] * len(sizes))
-    (found,) = estimates.covariances(polls, "shared moment", SHARES["shared moment"], query, [sizes.sum()[None]])
+    (found,) = estimates.covariances(queries, "shared moment", SHARES["shared moment"], query, [sizes.sum()[None]])
     prior = (variances * factors**2).diag()
     whitened = shrinkage.positive_part(
         prior + shrinkage.shrink_spectrum(found.matrices[0] - prior, math.sqrt(found.variances[0]))

@@ -1,10 +1,5 @@
-"""Private Evolution over several ranks. Rank 0 runs the loop, and the others serve its requests.
+"""Rank 0's requests to all ranks, and their replies. A site's reply to a query is a noisy answer or a bare refusal."""
 
-With one shared source they share the public work, and only rank 0 has voters. As sites, each has voters and a
-ledger of its own and answers every query with its own full noise.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +7,10 @@ import torch
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.candidates import CandidateSource
-from lightning_wgt.evolution.private.queries import Query, query_from_message, query_to_message
+from lightning_wgt.evolution.generators import Glyphs, Warp
+from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.queries import Query, query_from_message, query_to_message
 from lightning_wgt.privacy.events import Event, GaussianEvent, LaplaceEvent, event_to_json
 from lightning_wgt.sites.group import Group
 
@@ -21,33 +18,24 @@ _LONGEST_NAME = 100
 _WIDEST_NOISE = 1e12
 
 
-class Team:
-    def __init__(self, group: Group, workshop: CandidateSource, voters: Voters | None) -> None:
-        self._group, self._rank, self._voters = group, group.rank, voters
-        self._work: dict[str, Callable[..., torch.Tensor]] = {
-            name: getattr(workshop, name) for name in ("random", "vary", "embed")
-        }
+class Worker:
+    """One rank. Rank 0 makes requests, handles each itself too, and ends with `close`. The other ranks `serve`."""
+
+    def __init__(self, group: Group, candidates: CandidateSource, voters: Voters | None) -> None:
+        self._group, self._candidates, self._voters = group, candidates, voters
 
     def serve(self) -> None:
         while (request := self._group.broadcast(None)) is not None:
             self._gather(request)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._group.broadcast(None)
 
-    def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
-        return torch.stack(self._request("answer", name, query_to_message(query), event_to_json(event))).sum(dim=0)
+    def ask_all_sites(self, name: str, query: Query, event: Event) -> torch.Tensor:
+        """The sum of the sites' answers. Each site adds the full noise, so its guarantee rests on no other."""
+        return torch.stack(self.request("answer", name, query_to_message(query), event_to_json(event))).sum(dim=0)
 
-    def random(self, label: int, n: int) -> torch.Tensor:
-        return torch.cat(self._request("random", _public_seed(), torch.arange(n), label))
-
-    def vary(self, samples: torch.Tensor, scale: float, label: int) -> torch.Tensor:
-        return torch.cat(self._request("vary", _public_seed(), samples, scale, label))
-
-    def embed(self, images: torch.Tensor) -> torch.Tensor:
-        return torch.cat(self._request("embed", 0, images))
-
-    def _request(self, *request: Any) -> list[torch.Tensor]:
+    def request(self, *request: Any) -> list[torch.Tensor]:
         replies = self._gather(self._group.broadcast(request))
         for rank, reply in enumerate(replies):
             if isinstance(reply, str):
@@ -60,7 +48,7 @@ class Team:
             reply = self._handle(*request)
         except UsageError as error:
             reply = str(error)
-            if request[0] == "answer":  # The message may name a private file.
+            if request[0] == "answer":  # The message may name a private file, so only this site's log gets it.
                 notify(reply)
                 reply = "it could not answer from its own data. See its log."
         return self._group.gather(reply)
@@ -71,11 +59,39 @@ class Team:
                 raise UsageError("A query was refused: this rank has no private images.")
             return self._voters.answer(*_question_in(arguments))
         seed, rows, *rest = arguments
-        mine = rows.tensor_split(self._group.size)[self._rank]
+        mine = rows.tensor_split(self._group.size)[self._group.rank]
         if not len(mine):
             return None
-        with seeded(seed + self._rank):
-            return self._work[task](*rest, len(mine)) if task == "random" else self._work[task](mine, *rest)
+        with seeded(seed + self._group.rank):
+            if task == "random":
+                return self._candidates.random(rest[0], len(mine))
+            return self._candidates.vary(mine, *rest) if task == "vary" else self._candidates.embed(mine)
+
+
+class SharedCandidates(CandidateSource):
+    """The candidates of `own`, with the work split between the ranks. Only public images are sent.
+
+    The built-in generators and embedders stay on rank 0, because they take less time than sending their images.
+    """
+
+    def __init__(self, own: CandidateSource, worker: Worker, method: Method) -> None:
+        vars(self).update(vars(own))  # The generator and the embedder are loaded once, and used by both.
+        self._worker = worker
+        self._shares_generator = type(method.generator) not in (Warp, Glyphs)
+        self._shares_embedder = method.embedder not in ("dct", "pixels")
+
+    def random(self, label: int, n: int) -> torch.Tensor:
+        if not self._shares_generator:
+            return super().random(label, n)
+        return torch.cat(self._worker.request("random", _public_seed(), torch.arange(n), label))
+
+    def vary(self, samples: torch.Tensor, scale: float, label: int) -> torch.Tensor:
+        if not self._shares_generator:
+            return super().vary(samples, scale, label)
+        return torch.cat(self._worker.request("vary", _public_seed(), samples, scale, label))
+
+    def embed(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self._worker.request("embed", 0, images)) if self._shares_embedder else super().embed(images)
 
 
 def _question_in(message: tuple[Any, ...]) -> tuple[str, Query, Event]:

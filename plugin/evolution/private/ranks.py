@@ -1,0 +1,95 @@
+"""One run of Private Evolution over several ranks. Rank 0 runs the loop, and all end with the same release.
+
+As sites, each rank has images and a ledger of its own, and answers every query with the full noise. Otherwise only
+rank 0 has images, and the others help with the public work.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.private.site import Facts, Settings, Site
+from lightning_wgt.evolution.private.workers import SharedCandidates, Worker
+from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.sites.group import Group
+
+
+def run_together(
+    settings: Settings, group: Group, read: Callable[[], tuple[ImageSet, Path]], *, as_sites: bool, across_hosts: bool
+) -> Release:
+    """Collective. `read` gives this rank's images and cache folder, and is called only on the ranks that vote."""
+    sites = group.size if as_sites else 1
+    private = as_sites or across_hosts  # An error may name a private file, so its text must not reach another host.
+    with ExitStack() as stack:
+        site = release = own = None
+        with group.failing_together(private=private):
+            if group.rank < sites:
+                site = Site(settings, *read(), sites)
+                stack.enter_context(site.cache.locked())
+                release = site.cache.release()
+                own = site.public_facts() | {"done": release is not None, "answers": site.cache.answers()}
+        facts = group.gather(own)[:sites]
+        _require_same_form(facts)
+        _require_same_settings(settings, group)
+        if not facts[0]["done"]:
+            _require_same_progress(facts)
+            release = _evolve(settings, group, site, facts, private=private)
+        names = group.broadcast(list(files := release._files() if release and group.rank == 0 else {}))
+        files = {name: group.broadcast_bytes(files.get(name, b"")) for name in names}
+        release = Release._from_files(files, "from rank 0")
+        if site is not None:
+            site.cache.ledger()  # Without a ledger beside it, the next run would take the release for a damaged cache.
+            site.cache.store(release)
+        return release
+
+
+def _evolve(
+    settings: Settings, group: Group, site: Site | None, facts: list[Facts], *, private: bool
+) -> Release | None:
+    """Collective. Only rank 0 gets the release."""
+    with group.failing_together(private=private):
+        candidates = settings.candidates_for(facts[0])
+        voters = None if site is None else site.voters(candidates, group.rank)
+    if len(facts) > 1 and site is not None:
+        with group.failing_together(private=True):
+            site.cache.require_no_duplicate_site()
+    worker = Worker(group, candidates, voters)
+    # Several sites answer through `Worker`, which keeps an error that names a private file from the peers. A single
+    # site's voters are called directly, so their errors arrive here whole and must be withheld from other hosts.
+    with group.failing_together(private=private and len(facts) == 1):
+        if site is None or voters is None or group.rank:
+            worker.serve()
+            return None
+        with closing(worker):
+            if len(facts) > 1:
+                return site.evolve(candidates, worker.ask_all_sites, facts)
+            return site.evolve(SharedCandidates(candidates, worker, settings.method), voters.answer, facts)
+
+
+def _require_same_settings(settings: Settings, group: Group) -> None:
+    each = group.gather([vars(settings.budget), settings.method.public_description(), settings.insecure_seed is None])
+    if any(theirs != each[0] for theirs in each):
+        raise UsageError(f"The ranks have different settings for Private Evolution: {each}. Give them the same.")
+
+
+def _require_same_form(sites: list[Facts]) -> None:
+    for rank, site in enumerate(sites):
+        if (site["classes"], site["shape"]) != (sites[0]["classes"], sites[0]["shape"]):
+            raise UsageError(
+                f"Rank {rank} has the classes {site['classes']} and the shape {site['shape']}, but rank 0 has "
+                f"{sites[0]['classes']} and {sites[0]['shape']}. Give all sites the same classes=, size= and channels=."
+            )
+
+
+def _require_same_progress(sites: list[Facts]) -> None:
+    """A killed run can leave a site one answer behind. One that is further behind would spend its budget twice."""
+    answers = [site["answers"] for site in sites]
+    has_begun = any(answers) or any(site["done"] for site in sites)
+    if max(answers) - min(answers) > 1 or (has_begun and not min(answers)):
+        raise UsageError(
+            f"The sites' ledgers hold {answers} answers, so rank {answers.index(min(answers))} has lost its cache or "
+            "failed at its first answer. Going on could spend its budget again. Restore that cache, or give all "
+            "sites a new cache_dir, whose ε adds to what was spent."
+        )

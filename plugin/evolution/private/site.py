@@ -1,0 +1,92 @@
+"""One site's part in a run: its private images, the cache that records their use, and the voters that answer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_wgt.common.randomness import seeded
+from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
+from lightning_wgt.data.inferred import notify_inferred
+from lightning_wgt.errors import notify
+from lightning_wgt.evolution.candidates import CandidateSource
+from lightning_wgt.evolution.generators import Pool
+from lightning_wgt.evolution.loop import evolve
+from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.noisy_queries import Answer, NoisyQueries
+from lightning_wgt.evolution.private.cache import Cache, digest_of
+from lightning_wgt.evolution.private.pool_overlap import require_no_overlap
+from lightning_wgt.evolution.private.voters import Voters
+from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.noise import NoiseSource
+
+Facts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: Budget
+    method: Method
+    insecure_seed: int | None = None
+    device: torch.device | None = None
+
+    def candidates_for(self, facts: Facts) -> CandidateSource:
+        """Load and try out the generator and the embedder, for a site's `public_facts`."""
+        method, device = self.method, self.device or torch.device("cpu")
+        with seeded(0):
+            candidates = CandidateSource(method.generator, method.embedder, facts["classes"], facts["shape"], device)
+            candidates.smoke_test(guided=method.votes == "guided")
+        return candidates
+
+
+class Site:
+    """One of `sites` holders of private images. Lock its `cache`, then call `voters`, and then `evolve`."""
+
+    def __init__(self, settings: Settings, images: ImageSet, folder: Path | None, sites: int = 1) -> None:
+        self._settings, self._images = settings, images
+        key = settings.method.cache_key() | {"sites": sites}
+        if folder is not None and isinstance(pool := settings.method.generator, Pool):
+            with seeded(
+                0
+            ):  # `candidates_for` reads the pool under this seed, which matters if it has random transforms.
+                key["pool"] = digest_of(pool._read(images.image_shape))
+        self.cache = Cache(folder, images, settings.budget, key, secure=settings.insecure_seed is None)
+        if settings.insecure_seed is not None:
+            self.cache.seed = settings.insecure_seed
+
+    def public_facts(self) -> Facts:
+        """All that the loop and the peers learn of the images without noise."""
+        images = self._images
+        form = {"classes": images.classes, "shape": images.image_shape}
+        return form | {"inferred": inferred_settings(images), "grouped": groups_of(images) is not None}
+
+    def voters(self, candidates: CandidateSource, rank: int = 0) -> Voters:
+        """Open the ledger, and give the only object through which the images can be asked."""
+        images, seed, self._ledger = self._images, self._settings.insecure_seed, self.cache.ledger()
+        if isinstance(pool := self._settings.method.generator, Pool):
+            require_no_overlap(pool, images)
+        notify_inferred(inferred_settings(images))
+        if seed is not None:
+            notify("With insecure_seed the noise can be predicted, so this release is not private.")
+        noise = NoiseSource(None if seed is None else seed + 7919 * rank)
+        return Voters(images, candidates.view_named, self._ledger, noise, average_patients=self.cache.averages_patients)
+
+    def evolve(self, candidates: CandidateSource, answer: Answer, sites: list[Facts]) -> Release:
+        """Run the public loop on the noisy answers of all `sites`, and attach the guarantee to its images."""
+        budget, method = self._settings.budget, self._settings.method
+        clips_patients = any(site["grouped"] for site in sites) and not self.cache.averages_patients
+        queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), len(sites), clips_patients)
+        with seeded(self.cache.seed), torch.no_grad():
+            outcome = evolve(method, candidates, queries)
+        facts = {
+            **vars(budget),
+            "private": self._ledger.secure,
+            "unit": "patient" if all(site["grouped"] for site in sites) else "image",
+            "sites": len(sites),
+            "inferred": sorted({name for site in sites for name in site["inferred"]}),
+            "method": method.public_description(),
+            "plan": outcome.plan,
+        }
+        return Release(outcome.images, outcome.rounds, facts, self._ledger.public_text())
