@@ -1,6 +1,6 @@
 """Settings that a guarantee treats as public, although they were read off the private files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from lightning_wgt.errors import notify
 
@@ -8,7 +8,9 @@ SETTINGS = {"classes": "the class names", "size": "the image size", "channels": 
 
 
 def inferred_in_words(inferred: Collection[str]) -> str:
-    return ", ".join(words for name, words in SETTINGS.items() if name in inferred)
+    """A sequence keeps its order, so that a stored release's statement reads as it did when it was published."""
+    names = inferred if isinstance(inferred, Sequence) else [name for name in SETTINGS if name in inferred]
+    return ", ".join(SETTINGS[name] for name in names)
 
 
 def notify_inferred(inferred: Collection[str]) -> None:
