@@ -1,6 +1,5 @@
 """The rows of a text table, however a spreadsheet saved it or a person typed it."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -8,12 +7,15 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import chardet
+
 from lightning_wgt.data import limits
 from lightning_wgt.errors import UsageError, notify
 
 Spellings = Mapping[str, Sequence[str]]
 """For each column, the headings that mean it, in lower case and letters only. The earlier ones win."""
 
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f\x1a"))
 
 
@@ -23,21 +25,10 @@ def read_text(path: Path, most_bytes: int = limits.TEXT_BYTES) -> str:
         raise UsageError(
             f"{path} is larger than the limit of {most_bytes // 2**20} MiB. Check that it is the right file."
         )
-    return _decoded(path.read_bytes()).translate(_INVISIBLE)
-
-
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", errors="replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    even, odd = (content[start:400:2].count(0) for start in (0, 1))
-    if abs(even - odd) > len(content[:400]) / 8:  # UTF-16 without a mark: every Latin letter has a zero byte.
-        return content.decode("utf-16-le" if odd > even else "utf-16-be", errors="replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    content = path.read_bytes()
+    # chardet would take zeros at the end for a sign of UTF-16. It names no encoding for text with control characters.
+    found = chardet.detect(content.rstrip(b"\0"), include_encodings=_ENCODINGS, max_bytes=most_bytes)
+    return content.decode(found["encoding"] or "cp1252", errors="replace").translate(_INVISIBLE)
 
 
 def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
@@ -66,12 +57,12 @@ def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list
 
 
 def _has_data(cells: list[str]) -> bool:
-    """A file's name may begin with #, but hardly with # and a space."""
+    """Empty lines and comments have none. A path may begin with #, so a comment has a space after it or is alone."""
     return any(cells) and not (cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:])))
 
 
 def _check_quotes(path: Path, lines: list[tuple[int, list[str]]], delimiter: str) -> None:
-    """A quote that is left open swallows the rows after it. `lines` starts with the header."""
+    """Refuse a quote that was left open, which makes later rows a part of one cell. `lines` starts with the header."""
     separators = max(len(lines[0][1]) - 1, 1)
     for (before, _), (line, cells) in itertools.pairwise(lines):
         swallowed = [part for cell in cells for part in cell.splitlines()[1:]]
