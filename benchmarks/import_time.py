@@ -1,14 +1,24 @@
-"""The cost of importing this package beside that of importing Lightning, in fresh processes."""
+"""The time that importing this package and starting its command take, beside importing Lightning, in new processes."""
 
 import subprocess
 import sys
+import time
+from pathlib import Path
 
-TIMER = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+COMMAND = Path(sys.executable).with_name("lightning-wgt")
+CASES = {
+    **{f"import {names}": [sys.executable, "-c", f"import {names}"] for names in
+       ("lightning", "lightning, lightning_wgt", "lightning_wgt")},
+    **{f"lightning-wgt {words}": [COMMAND, *words.split()] for words in
+       ("--help", "compare --help", "compare --epsilon much")},
+}  # fmt: skip
 
 if __name__ == "__main__":
-    best = {"lightning": float("inf"), "lightning, lightning_wgt": float("inf")}
+    best = dict.fromkeys(CASES, float("inf"))
     for _ in range(3):
-        for name in best:
-            best[name] = min(best[name], float(subprocess.check_output([sys.executable, "-c", TIMER.format(name)])))
+        for name, command in CASES.items():
+            start = time.perf_counter()
+            assert subprocess.run(command, capture_output=True).returncode in (0, 2)
+            best[name] = min(best[name], time.perf_counter() - start)
     for name, seconds in best.items():
-        print(f"import {name:24} {seconds:.2f} s  {seconds / best['lightning']:.2f} ×")
+        print(f"{name:38} {seconds:5.2f} s  {seconds / best['import lightning']:.2f} ×")

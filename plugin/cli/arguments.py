@@ -25,10 +25,13 @@ _ON, _OFF = ("true", "yes", "on"), ("false", "no", "off")
 class _Parser(jsonargparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False, print_config=None, parser_mode="json")
-        self.formatter_class = argparse.HelpFormatter  # type: ignore[assignment]
+        self.formatter_class = argparse.HelpFormatter  # jsonargparse's own would print each converter's repr.
         self.declared: dict[str, dict[str, Any]] = {}
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if message.startswith(prefix := 'Parser key "config": '):  # It wraps a refusal that came through here before.
+            raise UsageError(f"In the config: {message.removeprefix(prefix).removeprefix('Parser key ')}")
+        # jsonargparse lists the missing flags without their dashes.
         message = re.sub(r" (?=\w+(,|$))", " --", message) if "are required:" in message else message
         raise UsageError(f"{' '.join(message.split()).rstrip('.')}. See `{self.prog} --help`.")
 
@@ -61,8 +64,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     finder.add_argument("--config")
     found, rest = finder.parse_known_args(words[1:])
     if found.config is not None:  # The later word wins, so the config goes before all flags.
-        config = json.dumps(_config(found.config, words[0], parser)) if "config" in parser.declared else found.config
-        rest.insert(0, f"--config={config}")
+        config = _config(found.config, words[0], parser) if "config" in parser.declared else found.config
+        rest.insert(0, f"--config={json.dumps(config, default=str)}")
     return argparse.Namespace(command=words[0], **parser.parse_args(rest).as_dict())
 
 
@@ -117,6 +120,7 @@ class _Names(argparse.Action):
 
 
 def _parser() -> _Parser:
+    """The parser for `lightning-wgt` itself, which lists the commands."""
     parser = _Parser(
         prog="lightning-wgt", description="Train image classifiers on private data, and measure what leaks."
     )

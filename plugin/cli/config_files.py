@@ -16,7 +16,7 @@ _MOST_BYTES, _MOST_VALUES = 2**20, 100_000
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would keep the last of two `epsilon:` lines without a word."""
+        """Refuse a repeated key. YAML would silently keep the last of two `epsilon:` lines."""
         keys = [key.value.lower().replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is set twice")
@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TextLoader(_Loader):
-    """YAML would read the class `no` as False, and `064` as 52."""
+    """Leaves values as text for their flags to convert. YAML would read the class `no` as False, and `064` as 52."""
 
     yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
@@ -63,7 +63,7 @@ def read_config(name: str, *, as_text: bool = False) -> dict[str, Any]:
 
 
 def _count_values(content: Any, allowance: Iterator[int]) -> None:
-    """Aliases let a few lines stand for billions of values."""
+    """Refuse too many values early, because YAML's aliases let a few lines stand for billions of them."""
     if next(allowance, None) is None:
         raise yaml.YAMLError(f"it expands past the limit of {_MOST_VALUES:,} values")
     for item in content.values() if isinstance(content, dict) else content if isinstance(content, list) else ():

@@ -1,7 +1,7 @@
 """`lightning-wgt fit`: LightningCLI, with the ready configs by name."""
 
 import json
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import lightning as L
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -15,20 +15,16 @@ class _Parser(LightningArgumentParser):
         raise UsageError(f"{' '.join(message.split())} See `lightning-wgt fit --help`.")
 
 
-class _CLI(LightningCLI):
-    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        parser = super().init_parser(**kwargs)
-        parser.__class__ = _Parser
-        return parser
-
-
 def run(words: list[str]) -> None:
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     for position, word in enumerate(words[:-1]):
         if word in ("--config", "-c"):
             words[position + 1] = json.dumps(read_config(words[position + 1]), default=str)
     try:
-        _CLI(L.LightningModule, L.LightningDataModule, subclass_mode_model=True, subclass_mode_data=True, args=words)
+        LightningCLI(
+            L.LightningModule, L.LightningDataModule, subclass_mode_model=True, subclass_mode_data=True, args=words,
+            parser_class=_Parser,
+        )  # fmt: skip
     except ValueError as error:
         # jsonargparse wraps what a constructor raises.
         if not isinstance(error, UsageError) and isinstance(error.__cause__, UsageError):
