@@ -22,6 +22,7 @@ _NOT_ACTIONABLE = (
 
 
 def tidy() -> None:
+    """Print each notice once as a plain line, and hide other libraries' warnings that a user cannot act on."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every console can show ε.
         sys.stdout.reconfigure(errors="replace")
     shown: set[str] = set()
@@ -41,7 +42,7 @@ def tidy() -> None:
 
 
 def quiet_lightning() -> None:
-    """For Trainers that we set up ourselves."""
+    """Hide Lightning's messages about Trainers that this package sets up, which the user cannot change."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 

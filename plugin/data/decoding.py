@@ -1,8 +1,6 @@
 """Decoding every image of a split once, so that whatever is wrong shows before any budget is spent."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,21 +26,16 @@ class Decoder:
         return self.with_source(index)[0]
 
     def with_source(self, index: int) -> tuple[Pixels, Stored]:
-        with self._naming(index):
+        try:
             stored = self.records.load(index)
             return standardize(stored, self.options), stored
-
-    @contextmanager
-    def _naming(self, index: int) -> Iterator[None]:
-        try:
-            yield
         except UsageError as error:
             raise UsageError(f"Cannot use {self.records.describe(index)}: {error}.") from error
 
 
 @dataclass
 class Observations:
-    """What is worth a notice. None of it changes how any image is read."""
+    """What was seen while decoding that is worth a notice. None of it changes how any image is read."""
 
     fingerprints: list[int] = field(default_factory=list)
     patients: Counter[str] = field(default_factory=Counter)

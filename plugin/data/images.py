@@ -18,7 +18,8 @@ Pixels = NDArray[np.uint8] | NDArray[np.float32]
 
 _VALUES_IN_A_BATCH = 2**22
 
-# A Dataset that is being read may wrap an `ImageSet` in any way, so these two reach it past the wrappers.
+# A Dataset that is being read may wrap an `ImageSet` in any way. Context variables let the reader pass a request to
+# that inner set, and hear back from it, without knowing the wrappers.
 _identifying: ContextVar[bool] = ContextVar("identifying", default=False)
 _random_sets: ContextVar[set["ImageSet"] | None] = ContextVar("random_sets", default=None)
 
@@ -47,8 +48,8 @@ def as_floats(pixels: Pixels) -> NDArray[np.float32]:
 class ImageSet(Dataset[tuple[torch.Tensor, int]]):
     """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`.
 
-    If the pixels were drawn at random, `twins` holds the same records under a fixed seed, which identify them.
-    `repeatable` is False if nothing does, so that another read of the source will not know its records again.
+    A source with a random transform gives other pixels at each read. `twins` then holds each record as it is under a
+    fixed seed, and serves only to recognise the record in a later read. `repeatable` is False if nothing can.
     """
 
     def __init__(
@@ -131,7 +132,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
 
 @contextmanager
 def identifying() -> Iterator[None]:
-    """In the body, every `ImageSet` gives the pixels that identify its records."""
+    """In the body, an `ImageSet` with random pixels gives the fixed-seed ones instead, which identify its records."""
     token = _identifying.set(True)
     try:
         yield
@@ -188,7 +189,7 @@ def whole_of(images: ImageSet) -> ImageSet:
 
 
 def fingerprints_of(images: ImageSet) -> NDArray[np.uint64]:
-    """A hash of each image's own pixels, or of its twin's. As private as the images."""
+    """A hash of each image's pixels, under the fixed seed if they are random. It is as private as the images."""
     if images._fingerprints is None:
         with identifying():
             images._fingerprints = pixel_hashes(images)
@@ -205,7 +206,7 @@ def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
 
 
 def one_for_each_patient(images: ImageSet) -> NDArray[np.int64]:
-    """Indices of independent images. A patient's images are alike, and counting them all would narrow an interval."""
+    """The index of one image for each patient, or of all images if there are no patients. These are independent."""
     return np.arange(len(images)) if images._groups is None else np.unique(images._groups, return_index=True)[1]
 
 

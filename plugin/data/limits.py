@@ -1,5 +1,8 @@
 """Bounds on what a source may ask of memory. Each is checked on a header, before anything is unpacked."""
 
+import math
+from collections.abc import Sequence
+
 from lightning_wgt.errors import UsageError
 
 PIXELS_IN_A_FILE = 80_000_000
@@ -7,7 +10,8 @@ SIDE_AFTER_RESIZING = 4096
 CLASSES = 10_000
 ARRAY_BYTES = 2**35
 TEXT_BYTES = 2**29
-# Real images shrink a few times, and masks a few dozen times. Deflate can reach a thousand.
+# A large array may unpack to 200 times its stored size. Real images compress by a factor of a few, and masks by a few
+# dozen, while a file that is made to exhaust memory reaches a thousand.
 _HARMLESS_BYTES, _EXPANSION = 2**28, 200
 
 
@@ -16,7 +20,9 @@ def check_pixels(height: int, width: int) -> None:
         raise UsageError(f"it has {height}×{width} pixels, and the limit is {PIXELS_IN_A_FILE:,}. Shrink or tile it")
 
 
-def check_array(origin: str, unpacked: int, packed: int) -> None:
+def check_array(origin: str, shape: Sequence[int], item_size: int, packed: int) -> None:
+    # A 0 counts as 1, or the product would hide that another axis is huge.
+    unpacked = math.prod(max(n, 1) for n in (*shape, item_size))
     if unpacked > ARRAY_BYTES:
         raise UsageError(
             f"{origin} would take {unpacked / 2**30:,.0f} GiB, and the limit is {ARRAY_BYTES // 2**30} GiB. Store the "

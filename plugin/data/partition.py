@@ -16,7 +16,7 @@ from lightning_wgt.errors import UsageError, notify
 PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 
 
-def _lots(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
+def _uniform_hashes(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
     """A uniform number in [0, 1) for each record. Copies of an image, and a patient's images, stay together."""
     groups = groups_of(images)
     key = f"{purpose} {seed}".encode()
@@ -29,13 +29,13 @@ def _lots(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
 
 def hold_out(images: ImageSet, fraction: float, purpose: str, seed: int = 0) -> tuple[ImageSet, ImageSet]:
     """The records that stay, and about `fraction` of them held out."""
-    held = _lots(images, purpose, seed) < fraction
+    held = _uniform_hashes(images, purpose, seed) < fraction
     return images.subset(~held), images.subset(held)
 
 
 def hold_out_with(images: ImageSet, marked: ImageSet, fraction: float, purpose: str) -> tuple[ImageSet, ImageSet]:
     """Like `hold_out`, but the `marked` records are held out too, and so are their patients' other images."""
-    held = _lots(images, purpose, 0) < fraction
+    held = _uniform_hashes(images, purpose, 0) < fraction
     if (groups := groups_of(images)) is not None and (marked_groups := groups_of(marked)) is not None:
         held |= np.isin(groups, marked_groups)
     return images.subset(~held), joined(images.subset(held), marked)
@@ -51,7 +51,7 @@ def check_partition(partition: str, alpha: float) -> None:
 def split_across_sites(
     images: ImageSet, sites: int, partition: str = "shuffled", alpha: float = 0.5, seed: int = 0
 ) -> list[ImageSet]:
-    """Deal each record to one site.
+    """Assign each record to one site.
 
     `"shuffled"` gives every site the same mix, `"sorted"` a run of neighbouring labels, and `"dirichlet"` shares of
     each class drawn from Dirichlet(alpha), which are the more uneven the smaller alpha is. `"site"` follows the
@@ -62,14 +62,14 @@ def split_across_sites(
         return _by_name(images, sites)
     if partition != "shuffled" and groups_of(images) is not None:
         raise UsageError(f"partition={partition!r} goes by label, which would split patients. Use 'shuffled'.")
-    lots = _lots(images, "site", seed)
+    hashes = _uniform_hashes(images, "site", seed)
     if partition == "shuffled":
-        site = lots * sites
+        site = hashes * sites
     elif partition == "sorted":
-        site = (images.labels + lots) / len(images.classes) * sites
+        site = (images.labels + hashes) / len(images.classes) * sites
     else:
         shares = np.random.default_rng(seed).dirichlet([alpha] * sites, len(images.classes))
-        site = (lots[:, None] >= shares.cumsum(axis=1)[images.labels]).sum(axis=1)
+        site = (hashes[:, None] >= shares.cumsum(axis=1)[images.labels]).sum(axis=1)
     chosen = np.minimum(site.astype(np.int64), sites - 1)
     return [images.subset(chosen == number) for number in range(sites)]
 
@@ -83,6 +83,6 @@ def _by_name(images: ImageSet, ranks: int) -> list[ImageSet]:
             f"The source names {len(names)} sites, too few for {ranks} ranks. Give the CSV a site column, or use "
             "fewer devices."
         )
-    dealt = "; ".join(f"rank {rank} has {', '.join(names[rank::ranks])}" for rank in range(ranks))
-    notify(f"The names of the sites are read off the private files, and treated as public: {dealt}.")
+    assigned = "; ".join(f"rank {rank} has {', '.join(names[rank::ranks])}" for rank in range(ranks))
+    notify(f"The names of the sites are read off the private files, and treated as public: {assigned}.")
     return [images.subset(np.isin(sites, names[rank::ranks])) for rank in range(ranks)]

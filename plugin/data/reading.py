@@ -78,7 +78,7 @@ class Reader:
     ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         self.options = options
-        # What is already read keeps its pixels, and its record of which settings were inferred.
+        # An `ImageSet` that needs no conversion is used as it is, so it still says which settings were inferred.
         unchanged = isinstance(source, ImageSet) and options == ReadOptions()
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
         self._intensity_range = intensity_range_of(source) or options.intensity_range

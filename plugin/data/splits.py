@@ -8,8 +8,9 @@ from lightning_wgt.data.partition import hold_out, hold_out_with
 from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
 
-# A source's own split counts as strays if it has at most one record for every 20 training records, and at most 2.
-_RECORDS_FOR_EACH_STRAY, _MOST_STRAYS = 20, 2
+# A source's own split is too small to replace the hold-out if it has at most one record for every 20 training
+# records, and at most 2.
+_TRAINING_RECORDS_FOR_EACH, _MOST_IN_A_TINY_SPLIT = 20, 2
 _TOO_FEW_TO_MEASURE = 10
 
 
@@ -58,22 +59,22 @@ class Splits:
 
 
 def _joins_the_hold_out(name: str, split: str, own: ImageSet, train: ImageSet, fraction: float) -> bool:
-    """Whether the source's `own` split is only a few strays, which must not switch the hold-out off.
+    """Whether the source's `own` split is so tiny that training images are held out in addition to it.
 
-    Any line between strays and a proper split could be crossed by one record, which would then move many others. So
-    the size on the line is refused, unless a hold-out would take nothing or leave nothing. Two accepted sources that
-    differ by one image or patient then place all other records alike.
+    Adding one record could take a split across any threshold, and would then move many other records into training.
+    So a split whose size is the threshold itself is refused, unless a hold-out would take nothing or leave nothing.
+    Two accepted sources that differ by one image or patient then place all other records alike.
     """
     count = len(one_for_each_patient(own))
-    line = min(len(one_for_each_patient(train)) // _RECORDS_FOR_EACH_STRAY, _MOST_STRAYS) + 1
+    threshold = min(len(one_for_each_patient(train)) // _TRAINING_RECORDS_FOR_EACH, _MOST_IN_A_TINY_SPLIT) + 1
     unit = "image" if groups_of(own) is None else "patient"
     size = f"The {split} split of {name} has only {count} {unit}{'s' * (count > 1)}"
-    if count == line and all(map(len, hold_out(train, fraction, split))):
+    if count == threshold and all(map(len, hold_out(train, fraction, split))):
         raise UsageError(
             f"{size}, so one {unit} would decide whether others are held out. Add to that split, or move it to train "
-            f"to get a hold-out, or keep it as it is with {split}_fraction=0."
+            f"to get a hold-out. In Python, a data module keeps it as it is with {split}_fraction=0."
         )
-    if fraction and count < line:
+    if fraction and count < threshold:
         notify(f"{size}, so {100 * fraction:g}% of the training {unit}s are held out as well.")
         return True
     if count < _TOO_FEW_TO_MEASURE:

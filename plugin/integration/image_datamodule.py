@@ -1,4 +1,4 @@
-"""Lightning's view of a private source."""
+"""`ImageDataModule`: the real images of a private source, as Lightning's loaders."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ class ImageDataModule(L.LightningDataModule):
         intensity_range: As in `read_images`.
         val_fraction: The share held out for validation if the source has no such split.
         test_fraction: The share held out for testing if the source has no such split.
-        partition: Deal the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
+        partition: Assign the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
             `"dirichlet"`, or by the source's `"site"` column. By default Lightning shards them anew in each epoch.
         alpha: The Dirichlet concentration. Smaller is more uneven.
         train_transform: Applied to each training image, for augmentation.

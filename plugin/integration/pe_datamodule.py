@@ -1,4 +1,4 @@
-"""Lightning's view of a release."""
+"""`PEDataModule`: a differentially private release of synthetic images, as Lightning's loaders."""
 
 import hashlib
 import os
@@ -105,10 +105,7 @@ class PEDataModule(ImageDataModule):
             self._release = self._release or job.run(*self._images_and_folder())
         elif not all(held := group.gather(self._identity())) or len(set(held)) > 1:
             self._release = job.run_together(
-                group,
-                self._images_and_folder,
-                as_sites=self._as_sites,
-                across_hosts=self.trainer.num_nodes > 1,
+                group, self._images_and_folder, as_sites=self._as_sites, across_hosts=self.trainer.num_nodes > 1
             )
 
     def test_dataloader(self) -> DataLoader[Any]:
@@ -127,7 +124,7 @@ class PEDataModule(ImageDataModule):
             )
 
     def _identity(self) -> str | None:
-        """The ledger's header, which holds a random id and the budget."""
+        """What tells one release from another: its ledger's first line, with a random id and the budget."""
         return None if self._release is None else self._release._ledger.partition("\n")[0]
 
     def _images_and_folder(self) -> tuple[ImageSet, Path]:
@@ -143,7 +140,7 @@ class PEDataModule(ImageDataModule):
             identity = os.fsencode(Path(self._source).resolve())
         elif is_repeatable(images := self._private().train):
             identity = digest_of(images).encode()
-        else:  # Its digest is new at each read, and a new folder would spend a new budget.
+        else:  # A random source has a new digest at each read, and each new folder would spend a new budget.
             identity = repr([type(self._source).__name__, images.classes, images.image_shape]).encode()
         root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
         if not root.exists():

@@ -104,14 +104,10 @@ def _from_npz(path: Path, key: str | None) -> NDArray[Any]:
             entry = archive.getinfo(f"{key}.npy")
             with archive.open(entry) as file:
                 old = np.lib.format.read_magic(file) == (1, 0)
-                shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                    file
-                )
+                read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                shape, _, dtype = read_header(file)
                 packed = min(entry.compress_size, path.stat().st_size)
-                # An empty axis must not hide a huge one.
-                limits.check_array(
-                    f"{key} in {path}", math.prod(max(n, 1) for n in shape) * max(dtype.itemsize, 1), packed
-                )
+                limits.check_array(f"{key} in {path}", shape, dtype.itemsize, packed)
                 file.seek(0)
                 return np.lib.format.read_array(file, allow_pickle=False)
     except UsageError:
@@ -152,13 +148,11 @@ def _read_idx(path: Path) -> NDArray[Any]:
             header = file.read(4)
             if len(header) < 4 or header[:2] != b"\0\0" or header[2] not in _IDX_TYPES:
                 raise ValueError("it has no IDX header")
-            shape, dtype = (
-                np.frombuffer(file.read(4 * header[3]), ">u4", header[3]).tolist(),
-                np.dtype(_IDX_TYPES[header[2]]),
-            )
-            limits.check_array(str(path), math.prod(max(n, 1) for n in shape) * dtype.itemsize, path.stat().st_size)
+            shape = np.frombuffer(file.read(4 * header[3]), ">u4", header[3]).tolist()
+            dtype = np.dtype(_IDX_TYPES[header[2]])
+            limits.check_array(str(path), shape, dtype.itemsize, path.stat().st_size)
             values = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
-            file.read(1)  # gzip checks its sum only at the end.
+            file.read(1)  # gzip verifies its checksum only on reaching the end.
             return values
     except UsageError:
         raise

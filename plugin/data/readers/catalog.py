@@ -33,13 +33,13 @@ class Records:
     twins: "Records | None" = None
     """The same records under a fixed seed, if the source draws them at random."""
     repeatable: bool = True
-    """Whether another read of the source will know these records again."""
+    """Whether these records can be recognised in another read of the source."""
 
     def load(self, index: int) -> Stored:
         raise NotImplementedError
 
     def describe(self, index: int) -> str:
-        """Where a user finds this image."""
+        """Where a user finds this image, for an error message."""
         raise NotImplementedError
 
 
@@ -79,7 +79,7 @@ def class_name(text: str) -> str:
 
 
 def spelling_key(text: str) -> str:
-    """Equal for what people and spreadsheets write for one value: Cat and cat, or 7, 007 and 7.0."""
+    """The same key for all ways in which people and spreadsheets write a value: Cat and cat, or 7, 007 and 7.0."""
     text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text
     whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
     return whole[1] if whole else text.casefold()

@@ -3,7 +3,7 @@
 Under a known seed, one more record would shift the draws of every record after it, and change far more than its own
 term in a sum. So the pixels that are used come from a read under a secret seed.
 
-Those pixels differ from one read to the next, but hold-outs, sites and caches must know a record again. So such a
+Those pixels differ from one read to the next, but hold-outs, sites and caches must recognise a record. So such a
 `Dataset` is read a second time, with the generators put back to one fixed state before each record. That gives each
 record pixels that depend on nothing but itself. They identify it, and are used for nothing else.
 """
@@ -25,7 +25,7 @@ UNREPEATABLE = (
     "different data. Take the randomness out of it, and augment with train_transform= instead."
 )
 
-# Part of what identifies a record in a stored cache, so it must never change.
+# Stored caches identify records by their pixels under this seed, so it must never change.
 _FIXED_KEY = 0
 _SPOT_CHECKS = 16
 
@@ -38,7 +38,7 @@ class Read(NamedTuple):
     twins: list[Record] | None = None
     """The same records under the fixed seed, if they were drawn at random."""
     repeatable: bool = True
-    """Whether another read will know the records again."""
+    """Whether the records can be recognised in another read."""
 
 
 def read_secretly(
@@ -57,7 +57,7 @@ def read_secretly(
     with _under_the_fixed_seed(read_one, own) as read_twin:
         indices = range(len(records))
         twins = [read_twin(index) for index in progress(indices, "Identifying images")] if is_random else records
-        # A generator that no seed here reaches shows only when a record is read again.
+        # The Dataset may use a generator that is not seeded here. That shows only if some records are read twice.
         spots = np.unique(np.linspace(0, len(records) - 1, _SPOT_CHECKS).astype(int)).tolist() if records else []
         repeatable = all(_identity(read_twin(index)) == _identity(twins[index]) for index in spots)
     if not is_random:

@@ -57,7 +57,7 @@ def would_be_read(root: Path, folder: Path, *, labelled: bool) -> bool:
 
 
 def _class_names(splits: list[list[Path]]) -> dict[Path, str]:
-    """`train/Cat` and `test/cat` are one class, unless some split has both, as a set of letters would."""
+    """`train/Cat` and `test/cat` are one class, unless one split has both spellings, as for `A` and `a`."""
     names = {folder: class_name(folder.name) for folders in splits for folder in folders}
     if any(len({names[folder].casefold() for folder in folders}) < len(folders) for folders in splits):
         return names

@@ -51,7 +51,7 @@ def decode_file(path: Path) -> Stored:
             return dicom.decode_dicom(path)
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()) as image:
             limits.check_pixels(image.height, image.width)
-            # A camera's second frame is a preview.
+            # The second frame of a camera's JPEG (MPO) is only a preview.
             frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             tags = dict(getattr(image, "tag_v2", {}))
             return _as_the_tiff_says(decode_picture(ImageOps.exif_transpose(image)), tags)._replace(frames=frames)
@@ -76,7 +76,7 @@ def decode_picture(image: Image.Image) -> Stored:
 
 
 def _as_the_tiff_says(stored: Stored, tags: dict[int, Any]) -> Stored:
-    """Pillow leaves the sign, the range and the polarity of deep grey TIFF files to its caller."""
+    """Pillow leaves the sign, the range and the polarity of grey TIFF files with over 8 bits to its caller."""
     if not tags or len(stored.values) != 1:
         return stored
     bits, sample_format = (int(np.ravel(tags.get(tag, 1))[0]) for tag in (_BITS, _SAMPLE_FORMAT))

@@ -88,7 +88,7 @@ def _classes(path: Path, labels: Iterable[str]) -> list[str]:
 
 
 def _plainest(spellings: set[str]) -> str:
-    """The shortest, and of those the one in lower case."""
+    """The shortest spelling, and among equally short ones that in lower case."""
     return min(spellings, key=lambda name: (len(name), name.swapcase()))
 
 
