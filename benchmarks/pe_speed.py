@@ -17,6 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 from lightning_wgt import Notice, synthesize
+from lightning_wgt.evolution.private.terms import terms_of, weighted_sum
 from lightning_wgt.evolution.queries import Votes
 
 
@@ -26,7 +27,7 @@ def voting() -> None:
     votes = Votes("", [candidates], False)
     searches: dict[str, Callable[[], object]] = {
         "matrix product": lambda: torch.mm(rows, candidates.T, out=product),
-        "voting": lambda: votes.total(0, votes.terms(0, rows), weights),
+        "voting": lambda: weighted_sum(votes, 0, terms_of(votes, 0, rows), weights),
         "cdist and topk": lambda: torch.cdist(rows, candidates).topk(1, largest=False),
         "scikit-learn": lambda: NearestNeighbors(n_neighbors=1).fit(candidates.numpy()).kneighbors(rows.numpy()),
     }

@@ -66,6 +66,5 @@ def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> t
 
 def _thumbnails(images: torch.Tensor) -> torch.Tensor:
     side = round(math.sqrt(_THUMBNAIL_VALUES / images.shape[1]))
-    return torch.nn.functional.adaptive_avg_pool2d(
-        images, (min(side, images.shape[2]), min(side, images.shape[3]))
-    ).flatten(1)
+    sides = min(side, images.shape[2]), min(side, images.shape[3])
+    return torch.nn.functional.adaptive_avg_pool2d(images, sides).flatten(1)

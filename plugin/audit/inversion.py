@@ -79,9 +79,8 @@ class _Search:
     def descend(
         self, loss: torch.Tensor, variables: list[torch.Tensor], images: torch.Tensor, labels: torch.Tensor
     ) -> torch.Tensor:
-        for variable, slope in zip(
-            variables, torch.autograd.grad(loss, variables, materialize_grads=True), strict=True
-        ):
+        slopes = torch.autograd.grad(loss, variables, materialize_grads=True)
+        for variable, slope in zip(variables, slopes, strict=True):
             variable.grad = slope.nan_to_num().contiguous()
         if self._best is None or float(loss.detach()) < self.lowest_loss:
             self._best = (float(loss.detach().nan_to_num(math.inf)), images.detach().clone(), labels.detach().clone())
@@ -113,11 +112,8 @@ class _Search:
         _, images, labels = self._best
         images = images.nan_to_num().clamp(*self.task.value_range)
         match = torch.cosine_similarity(self.gradient(images, labels).detach(), self.target, dim=0, eps=1e-30)
-        return Reconstruction(
-            images.float().cpu(),
-            (labels.argmax(dim=1) if labels.ndim == 2 else labels).cpu(),
-            float(match.nan_to_num()),
-        )
+        labels = labels.argmax(dim=1) if labels.ndim == 2 else labels
+        return Reconstruction(images.float().cpu(), labels.cpu(), float(match.nan_to_num()))
 
 
 def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor], iterations: int) -> None:
@@ -182,9 +178,8 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
     search = _Search(task, transcript)
     low, high = task.value_range
     vectors = torch.stack([search.flatten(term) for term in transcript.span] or [search.target])
-    directions, strengths, _ = torch.linalg.svd(
-        nn.functional.normalize(vectors.double(), dim=1, eps=1e-300).T, full_matrices=False
-    )
+    unit_vectors = nn.functional.normalize(vectors.double(), dim=1, eps=1e-300)
+    directions, strengths, _ = torch.linalg.svd(unit_vectors.T, full_matrices=False)
     basis = directions[:, strengths > 1e-6].to(search.like)
 
     def mismatch(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -193,9 +188,8 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
             return (direction - nn.functional.normalize(search.target, dim=0, eps=1e-30)).square().sum()
         return (direction - basis @ (direction @ basis)).square().sum()
 
-    images = (
-        (low + (high - low) * (0.4 + 0.2 * torch.rand(task.images, *task.image_shape))).to(search.like).requires_grad_()
-    )
+    grey = 0.4 + 0.2 * torch.rand(task.images, *task.image_shape)
+    images = (low + (high - low) * grey).to(search.like).requires_grad_()
     labels = _recover_labels(search, transcript, images, mismatch)
 
     def objective(prior: float) -> torch.Tensor:

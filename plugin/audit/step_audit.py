@@ -108,18 +108,15 @@ def _score(
 
     rows, columns = scoring.pair_up(found.images, recorded.images.float())
     guesses, originals = unit(found.images[rows]), unit(recorded.images[columns])
-    scores = scoring.similarity(guesses, originals) | dict.fromkeys(
-        ("held_out_psnr", "held_out_worst_psnr", "batch_psnr")
-    )
+    scores = scoring.similarity(guesses, originals)
+    scores |= dict.fromkeys(("held_out_psnr", "held_out_worst_psnr", "batch_psnr"))
     if controls.private_and_held_out is not None:
         private, held_out = (scoring.nearest(guesses, images.batches()) for images in controls.private_and_held_out)
         scores = scoring.similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
         scores, originals = scores | _as_control(scoring.psnr(guesses, held_out)), private
     elif controls.held_out is not None:
-        stand_ins = _against_stand_ins(
-            unit(found.images), unit(controls.held_out[0]), controls.held_out[1], recorded.labels
-        )
-        scores |= _as_control(stand_ins)
+        images, labels = controls.held_out
+        scores |= _as_control(_against_stand_ins(unit(found.images), unit(images), labels, recorded.labels))
     # Without a transcript, the guess with the least squared error is the mean image.
     mean_image = (
         torch.full_like(originals, 0.5) if controls.held_out is None else unit(controls.held_out[0]).mean(dim=0)

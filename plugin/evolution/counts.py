@@ -101,9 +101,7 @@ class CountEvolution:
     def _totals(self, votes: list[torch.Tensor], sigma: float) -> list[float]:
         """What each class's counts add up to without their noise."""
         totals = self._sizes.double() * torch.tensor([min(self._method.top_k, len(counts)) for counts in votes])
-        if (
-            self._method.noise == "laplace"
-        ):  # Clipping in the L1 norm leaves a patient the same weight as in the counts.
+        if self._method.noise == "laplace":  # Clipping in L1 leaves a patient the same weight as in the counts.
             return totals.tolist()
         return estimates.total_weights(self._queries, votes, sigma, totals).tolist()
 

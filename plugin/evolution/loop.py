@@ -36,9 +36,8 @@ def evolve(method: Method, candidates: CandidateSource, queries: NoisyQueries) -
     previews = []
     for _ in evolution.rounds():
         with seeded(0):
-            previews.append(
-                _image_set([(label, _as_bytes(evolution.preview(label, shown))) for label in classes], candidates)
-            )
+            parts = [(label, _as_bytes(evolution.preview(label, shown))) for label in classes]
+            previews.append(_image_set(parts, candidates))
 
     total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
     total = method.images or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))

@@ -39,12 +39,12 @@ class Query:
 
     def __post_init__(self) -> None:
         _require(isinstance(self.view, str), "view must be a name")
-        _require(isinstance(self.pooled, bool), "pooled must be True or False")
+        for flag in ("pooled", "absolute", "counted"):
+            _require(isinstance(getattr(self, flag, False), bool), f"{flag} must be True or False")
         _require(isinstance(self.candidates, list) and len(self.candidates) > 0, "candidates must be a list")
-        _require(
-            all(_is_matrix(points) and points.dtype == torch.float32 for points in self.candidates),
-            "candidates must be matrices of finite 32-bit floats",
-        )
+        for points in self.candidates:
+            is_usable = _is_matrix(points) and points.dtype == torch.float32
+            _require(is_usable, "candidates must be matrices of finite 32-bit floats")
         self._check_own_fields()
         shapes = {self.shape(label) for label in range(len(self.candidates))}
         _require(len(shapes) == 1 or not self.pooled, "classes must have sums of one shape to be pooled")
@@ -55,10 +55,8 @@ class Query:
     def require_fit(self, classes: int, columns: int) -> None:
         """Refuse a query that was not made for this many classes, or for a view with this many columns."""
         _require(len(self.candidates) == classes, f"candidates must be for {classes} classes")
-        _require(
-            all(points.shape[1] <= columns for points in self.candidates),
-            f"candidates must have at most {columns} columns",
-        )
+        for points in self.candidates:
+            _require(points.shape[1] <= columns, f"candidates must have at most {columns} columns")
 
     def sensitivity(self, *, l1: bool) -> float:
         """The bound on one image's term: in the L1 norm for Laplace noise, and otherwise in the L2 norm."""
@@ -128,10 +126,8 @@ class FamilyVotes(Votes):
 
     def _check_own_fields(self) -> None:
         super()._check_own_fields()
-        _require(
-            all(_is_count(self.families, len(own)) and len(own) % self.families == 0 for own in self.candidates),
-            "families must divide each class's candidates",
-        )
+        divides = all(_is_count(self.families, len(own)) and len(own) % self.families == 0 for own in self.candidates)
+        _require(divides, "families must divide each class's candidates")
 
     def sensitivity(self, *, l1: bool) -> float:
         return self.top_k
@@ -154,15 +150,10 @@ class GuidedVotes(Query):
     """Applied to the offset before it is clipped."""
 
     def _check_own_fields(self) -> None:
-        _require(
-            self._has_one_for_each_class(self.clips) and all(map(_is_length, self.clips)),
-            "clips must be a finite number above 0 for each class",
-        )
-        _require(isinstance(self.absolute, bool), "absolute must be True or False")
-        _require(
-            self.projection is None or all(_is_projection(self.projection, points) for points in self.candidates),
-            "projection must be a finite matrix that fits the candidates",
-        )
+        are_lengths = self._has_one_for_each_class(self.clips) and all(map(_is_length, self.clips))
+        _require(are_lengths, "clips must be a finite number above 0 for each class")
+        fits = self.projection is None or all(_is_projection(self.projection, points) for points in self.candidates)
+        _require(fits, "projection must be a finite matrix that fits the candidates")
 
     def shape(self, label: int) -> tuple[int, ...]:
         columns = self.candidates[label] if self.projection is None else self.projection
@@ -179,7 +170,6 @@ class LogDistances(Query):
 
     def _check_own_fields(self) -> None:
         _require(_is_length(self.guess), "guess must be a finite number above 0")
-        _require(isinstance(self.counted, bool), "counted must be True or False")
 
     def shape(self, label: int) -> tuple[int, ...]:
         return (1, 1 + self.counted)
@@ -197,12 +187,9 @@ class SecondMoments(Query):
     """Give each candidate a row with a count, as a guided vote has, and then its matrix."""
 
     def _check_own_fields(self) -> None:
-        _require(
-            self._has_one_for_each_class(self.projections)
-            and all(map(_is_projection, self.projections, self.candidates)),
-            "projections must be a finite matrix for each class that fits its candidates",
-        )
-        _require(isinstance(self.counted, bool), "counted must be True or False")
+        fits = self._has_one_for_each_class(self.projections)
+        fits = fits and all(map(_is_projection, self.projections, self.candidates))
+        _require(fits, "projections must be a finite matrix for each class that fits its candidates")
 
     def shape(self, label: int) -> tuple[int, ...]:
         count, side = len(self.candidates[label]), self.projections[label].shape[1]

@@ -55,9 +55,8 @@ class Diffusion(Generator):
         self._network: Any = getattr(pipeline, "unet" if hasattr(pipeline, "unet") else "transformer", None)
         self._vae: Any = getattr(pipeline, "vae", None)
         known = ("UNet2DModel", "UNet2DConditionModel", "DiTTransformer2DModel")
-        if type(self._network).__name__ not in known or any(
-            hasattr(pipeline, part) for part in ("text_encoder_2", "vqvae")
-        ):
+        has_other_parts = hasattr(pipeline, "text_encoder_2") or hasattr(pipeline, "vqvae")
+        if type(self._network).__name__ not in known or has_other_parts:
             raise UsageError(
                 f"Diffusion cannot run a {type(pipeline).__name__}. See its docstring for the kinds that it can."
             )
@@ -107,10 +106,8 @@ class Diffusion(Generator):
         for batch in samples.split(self._batch_size):
             clean = (2 * conform(batch, self._model_shape) - 1).to(self._device)
             if self._vae is not None:
-                clean = (
-                    self._vae.encode(clean.to(self._vae.dtype)).latent_dist.mode().float()
-                    * self._vae.config.scaling_factor
-                )
+                latent = self._vae.encode(clean.to(self._vae.dtype)).latent_dist.mode()
+                clean = latent.float() * self._vae.config.scaling_factor
             signal = self._signal_levels(scale)[1][0]
             noisy = signal**0.5 * clean + (1 - signal) ** 0.5 * torch.randn(clean.shape).to(clean)
             varied.append(self._denoise(noisy, scale, self.label))
@@ -143,12 +140,9 @@ class Diffusion(Generator):
     def _predict(self, sample: torch.Tensor, time: int, label: int) -> torch.Tensor:
         def call(**condition: torch.Tensor) -> torch.Tensor:
             times = torch.full((len(sample),), time, device=self._device)
+            output = self._network(sample.to(self._network.dtype), timestep=times, **condition).sample
             # A model that also predicts its variance has twice the channels.
-            return (
-                self._network(sample.to(self._network.dtype), timestep=times, **condition)
-                .sample[:, : sample.shape[1]]
-                .float()
-            )
+            return output[:, : sample.shape[1]].float()
 
         if self._texts is not None:
             prompted, plain = (

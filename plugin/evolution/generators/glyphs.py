@@ -126,9 +126,8 @@ def _distance_maps(text: str, fonts: list[Path], *, with_pen: bool) -> torch.Ten
         drawn = Image.new("L", (right - left, bottom - top))
         ImageDraw.Draw(drawn).text((-left, -top), text, fill=255, font=font)
         drawn = drawn.crop(drawn.getbbox())
-        drawn = drawn.resize(
-            (max(1, drawn.width * _GLYPH // max(drawn.size)), max(1, drawn.height * _GLYPH // max(drawn.size)))
-        )
+        width, height = (max(1, side * _GLYPH // max(drawn.size)) for side in drawn.size)
+        drawn = drawn.resize((width, height))
         canvas = Image.new("L", (_CANVAS, _CANVAS))
         canvas.paste(drawn, ((_CANVAS - drawn.width) // 2, (_CANVAS - drawn.height) // 2))
         inside = np.asarray(canvas) > 100

@@ -20,9 +20,8 @@ class Warp(Generator):
     def vary(self, samples: torch.Tensor, scale: float) -> torch.Tensor:
         count, channels, *sides = samples.shape
         strength = 1.5 * scale * (0.5 + torch.rand(count, 1, 1, 1))
-        grid = sampling_grid(
-            strength[:, 0] * torch.randn(count, 2, 3), strength * torch.randn(count, 2, _KNOTS, _KNOTS), sides
-        )
+        affine, bend = strength[:, 0] * torch.randn(count, 2, 3), strength * torch.randn(count, 2, _KNOTS, _KNOTS)
+        grid = sampling_grid(affine, bend, sides)
         moved = functional.grid_sample(samples, grid, mode="bicubic", padding_mode="border", align_corners=False)
         # Contrast and shading grow with the cube of the scale, so that small scales differ mainly in shape.
         contrast = (0.15 * scale**3 * torch.randn(count, 1, 1, 1)).exp()
@@ -42,7 +41,6 @@ def smooth_fields(knots: torch.Tensor, sides: list[int]) -> torch.Tensor:
 
 def sampling_grid(affine: torch.Tensor, bend: torch.Tensor, sides: list[int]) -> torch.Tensor:
     """Where each pixel looks. Unit normal `affine` (n, 2, 3) and `bend` (n, 2, k, k) give a clear deformation."""
-    grid = functional.affine_grid(
-        torch.eye(2, 3) + affine * _AFFINE_SPREAD, [len(affine), 1, *sides], align_corners=False
-    )
+    matrices = torch.eye(2, 3) + affine * _AFFINE_SPREAD
+    grid = functional.affine_grid(matrices, [len(affine), 1, *sides], align_corners=False)
     return grid + _BEND_SPREAD * smooth_fields(bend, sides).permute(0, 2, 3, 1)

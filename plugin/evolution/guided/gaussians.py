@@ -53,9 +53,8 @@ class GaussianEstimator:
         self._clips = estimates.distances(queries, "distances", SHARES["distances"], query, sizes)
         self._offsets = self._ask_for_means("means", SHARES["means"])
         means = self._centre + shrinkage.shrink(*self._offsets, basis.low_bands)
-        spreads, self._grain = _spectrum(
-            queries, basis, sizes, means, float(sizes @ torch.tensor(self._clips) / sizes.sum())
-        )
+        mean_clip = float(sizes @ torch.tensor(self._clips) / sizes.sum())
+        spreads, self._grain = _spectrum(queries, basis, sizes, means, mean_clip)
         typical = spreads.square().mean(dim=0)
         self._shared, self._axes = _shared_axes(queries, self._view, sizes, means, typical)
         self._variances = self._shared * (spreads**2 @ self._axes**2) / (typical @ self._axes**2)
@@ -141,7 +140,6 @@ def _shared_axes(
     query = SecondMoments(view, list(means[:, None]), True, [factors.diag()] * len(sizes))
     (found,) = estimates.covariances(queries, "shared moment", SHARES["shared moment"], query, [sizes.sum()[None]])
     prior = (variances * factors**2).diag()
-    whitened = shrinkage.positive_part(
-        prior + shrinkage.shrink_spectrum(found.matrices[0] - prior, math.sqrt(found.variances[0]))
-    )
+    excess = shrinkage.shrink_spectrum(found.matrices[0] - prior, math.sqrt(found.variances[0]))
+    whitened = shrinkage.positive_part(prior + excess)
     return shrinkage.principal_axes((whitened + 0.05 * prior) / factors / factors[:, None])

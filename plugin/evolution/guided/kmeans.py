@@ -50,9 +50,8 @@ def plan_guided(method: Method, queries: NoisyQueries, sizes: torch.Tensor, valu
     def grown(at_1500: float, power: float, lowest: int, highest: int) -> int:
         return min(max(round(at_1500 * (signal / 1500) ** power), lowest), highest, values)
 
-    populations = (
-        torch.minimum(signals / 90, 0.4 * signals.sqrt()).minimum(sizes / 20).round().clamp(1, 64).long().tolist()
-    )
+    wanted = torch.minimum(signals / 90, 0.4 * signals.sqrt()).minimum(sizes / 20)
+    populations = wanted.round().clamp(1, 64).long().tolist()
     return GuidedPlan(
         rounds=method.rounds or min(max(round(math.log(max(signal, 1)) / 1.7), 2), 6),
         populations=[method.population or size for size in populations],
@@ -147,16 +146,12 @@ class GuidedEvolution:
 
         Returns how clearly the votes pulled the candidates of a class in different directions.
         """
-        query = GuidedVotes(
-            self._view, [c.positions() for c in self._clusters], False, [c.clip for c in self._clusters]
-        )
+        positions, clips = [own.positions() for own in self._clusters], [own.clip for own in self._clusters]
+        query = GuidedVotes(self._view, positions, False, clips)
         found = estimates.mean_offsets(self._queries, f"round {number}", share, query, self._sizes)
-        offsets = torch.cat(
-            [votes.offsets @ clusters.axes for votes, clusters in zip(found, self._clusters, strict=True)]
-        )
-        steps = shrinkage.shrink(
-            offsets, torch.cat([votes.variances for votes in found]), shrinkage.blocks(self._basis.size)
-        )
+        offsets = torch.cat([votes.offsets @ own.axes for votes, own in zip(found, self._clusters, strict=True)])
+        variances = torch.cat([votes.variances for votes in found])
+        steps = shrinkage.shrink(offsets, variances, shrinkage.blocks(self._basis.size))
         for clusters, votes, step in zip(self._clusters, found, steps.split(self.plan.populations), strict=True):
             clusters.centres += step
             clusters.counts, clusters.clip = votes.counts, votes.distance
@@ -181,9 +176,8 @@ class GuidedEvolution:
             )
         differences = torch.cat([own.matrices - mean for own, mean in zip(found, shared, strict=True)])
         differences = shrinkage.shrink_matrices(differences, torch.cat([own.variances for own in found]))
-        for clusters, mean, own, factor in zip(
-            self._clusters, shared, differences.split(self.plan.populations), factors, strict=True
-        ):
+        by_class = differences.split(self.plan.populations)
+        for clusters, mean, own, factor in zip(self._clusters, shared, by_class, factors, strict=True):
             clusters.set_covariances((mean + own) / factor / factor[:, None])
 
     def _vote_on_mirroring(self) -> None:
@@ -218,9 +212,8 @@ class GuidedEvolution:
         query = GuidedVotes("tones", [own] * len(self._sizes), True, [0.4] * len(self._sizes))
         (found,) = estimates.mean_offsets(self._queries, "tones", SHARES["tones"], query, self._sizes.sum()[None])
         one_group = torch.zeros(tones.BINS, dtype=torch.int64)
-        self._tone_curve = tones.ToneCurve(
-            examples, (own + shrinkage.shrink(found.offsets, found.variances, one_group))[0]
-        )
+        histogram = own + shrinkage.shrink(found.offsets, found.variances, one_group)
+        self._tone_curve = tones.ToneCurve(examples, histogram[0])
 
     def _match_textures(self, share: float) -> None:
         bands = Bands(self._candidates.shape, self.plan.texture_cells)

@@ -42,9 +42,8 @@ class Textures:
         self._fit_what_all_share()
         self._fit_class_means()
         layout = min(axes // 4, self._layout)
-        self._leading = torch.cat(
-            [torch.arange(layout), torch.arange(self._layout, len(self._whiten))[: axes - layout]]
-        )
+        strengths = torch.arange(self._layout, len(self._whiten))
+        self._leading = torch.cat([torch.arange(layout), strengths[: axes - layout]])
         self._turns = self._fit_class_moments(examples, layout)
 
     def __call__(self, images: torch.Tensor, label: int) -> torch.Tensor:

@@ -48,9 +48,7 @@ class Site:
         self._settings, self._images = settings, images
         key = settings.method.cache_key() | {"sites": sites}
         if folder is not None and isinstance(pool := settings.method.generator, Pool):
-            with seeded(
-                0
-            ):  # `candidates_for` reads the pool under this seed, which matters if it has random transforms.
+            with seeded(0):  # A pool with random transforms must read as it does in `candidates_for`.
                 key["pool"] = digest_of(pool._read(images.image_shape))
         self.cache = Cache(folder, images, settings.budget, key, secure=settings.insecure_seed is None)
         if settings.insecure_seed is not None:

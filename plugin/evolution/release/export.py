@@ -19,9 +19,8 @@ def folder_names(classes: list[str]) -> list[str]:
     """Names that stay one visible folder on any system. What is unsafe is percent-encoded."""
     names = [_UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name) for name in classes]
     names = [name.encode(errors="replace")[:200].decode(errors="ignore") for name in names]
-    if len({name.casefold() for name in names}) < len(names) or any(
-        not name or _DEVICES.fullmatch(name) for name in names
-    ):
+    collide = len({name.casefold() for name in names}) < len(names)
+    if collide or any(not name or _DEVICES.fullmatch(name) for name in names):
         return [f"{label}-{name}" for label, name in enumerate(names)]
     return names
 
@@ -38,9 +37,8 @@ def write(images: ImageSet, folder: Path, format: str, documents: dict[str, byte
             for name in names:
                 (scratch / "images" / name).mkdir(parents=True)
             for index in progress(range(len(images)), "Writing PNG files"):
-                Image.fromarray(pixels[index]).save(
-                    scratch / "images" / names[images.labels[index]] / f"{index:06}.png"
-                )
+                file = scratch / "images" / names[images.labels[index]] / f"{index:06}.png"
+                Image.fromarray(pixels[index]).save(file)
         classes = [{"name": name, "folder": safe} for name, safe in zip(images.classes, names, strict=True)]
         for name, content in (documents | {"classes.json": json.dumps(classes, indent=1).encode()}).items():
             (scratch / name).write_bytes(content)

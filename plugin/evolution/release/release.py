@@ -85,9 +85,8 @@ class Release(ImageSet):
                 if zlib.crc32(content[name]) != checksum:
                     raise ValueError(f"{name} has changed")
             header = json.loads(content[_LEDGER].partition(b"\n")[0])
-            if [header[key] for key in ("epsilon", "delta", "secure")] != [
-                facts[key] for key in ("epsilon", "delta", "private")
-            ]:
+            stated = facts["epsilon"], facts["delta"], facts["private"]
+            if (header["epsilon"], header["delta"], header["secure"]) != stated:
                 raise ValueError("its guarantee is not that of its ledger")
             arrays, classes = load(content[_IMAGES]), facts.pop("classes")
             prefixes = ["", *(f"round{number}_" for number in range(facts.pop("rounds_stored")))]

@@ -19,9 +19,8 @@ class Basis:
         self.colour_axes = self._matrices[0]
         colour, down, across = (index.flatten() for index in torch.meshgrid(*map(torch.arange, shape), indexing="ij"))
         # Colour varies more slowly over an image than brightness does.
-        frequency = (
-            torch.hypot(down.float(), across.float()) * torch.where(colour > 0, _CHROMA_PENALTY, 1.0) + 0.1 * colour
-        )
+        penalty = torch.where(colour > 0, _CHROMA_PENALTY, 1.0)
+        frequency = torch.hypot(down.float(), across.float()) * penalty + 0.1 * colour
         order = frequency.argsort(stable=True)
         self._low, self._high = order[:size], order[size:]
         self.size = len(self._low)
@@ -41,9 +40,8 @@ class Basis:
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """The low coefficients, and then the norm of each high band. Lengths are kept."""
         coefficients = _apply(images, self._matrices).flatten(1)
-        energy = torch.zeros(len(images), len(self.high_band_sizes)).index_add_(
-            1, self.high_bands, coefficients[:, self._high] ** 2
-        )
+        energy = torch.zeros(len(images), len(self.high_band_sizes))
+        energy.index_add_(1, self.high_bands, coefficients[:, self._high] ** 2)
         return torch.cat([coefficients[:, self._low], energy.sqrt()], dim=1)
 
     def images(self, low: torch.Tensor | None = None, high: torch.Tensor | None = None) -> torch.Tensor:
