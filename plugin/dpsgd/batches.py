@@ -84,8 +84,8 @@ def joined(stacks: Sequence[Stack], reduce: Callable[[torch.Tensor], Any] | None
         weights = torch.cat(
             [torch.full_like(c, s.size, dtype=torch.int64) for c, s in zip(columns, stacks, strict=True)]
         )
-        values = torch.cat(columns)  # A mean over a record's known labels is NaN if it has none.
-        return (values * weights).nansum() / (weights * ~values.isnan()).sum()
+        numbers = torch.cat(columns)  # A mean over a record's known labels is NaN if it has none.
+        return (numbers * weights).nansum() / (weights * ~numbers.isnan()).sum()
 
     try:
         return [map_fields(join, *(stack.fields for stack in stacks))]
@@ -132,7 +132,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     return held if any(isinstance(part, torch.Tensor | Each) for part in held.values()) else None
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return type(value), value.shape, value.dtype
     parts = _parts(value)

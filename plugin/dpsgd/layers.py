@@ -43,8 +43,8 @@ class LayerCall:
         if self._func is functional.group_norm:
             if inputs.ndim != 4 or not inputs.is_contiguous(memory_format=torch.channels_last) or not inputs.is_cpu:
                 inputs = inputs.contiguous()
-            sizes = (*inputs.shape[:2], inputs[0, 0].numel(), self._options["num_groups"])
-            output, *moments = torch.native_group_norm(inputs, weight, bias, *sizes, self._options["eps"])
+            sizes: Any = (*inputs.shape[:2], inputs[0, 0].numel(), self._options["num_groups"], self._options["eps"])
+            output, *moments = torch.native_group_norm(inputs, weight, bias, *sizes)
             # The graph holds this object through its hook. If this held the graph too, neither would ever be freed.
             self._moments = [moment.detach() for moment in moments]
         else:

@@ -42,7 +42,7 @@ def _patients(dataset: Any) -> NDArray[np.uint64] | None:
     if isinstance(dataset, ImageSet):
         return groups_of(dataset)
     if type(dataset) is data.ConcatDataset and all(map(has_groups, dataset.datasets)):
-        return np.concatenate([_patients(part) for part in dataset.datasets])  # type: ignore[type-var]
+        return np.concatenate([_patients(part) for part in dataset.datasets])
     if type(dataset) is data.Subset:
         return _patients(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]  # type: ignore[index]
     if type(dataset).__module__.startswith("lightning_wgt."):

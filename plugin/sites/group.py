@@ -1,6 +1,6 @@
 """The interface through which a rank talks to its peers, and its back end for one process.
 
-Everything that a peer receives from this package passes one of these methods. They carry raw tensors, bytes and JSON,
+All that this package sends to a peer passes one of these methods. They carry raw tensors, bytes and JSON,
 so nothing from a peer is ever unpickled.
 """
 

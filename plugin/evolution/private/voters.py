@@ -96,7 +96,7 @@ class Voters:
             embedder = self._view_named(view)
             embed = embedder.one_by_one if isinstance(embedder, OwnEmbedder) else embedder
             rows, start = torch.empty(len(self._images), self._columns_of(view)), 0
-            with secretly_seeded(self._noise.key(), generators_in(embedder)):
+            with secretly_seeded(self._noise.for_purpose(1).key(), generators_in(embedder)):
                 for batch in progress(self._images.batches(), "Embedding private images"):
                     rows[start : start + len(batch)] = embed(batch)
                     start += len(batch)

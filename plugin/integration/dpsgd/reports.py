@@ -17,7 +17,7 @@ from lightning_wgt.dpsgd.batches import Stack, fields_of, joined, map_fields
 from lightning_wgt.dpsgd.tracing import mark_private
 from lightning_wgt.integration.patches import patched
 
-_REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+_REDUCTIONS: dict[Any, Any] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 _OUTPUT = (0, "output", 0)
 _Key = tuple[int, str, int]
 """The id of what was called, the method or logged name, and how often that came before in the same step."""

@@ -58,7 +58,7 @@ class UnitSteps:
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
     ) -> dict[str, Any]:
         """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
-        self._args, self._trained, reports = args, trained, []
+        self._args, self._trained, reports = args, trained, list[Stack]()
         with self._isolated():
             # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
             # would be of no use outside it.
