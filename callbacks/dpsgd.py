@@ -108,7 +108,7 @@ class DPSGD(L.Callback):
         self._running.clear_gradients()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
-        self._running.add_noise()
+        self._running.release_gradient()
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         # ε follows from the public plan alone, so syncing it sends nothing private.

@@ -20,7 +20,7 @@ _PICTURED = 8
 
 @dataclass
 class RecordedStep:
-    """The attacks are given only the transcripts. They are scored against the true batch in the other fields."""
+    """The attacks get the transcripts and the images' shape and range. The other fields are the truth, for scoring."""
 
     step: int
     images: torch.Tensor

@@ -1,4 +1,4 @@
-"""What an adversary sees of one training step. An attack is given this and nothing else of the run."""
+"""What an adversary can work out from the messages of one training step. Gradient inversion starts from this."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -82,7 +82,7 @@ def train(task: Task, splits: Splits) -> None:
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
     found, arm = as_trained.results | inversions, ARMS[task.arm]
     # The sites are processes of this machine, so they may pool what the attacks found.
-    first, *others = joined_processes().gather(found) if arm.has_sites else [found]
+    first, *others = joined_processes().all_gather(found) if arm.has_sites else [found]
     if not model.trainer.is_global_zero:
         return
     result |= {"accuracy": accuracy(model, splits.test), "leakage": first | {"other_sites": others}}

@@ -78,7 +78,7 @@ class Account:
             return False
         states = unfinished.abandoned(self._folder, group.rank)
         same = [state for state in states if self._would_plan(state, group, sampling, steps)]
-        runs = group.gather(same[0]["run"] if same else None)
+        runs = group.all_gather(same[0]["run"] if same else None)
         if same and len(set(runs)) == 1:
             self.load(same[0] | {"ledger_dir": self._folder})
             notify(
@@ -125,7 +125,7 @@ class Account:
         if not self._plans:
             event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget)
             plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps)
-            self._plans = [Plan.from_json(fields) for fields in group.gather(asdict(plan))]
+            self._plans = [Plan.from_json(fields) for fields in group.all_gather(asdict(plan))]
         elif len(self._plans) != group.size:
             raise UsageError(
                 f"This DP-SGD run has a ledger for each of {len(self._plans)} ranks. Resume it on as many."

@@ -9,7 +9,7 @@ from lightning_wgt.privacy.events import GaussianEvent
 @dataclass(frozen=True)
 class Sampling:
     records: int
-    """How many units there are to draw from. Treated as public."""
+    """How many records there are to draw from, or patients if `unit` says so. Treated as public."""
     rate: float
     samplers: int
     """How many ranks draw from these same records. Each draws from all of them, and each draw is a release.

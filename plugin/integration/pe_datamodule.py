@@ -103,7 +103,7 @@ class PEDataModule(ImageDataModule):
         job = replace(self._job, device=self.trainer.strategy.root_device)
         if (group := group_of(self.trainer)).size == 1:
             self._release = self._release or job.run(*self._images_and_folder())
-        elif not all(held := group.gather(self._identity())) or len(set(held)) > 1:
+        elif not all(held := group.all_gather(self._identity())) or len(set(held)) > 1:
             self._release = job.run_together(
                 group, self._images_and_folder, as_sites=self._as_sites, across_hosts=self.trainer.num_nodes > 1
             )

@@ -1,4 +1,7 @@
-"""Where noise is added. Whatever comes of private data and claims an ε has passed a `Mechanism`."""
+"""Where noise is added. Whatever comes of private data and claims an ε has passed a `Mechanism`.
+
+The one exception is the steps of the `opacus` arm, whose noise is Opacus's own.
+"""
 
 from collections.abc import Callable
 

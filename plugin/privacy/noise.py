@@ -1,4 +1,4 @@
-"""The one source of privacy noise and of Poisson sampling."""
+"""The source of this package's privacy noise and Poisson samples."""
 
 import os
 import secrets

@@ -53,7 +53,7 @@ class DistributedGroup(Group):
             dist.broadcast(buffer, source)
             return buffer.cpu().numpy().tobytes()
 
-    def gather_bytes(self, content: bytes) -> list[bytes]:
+    def all_gather_bytes(self, content: bytes) -> list[bytes]:
         lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         lengths[self.rank] = len(content)
         with self.waiting():  # Under NCCL the host waits for the peers only when it reads a result.

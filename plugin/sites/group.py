@@ -1,7 +1,8 @@
 """The interface through which a rank talks to its peers, and its back end for one process.
 
-All that this package sends to a peer passes one of these methods. They carry raw tensors, bytes and JSON,
-so nothing from a peer is ever unpickled.
+Training messages, answers and settings all pass these methods. They carry raw tensors, bytes and JSON, so nothing from
+a peer is ever unpickled. Three things go other ways: the tokens of `rendezvous.py`, the heartbeats and the verdict of
+`watchdog.py`, and Lightning's own collectives.
 """
 
 from abc import ABC, abstractmethod
@@ -51,7 +52,7 @@ class Group(ABC):
         """Collective. The `content` of rank `source`."""
 
     @abstractmethod
-    def gather_bytes(self, content: bytes) -> list[bytes]:
+    def all_gather_bytes(self, content: bytes) -> list[bytes]:
         """Collective. The `content` of every rank, in rank order."""
 
     @abstractmethod
@@ -95,17 +96,17 @@ class Group(ABC):
             raise UsageError(failure)
         return value if self.rank == source else received
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Collective. The plain data of every rank, in rank order."""
-        return [value] if self.size == 1 else [decode(content) for content in self.gather_bytes(encode(value))]
+        return [value] if self.size == 1 else [decode(content) for content in self.all_gather_bytes(encode(value))]
 
     def barrier(self) -> None:
         """Collective. Returns when every rank has called it."""
-        self.gather(None)
+        self.all_gather(None)
 
     def require_same(self, subject: str, facts: Mapping[str, Any]) -> None:
         """Collective. Fail on every rank, naming the first of `facts` on which two ranks differ."""
-        first, *others = self.gather({name: str(value) for name, value in facts.items()})
+        first, *others = self.all_gather({name: str(value) for name, value in facts.items()})
         for rank, theirs in enumerate(others, start=1):
             for name in {**first, **theirs}:
                 if first.get(name) != theirs.get(name):
@@ -123,9 +124,9 @@ class Group(ABC):
         try:
             yield
         except UsageError as error:
-            self.gather("it could not use its own data. See its log." if private else str(error))
+            self.all_gather("it could not use its own data. See its log." if private else str(error))
             raise
-        for rank, message in enumerate(self.gather(None)):
+        for rank, message in enumerate(self.all_gather(None)):
             if message is not None:
                 raise UsageError(f"On rank {rank}: {message}")
 
@@ -141,7 +142,7 @@ class SingleProcess(Group):
     def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
         return content
 
-    def gather_bytes(self, content: bytes) -> list[bytes]:
+    def all_gather_bytes(self, content: bytes) -> list[bytes]:
         return [content]
 
     def sum_in_place(self, tensor: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ class Watchdog:
         self.failure: PeerError | None = None
         self._rank = group.rank
         self._interval = min(0.5, timeout / 40)
-        self._hosts = group.gather(socket.gethostname())
+        self._hosts = group.all_gather(socket.gethostname())
         prefix = group.broadcast(f"wgt/{time.time_ns()}")
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store().clone())
         self._heartbeats = [_Heartbeat(b"", time.monotonic()) for _ in self._hosts]

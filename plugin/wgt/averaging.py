@@ -26,7 +26,7 @@ def _differing(weights: dict[str, torch.Tensor], group: Group) -> dict[str, torc
     """Collective. The weights whose checksums differ. Frozen ones are thus never sent, and constants stay exact."""
     if group.size == 1:
         return {}
-    by_tensor = zip(*group.gather(list(checksums(weights).values())), strict=True)
+    by_tensor = zip(*group.all_gather(list(checksums(weights).values())), strict=True)
     return {name: t for (name, t), sums in zip(weights.items(), by_tensor, strict=True) if len(set(sums)) > 1}
 
 

@@ -112,8 +112,8 @@ def test_a_run_cannot_be_resumed_with_another_unit():
 
 
 def fit_sites(rank, source):
-    sent, gather = [], Group.gather
-    Group.gather = lambda group, value: sent.append(value) or gather(group, value)
+    sent, gather = [], Group.all_gather
+    Group.all_gather = lambda group, value: sent.append(value) or gather(group, value)
     private, images = DPSGD(2.0), ImageDataModule(source, 5, partition="site", val_fraction=0, test_fraction=0)
     options = {"strategy": WGTStrategy(site_weights="size"), "devices": 2, "default_root_dir": source.parent}
     trainer(max_epochs=1, callbacks=[private], **options).fit(linear(), images)

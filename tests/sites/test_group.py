@@ -40,9 +40,9 @@ def plain_data(rank):
 
 def values(group):
     last = group.size - 1
-    assert group.gather(plain_data(group.rank)) == list(map(plain_data, range(group.size)))
+    assert group.all_gather(plain_data(group.rank)) == list(map(plain_data, range(group.size)))
     assert group.broadcast(plain_data(group.rank), last) == plain_data(last)
-    assert group.gather_bytes(b"\0" * group.rank) == [b"\0" * rank for rank in range(group.size)]
+    assert group.all_gather_bytes(b"\0" * group.rank) == [b"\0" * rank for rank in range(group.size)]
     assert group.broadcast_bytes(b"ab" * (group.rank + 1), last) == b"ab" * group.size
     assert group.broadcast(torch.full((2,), group.rank + 0.5).bfloat16()).tolist() == [0.5, 0.5]
     group.barrier()

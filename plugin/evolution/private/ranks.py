@@ -30,7 +30,7 @@ def run_together(
                 stack.enter_context(site.cache.locked())
                 release = site.cache.release()
                 own = site.public_facts() | {"done": release is not None, "answers": site.cache.answers()}
-        facts = group.gather(own)[:sites]
+        facts = group.all_gather(own)[:sites]
         _require_same_form(facts)
         _require_same_settings(settings, group)
         if not facts[0]["done"]:
@@ -69,7 +69,9 @@ def _evolve(
 
 
 def _require_same_settings(settings: Settings, group: Group) -> None:
-    each = group.gather([vars(settings.budget), settings.method.public_description(), settings.insecure_seed is None])
+    each = group.all_gather(
+        [vars(settings.budget), settings.method.public_description(), settings.insecure_seed is None]
+    )
     if any(theirs != each[0] for theirs in each):
         raise UsageError(f"The ranks have different settings for Private Evolution: {each}. Give them the same.")
 

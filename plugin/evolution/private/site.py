@@ -55,7 +55,7 @@ class Site:
             self.cache.seed = settings.insecure_seed
 
     def public_facts(self) -> Facts:
-        """All that the loop and the peers learn of the images without noise."""
+        """What the loop and the peers learn of the images without noise. Peers also learn how far this site is."""
         images = self._images
         form = {"classes": images.classes, "shape": images.image_shape}
         return form | {"inferred": inferred_settings(images), "grouped": groups_of(images) is not None}

@@ -1,4 +1,4 @@
-"""Rank 0's requests to all ranks, and their replies. A site's reply to a query is a noisy answer or a bare refusal."""
+"""Rank 0's requests, and the replies, which every rank receives. A reply to a query is a noisy answer or a refusal."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ class Worker:
             if request[0] == "answer":  # The message may name a private file, so only this site's log gets it.
                 notify(reply)
                 reply = "it could not answer from its own data. See its log."
-        return self._group.gather(reply)
+        return self._group.all_gather(reply)
 
     def _handle(self, task: str, *arguments: Any) -> torch.Tensor | None:
         if task == "answer":

@@ -105,7 +105,7 @@ class PrivateFit:
         if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, ledger, self._noise)
-        self._steps_left = min(self._group.gather(self._plan.steps - self._account.steps_taken))
+        self._steps_left = min(self._group.all_gather(self._plan.steps - self._account.steps_taken))
         if self._steps_left <= 0 and not trainer.global_step:
             if adopted:  # It stays marked as unfinished, or the next automatic restart would spend anew.
                 raise BudgetExceededError(
@@ -124,7 +124,7 @@ class PrivateFit:
         for parameter in self._trained():
             parameter.grad = torch.zeros_like(parameter)
 
-    def add_noise(self) -> None:
+    def release_gradient(self) -> None:
         if self._sampling != self._plan.sampling or self._steps_left <= 0:
             raise BudgetExceededError("This step was not planned for: the data changed size, or the budget is spent.")
         self.check_buffers()
@@ -148,10 +148,10 @@ class PrivateFit:
         trainer = self._trainer
         if not trainer.training:
             return process(loader)
-        with self._group.failing_together():
+        with self._group.failing_together(private=True):  # A refusal may give the number of images.
             members, unit = loaders.units_of(loader, self._patients)
         self._shares_data = loaders.shards(loader)
-        sizes = self._group.gather(len(members))
+        sizes = self._group.all_gather(len(members))
         loaders.check_sites(sizes, shared=self._shares_data)
         pieces = trainer.accumulate_grad_batches
         expected, samplers = loader.batch_sampler.batch_size * pieces, trainer.world_size if self._shares_data else 1

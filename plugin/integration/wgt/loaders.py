@@ -54,7 +54,7 @@ def require_one_dataset_if_sharded(loader: Any, group: Group, *, compare_records
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     sharded = any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers)
     signature = _signature_of(loader) if sharded and compare_records else None
-    first, *others = group.gather((len(loader.dataset), signature) if sharded else None)
+    first, *others = group.all_gather((len(loader.dataset), signature) if sharded else None)
     for rank, theirs in enumerate(others, start=1):
         if first and theirs and (first[0] != theirs[0] or _clearly_differ(first[1], theirs[1])):
             raise UsageError(

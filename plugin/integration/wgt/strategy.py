@@ -188,7 +188,7 @@ class WGTStrategy(DDPStrategy):
         trainer = self._module.trainer
         if shards_loaders(trainer) and self.world_size > 1:
             loaders.require_one_dataset_if_sharded(dataloader, self._peers, compare_records=trainer.training)
-        lengths = self._peers.gather(loaders.length_of(dataloader))
+        lengths = self._peers.all_gather(loaders.length_of(dataloader))
         if not trainer.training:
             self._uneven_evaluation |= len(set(lengths)) > 1
             return dataloader
@@ -243,7 +243,7 @@ class WGTStrategy(DDPStrategy):
         if self._checkpoints is None or not dist.is_initialized():
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        resumable = all(self._peers.gather(own is not None and "optimizer_states" in checkpoint))
+        resumable = all(self._peers.all_gather(own is not None and "optimizer_states" in checkpoint))
         self._checkpoints.save(checkpoint, own if resumable else None, str(filepath), storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:

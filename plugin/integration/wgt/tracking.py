@@ -73,7 +73,7 @@ class Tracking(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         group, decay = self._group, _decay_for_fit(self._settings.decay, trainer)
         group.require_same("settings", {"decay": [f"{decay(step):.6g}" for step in (0, 1, 10, 100, 1000, 10**5)]})
-        sizes = group.gather(self.records) if self._site_weights == "size" else [1] * group.size
+        sizes = group.all_gather(self.records) if self._site_weights == "size" else [1] * group.size
         if not all(sizes):
             raise UsageError("site_weights='size' needs a training loader whose data set has a length on every rank.")
         saved, self.resumed, self._finished = self.resumed or {}, None, None
