@@ -13,8 +13,9 @@ import torch
 from lightning_wgt import read_images
 from lightning_wgt.common import console
 from lightning_wgt.comparison.arms import recipes_for
+from lightning_wgt.comparison.metrics import log_probabilities, scores
 from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.training import Task, accuracy, fit_arm
+from lightning_wgt.comparison.training import Task, fit_arm
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget
@@ -42,7 +43,8 @@ def main() -> None:
                 start = time.monotonic()
                 model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
             seconds = time.monotonic() - start
-            print(f"{arm} at ε = {epsilon:g}: {100 * accuracy(model, test):.2f} in {seconds:.0f} s", flush=True)
+            accuracy = scores(log_probabilities(model, test), test)["accuracy"]
+            print(f"{arm} at ε = {epsilon:g}: {100 * accuracy:.2f} in {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

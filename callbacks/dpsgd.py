@@ -25,7 +25,8 @@ class DPSGD(L.Callback):
 
     The training loader is replaced by Poisson sampling with the same expected batch size. The collate function, the
     batch hooks and `training_step` run on one record at a time, or on one patient's, so they cannot mix records. On
-    several ranks, each clips and noises before it sends anything, and keeps a ledger of its own.
+    several ranks, each clips and noises before it sends anything, and keeps a ledger of its own. If the module has a
+    `LinearHead`, as a pretrained `Classifier` does, a part of the budget goes to that layer's statistics.
 
     Args:
         epsilon: The budget for each record, or for each patient.

@@ -22,7 +22,7 @@ from lightning_wgt.data.reading import read_images
 from lightning_wgt.errors import UsageError, notify, require_count
 from lightning_wgt.integration.audit import audit_images
 from lightning_wgt.integration.audit.loggers import log_picture, log_scalars
-from lightning_wgt.integration.audit.membership import MembershipAudit, untrained_copy
+from lightning_wgt.integration.audit.membership import MembershipAudit, untrained_copy, with_two_logits
 from lightning_wgt.integration.audit.step_recorder import StepRecorder, split_batch
 from lightning_wgt.integration.trainers import changes_undone
 from lightning_wgt.privacy.events import require_positive
@@ -35,7 +35,8 @@ class Leakage(L.Callback):
     is searched for copies. All run when training ends, on each rank against its own images, and leave training as
     it would have been. A failed attack is no guarantee, and `results` and `pictures` are private.
 
-    The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy.
+    The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy, which for a single
+    logit is binary.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
@@ -200,7 +201,7 @@ def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
 
 
 def _twin(pl_module: L.LightningModule) -> L.LightningModule:
-    return copy_of(pl_module).eval()
+    return with_two_logits(copy_of(pl_module).eval())
 
 
 def _require_logits(network: nn.Module, images: torch.Tensor) -> None:
@@ -213,5 +214,5 @@ def _require_logits(network: nn.Module, images: torch.Tensor) -> None:
         ) from error
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
         raise UsageError(
-            "Leakage needs the module's forward(images) to give one logit for each of two or more classes."
+            "Leakage needs the module's forward(images) to give one logit for each class, or one in all for two."
         )

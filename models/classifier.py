@@ -1,8 +1,12 @@
 """A ready `LightningModule` for image classification."""
 
 import math
+import os
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Self
 
 import lightning as L
 import torch
@@ -10,26 +14,41 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
+from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.common.pretrained import DEFAULT_BACKBONE
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.trainers import training_loader
+from lightning_wgt.models.backbone import TUNE, Backbone
 from lightning_wgt.models.networks import build_network, find_library, use_group_norm
 
 _DEFAULT_LR = {"adam": 2e-3, "momentum": 0.03, "sgd": 0.1}
+_PRETRAINED_LR = {
+    "head": {"adam": 0.08, "momentum": 1.0, "sgd": 5.0},
+    "adapters": {"adam": 2e-3, "momentum": 0.01, "sgd": 0.05},
+    "all": {"adam": 3e-5, "momentum": 3e-4, "sgd": 2e-3},
+}
+_has_checkpoint = ContextVar("has_checkpoint", default=False)
 
 
 class Classifier(L.LightningModule):
     """Cross-entropy training of a small CNN, or of any torchvision or timm model.
 
     Args:
-        architecture: `"cnn"`, `"lenet"`, or a torchvision or timm name. Weights start random.
+        architecture: `"cnn"`, `"lenet"`, or a torchvision or timm name.
+        pretrained: True starts a timm model from the weights on its hub, and a path from those in that file. The
+            architecture is then DINOv2-S unless you name one. Images are resized and normalised inside the model.
+        tune: What is trained of a pretrained model: a new `"head"`, that and low-rank `"adapters"`, or `"all"`. Under
+            `"head"` each image passes the backbone only once.
         num_classes: By default taken from the data module.
         image_shape: (channels, height, width). By default taken from the data module.
         optimizer: `"adam"`, `"momentum"` or `"sgd"`.
-        lr: The peak learning rate. By default one that suits the optimiser.
+        lr: The peak learning rate. By default one that suits the optimiser. If a backbone is tuned, this is its rate,
+            and the head keeps the default.
         weight_decay: Decoupled for Adam, as in AdamW.
         schedule: `"cosine"` falls to zero over the run. `"constant"` does not.
         label_smoothing: As in `cross_entropy`. It helps on synthetic images, whose classes are too easily told apart.
-        group_norm: Use GroupNorm in place of BatchNorm, as DP-SGD needs to train well.
+        group_norm: Use GroupNorm in place of BatchNorm, as DP-SGD needs to train well. A pretrained model keeps
+            its BatchNorm, with fixed statistics.
     """
 
     def __init__(
@@ -44,9 +63,19 @@ class Classifier(L.LightningModule):
         schedule: str = "cosine",
         label_smoothing: float = 0.0,
         group_norm: bool = False,
+        pretrained: bool | str | os.PathLike[str] = False,
+        tune: str = "head",
     ) -> None:
         super().__init__()
         find_library(architecture)
+        if tune not in TUNE:
+            raise UsageError(f"tune must be one of {', '.join(TUNE)}, not {tune!r}.")
+        if not isinstance(pretrained, bool):
+            if not isinstance(pretrained, str | os.PathLike) or not (
+                _has_checkpoint.get() or Path(pretrained).is_file()
+            ):
+                raise UsageError(f"pretrained must be True or a file of weights, and {pretrained!r} is neither.")
+            pretrained = os.fspath(pretrained)  # A checkpoint that holds a Path would need unpickling.
         if optimizer not in _DEFAULT_LR:
             raise UsageError(f"optimizer must be one of {', '.join(_DEFAULT_LR)}, not {optimizer!r}.")
         if schedule not in ("cosine", "constant"):
@@ -54,24 +83,41 @@ class Classifier(L.LightningModule):
         if lr is not None and not 0 < lr < math.inf:
             raise UsageError(f"lr must be a finite number above 0, not {lr!r}.")
         self.save_hyperparameters()
+        self.hparams["pretrained"] = self._hparams_initial["pretrained"] = pretrained
         self.network: nn.Module | None = None
         self._classes: list[str] = []
         if num_classes is not None and image_shape is not None:
-            self._build(num_classes, image_shape)
+            self._build(num_classes, image_shape, has_weights=_has_checkpoint.get())
 
-    def _build(self, num_classes: int, image_shape: Sequence[int]) -> None:
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """A checkpoint holds the backbone too, so the pretrained weights are not fetched again."""
+        token = _has_checkpoint.set(True)
+        try:
+            return super().load_from_checkpoint(*args, **kwargs)
+        finally:
+            _has_checkpoint.reset(token)
+
+    def _build(self, num_classes: int, image_shape: Sequence[int], *, has_weights: bool = False) -> None:
         # Checkpoints must hold the shape, so that they load without a data module.
         self.hparams.update(num_classes=num_classes, image_shape=list(image_shape))
-        self.network = build_network(self.hparams["architecture"], image_shape, num_classes)
-        if self.hparams["group_norm"]:
-            use_group_norm(self.network)
+        name = self.hparams["architecture"]
+        if pretrained := self.hparams["pretrained"]:
+            name = DEFAULT_BACKBONE if name == "cnn" else name
+            backbone = Backbone(name, False if has_weights else pretrained, image_shape, self.hparams["tune"])
+            head = LinearHead(backbone.width, num_classes)
+            self.network = nn.Sequential(OrderedDict(backbone=backbone, head=head)).train()
+        else:
+            self.network = build_network(name, image_shape, num_classes)
+            if self.hparams["group_norm"]:
+                use_group_norm(self.network)
         self.register_buffer("dimensions", torch.tensor([num_classes, *image_shape]))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         # A process that spawned the ranks gets their weights without ever having seen the data.
         if self.network is None and "dimensions" in state_dict:
             num_classes, *image_shape = state_dict["dimensions"].tolist()
-            self._build(num_classes, image_shape)
+            self._build(num_classes, image_shape, has_weights=True)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -150,17 +196,26 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         name = self.hparams["optimizer"]
-        settings = {"lr": self.hparams["lr"] or _DEFAULT_LR[name], "weight_decay": self.hparams["weight_decay"]}
+        groups, decay = self._parameter_groups(name), self.hparams["weight_decay"]
         optimizer: torch.optim.Optimizer
         if name == "adam":
-            optimizer = torch.optim.AdamW(self.parameters(), **settings)
+            optimizer = torch.optim.AdamW(groups, weight_decay=decay)
         else:
-            optimizer = torch.optim.SGD(self.parameters(), momentum=0.9 if name == "momentum" else 0.0, **settings)
+            optimizer = torch.optim.SGD(groups, momentum=0.9 if name == "momentum" else 0.0, weight_decay=decay)
         if self.hparams["schedule"] == "constant" or not 0 < self.trainer.estimated_stepping_batches < math.inf:
             return optimizer
         steps = self.trainer.estimated_stepping_batches
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _warm_cosine(step, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _parameter_groups(self, optimizer: str) -> list[dict[str, Any]]:
+        lr, tune = self.hparams["lr"], self.hparams["tune"]
+        if not self.hparams["pretrained"]:
+            return [{"params": list(self.parameters()), "lr": lr or _DEFAULT_LR[optimizer]}]
+        assert isinstance(self.network, nn.Sequential)
+        backbone, head = ([p for p in part.parameters() if p.requires_grad] for part in self.network)
+        groups = [{"params": head, "lr": (tune == "head" and lr) or _PRETRAINED_LR["head"][optimizer]}]
+        return groups + [{"params": backbone, "lr": lr or _PRETRAINED_LR[tune][optimizer]}] * (tune != "head")
 
 
 def _warm_cosine(step: int, steps: float) -> float:

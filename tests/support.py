@@ -188,3 +188,13 @@ def assert_noise_level(samples, sigma):
     samples = np.asarray(samples, dtype=np.float64).flatten()
     assert len(samples) >= 1000
     assert 0.88 < np.sqrt(np.mean(samples**2)) / sigma < 1.12
+
+
+def weights_of(name, folder):
+    """A file of random weights for one of timm's tiny test models, which stands for a pretrained one."""
+    import timm
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    save_file(timm.create_model(name).state_dict(), Path(folder, f"{name}.safetensors"))
+    return str(Path(folder, f"{name}.safetensors"))

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import bars, on_ranks, write_folders
+from support import bars, on_ranks, weights_of, write_folders
 
 import lightning_wgt
 from lightning_wgt import callbacks, models
@@ -24,6 +24,7 @@ ON_ONE_MACHINE = {
     "num_nodes=4": "num_nodes=1",
     "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
     "Leakage()": "Leakage(seconds=1)",
+    "Classifier(pretrained=True)": "Classifier('test_resnet', pretrained='test_resnet.safetensors')",
 }
 
 
@@ -35,6 +36,7 @@ def script_of(page):
     images = bars()
     images.classes = ["benign", "malignant"]
     write_folders("scans", images)
+    weights_of("test_resnet", ".")
     script = "".join(blocks(page, "python"))
     for printed, used in ON_ONE_MACHINE.items():
         script = script.replace(printed, used)
@@ -60,13 +62,19 @@ def test_the_readme_s_python_runs():
     assert done.returncode == 0, done.stderr[-4000:]
     assert len(list(Path().rglob("release.json"))) == 1
     # Both processes go on to the baseline, and each must keep a whole ledger of its own.
-    assert [len(file.read_text().splitlines()) for file in Path().glob("privacy_ledgers/*.jsonl")] == [11, 11]
+    assert [len(file.read_text().splitlines()) for file in Path().glob("privacy_ledgers/*.jsonl")] == [14, 14]
 
 
 def test_every_printed_command_is_valid():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match("lightning-wgt (?!fit)", line)]
-    assert {arguments.parse(words).command for words in commands} == {"compare", "synthesize", "inspect", "audit"}
+    assert {arguments.parse(words).command for words in commands} == {
+        "compare",
+        "synthesize",
+        "inspect",
+        "audit",
+        "predict",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

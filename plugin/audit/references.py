@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lightning_wgt.audit.membership import Labelled, Scores, confidence
+from lightning_wgt.common.linear_head import LinearHead
 from lightning_wgt.common.progress import progress
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 _BATCH, _LEARNING_RATE = 64, 3e-3
+_HEAD_RATE = 0.08  # A `LinearHead` gets features of a small, fixed length, so its weights must grow large.
 
 
 def likelihood_ratios(
@@ -49,7 +51,11 @@ def _ratios(target: Scores, scores: NDArray[np.float64], included: NDArray[np.bo
 def train_reference(network: nn.Module, data: Labelled, epochs: float, seconds: float) -> Network:
     """Adam on cross-entropy. The rate falls to zero with the epochs or with the time, whichever ends first."""
     like, start = next(network.parameters()), time.monotonic()
-    optimizer = torch.optim.Adam([parameter for parameter in network.parameters() if parameter.requires_grad])
+    in_heads = {layer.linear.weight for layer in network.modules() if isinstance(layer, LinearHead)}
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(
+        [{"params": [p for p in trained if (p in in_heads) == kind]} for kind in (False, True)]
+    )
     steps = max(epochs * len(data[0]) / _BATCH, 1)
     network.train()
     for step in range(math.ceil(steps)):
@@ -57,7 +63,8 @@ def train_reference(network: nn.Module, data: Labelled, epochs: float, seconds: 
         if done >= 1:
             break
         chosen = torch.randint(len(data[0]), (_BATCH,))
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(20 * done + 0.1, 1, 2 * (1 - done))
+        for group, peak in zip(optimizer.param_groups, (_LEARNING_RATE, _HEAD_RATE), strict=True):
+            group["lr"] = peak * min(20 * done + 0.1, 1, 2 * (1 - done))
         optimizer.zero_grad()
         nn.functional.cross_entropy(network(data[0][chosen].to(like)), data[1][chosen].to(like.device)).backward()
         optimizer.step()

@@ -83,9 +83,9 @@ def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[s
 def _gradient_cosine(transcript: Transcript, recorded: RecordedStep, network: nn.Module) -> float:
     """The cosine between the batch's true gradient and the adversary's estimate, or the nearest in its span."""
     like, names = next(network.parameters()), list(transcript.gradient)
-    true = {name: values.to(like.device).clone().requires_grad_() for name, values in recorded.parameters.items()}
+    true = {name: p.to(like.device).clone().requires_grad_(name in names) for name, p in recorded.parameters.items()}
     with seeded(0), torch.enable_grad():
-        for images, labels in zip(recorded.images.split(256), recorded.labels.split(256), strict=True):
+        for images, labels in zip(recorded.images.split(64), recorded.labels.split(64), strict=True):
             logits = torch.func.functional_call(network, true, images.to(like))
             nn.functional.cross_entropy(logits, labels.to(like.device), reduction="sum").backward()
     slopes = {name: torch.zeros_like(values) if values.grad is None else values.grad for name, values in true.items()}

@@ -41,7 +41,7 @@ class _Parser(jsonargparse.ArgumentParser):
             parsing["help"] += " (default: %(default)s)"
         if "type" in parsing:
             parsing["type"] = _converter(parsing["type"])
-        elif "nargs" in parsing:
+        elif parsing.get("nargs") == "+":
             parsing["action"] = _Names
         (group or self).add_argument(f"--{name.replace('_', '-')}", **parsing)
 
@@ -80,6 +80,8 @@ def _config(file: str, command: str, parser: _Parser) -> dict[str, Any]:
 
 def _value(name: str, value: Any, parsing: dict[str, Any]) -> Any:
     """Accept what people type for a switch or a list, such as `Yes` or `64x48`. None leaves the flag unset."""
+    if parsing.get("nargs") == "?" and isinstance(value, str):  # It is a switch that may also name a file.
+        return value if value.lower() not in _ON + _OFF else value.lower() in _ON or None
     if name in ("resume", "unlabelled") or parsing.get("action") == "store_true":
         if value is not None and str(value).lower() not in _ON + _OFF:
             raise UsageError(f"{name} must be true or false, not {value!r}.")
@@ -135,12 +137,13 @@ def _commands() -> dict[str, _Parser]:
     descriptions = {
         "compare": "train one model in each arm, attack it, and write a report",
         "synthesize": "write a differentially private release",
+        "predict": "classify images with a model from a comparison",
         "inspect": "show what a source holds; spends no budget",
         "audit": "test the mechanisms' ε with canaries; needs no data",
         "fit": "train from a LightningCLI config",
     }
     parsers = {name: _Parser(prog=f"lightning-wgt {name}", description=text) for name, text in descriptions.items()}
-    compare, synthesize, inspect, audit, _ = parsers.values()
+    compare, synthesize, predict, inspect, audit, _ = parsers.values()
     compare.add_fields(Settings)
 
     for parser in (synthesize, inspect):
@@ -150,6 +153,10 @@ def _commands() -> dict[str, _Parser]:
     synthesize.add_fields(Settings, only=("out", "delta"))
     synthesize.add("device", default="cpu", help="where generators and embedders run their models")
     inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet")
+
+    predict.add("model", type=Path, required=True, help="a folder under models/ in a comparison's output")
+    predict.add("data", required=True, help="the images, which need no labels")
+    predict.add("out", type=Path, required=True, help="the CSV file to write")
 
     audit.add("epsilon", type=float, default=1.0, help="the claim to test")
     audit.add_fields(Settings, only=("delta",))

@@ -21,8 +21,9 @@ def compare(flags: Namespace) -> None:
     print(results.as_text(outcome))
     print(f"\nReport: {settings.out / 'report.html'} (it shows private images)")
     for task in tasks:
-        if task.release_folder and task.budget:
-            print(f"May be published at ε = {task.budget.epsilon:g}: {task.release_folder}")
+        for folder in (task.release_folder, task.model_folder):
+            if task.budget and folder and folder.exists():
+                print(f"May be published at ε = {task.budget.epsilon:g}: {folder}")
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
         print(results.about_the_total(outcome))
@@ -36,6 +37,13 @@ def synthesize(flags: Namespace) -> None:
 
     release = synthesize_into(flags.out, flags.data, reading, budget, method, flags.device, require_no_comparison)
     print(f"Wrote {len(release)} synthetic images to {flags.out}.\n{release.statement}")
+
+
+def predict(flags: Namespace) -> None:
+    from lightning_wgt.comparison.published import predict
+
+    count = predict.predict(flags.model, flags.data, flags.out)
+    print(f"Wrote the predictions for {count} images to {flags.out}.")
 
 
 def inspect(flags: Namespace) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_wgt.errors import UsageError
 
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 WeightsFile = str | os.PathLike[str]
 
 

@@ -1,6 +1,7 @@
 """The arms of a comparison: how each trains, and what it guarantees."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning_wgt.errors import UsageError, require_count
 from lightning_wgt.privacy.events import require_positive
 
 _PHYSICAL_BATCH = 512
+_HEAD_STEPS, _LARGEST_HEAD_RATE = 100, 10.0
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,14 @@ class Recipe:
     batch_size: int | None = 128
     """Over all ranks. None grows it with the number of images or patients, as DP-SGD needs."""
     optimizer: str = "adam"
-    lr: float = 3e-3
+    lr: float | None = 3e-3
+    """None takes the rate that suits a pretrained model."""
     label_smoothing: float = 0.0
     max_grad_norm: float = 0.1
     averaged_share: float = 0.0
     """The weights are a moving average over about this share of the steps."""
+    tune: str = "head"
+    """What is trained of a pretrained model."""
 
     def schedule(self, size: int, ranks: int, *, private: bool) -> Schedule:
         """`size` counts images or patients. It affects the trained model, so in a private arm it must be public."""
@@ -113,13 +118,30 @@ ARMS = {
 DEFAULT_ARMS = [name for name in ARMS if name != "opacus"]
 
 
-def recipes_for(arms: list[str], changes: dict[str, Any]) -> dict[str, Recipe]:
+def pretrained_recipe(arm: str, size: int, mu: float | None, ranks: int) -> Recipe:
+    """For the head on a frozen backbone. It follows from public facts alone.
+
+    `size` counts images or patients. Under DP-SGD, `mu` is the budget as that of one Gaussian mechanism.
+    """
+    smoothing = ARMS[arm].recipe.label_smoothing
+    if mu is None:
+        return Recipe(None, 4, 300, 256, "momentum", _LARGEST_HEAD_RATE, smoothing)
+    # With a quarter of the data in a step, sampling costs hardly any accuracy against using all of it.
+    batch_size = min(size, max(256, min(size // 4, 2048)))
+    # The rate lets the noise of all steps together move a logit by about 1. Each site adds noise of its own.
+    lr = min(0.05 * mu * size / _HEAD_STEPS / math.sqrt(ranks), _LARGEST_HEAD_RATE)
+    return Recipe(None, 1, _HEAD_STEPS, batch_size, "momentum", lr, max_grad_norm=1.0)
+
+
+def recipes_for(
+    arms: list[str], changes: dict[str, Any], default: Callable[[str], Recipe] = lambda arm: ARMS[arm].recipe
+) -> dict[str, Recipe]:
     for name in [*arms, *changes]:
         if name not in ARMS:
             raise UsageError(f"There is no arm called {name!r}. Choose from {', '.join(ARMS)}.")
     if not arms:
         raise UsageError(f"--arms is empty. Choose from {', '.join(ARMS)}.")
-    recipes = {name: ARMS[name].recipe for name in arms}
+    recipes = {name: default(name) for name in arms}
     if "opacus" in recipes:  # It is the baseline of dpsgd, so it follows what is changed there.
         recipes["opacus"] = _changed(recipes["opacus"], changes.get("dpsgd", {}))
     return {name: _changed(recipe, changes.get(name, {})) for name, recipe in recipes.items()}
@@ -130,13 +152,17 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
     try:
         # The values of a config file arrive as text.
         kinds: dict[str, Any] = {
-            field.name: float if field.type is float else str if field.type is str else int for field in fields(Recipe)
+            field.name: {float: float, float | None: float, str: str}.get(field.type, int) for field in fields(Recipe)
         }
         recipe = replace(recipe, **{n: kinds[n](v) if isinstance(v, str) else v for n, v in changes.items()})
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise UsageError(f"A recipe sets some of {', '.join(names)}, which {changes!r} does not.") from error
     for name in ("epochs", "default_epochs", "fewest_steps", "batch_size"):
         require_count(name, 1 if getattr(recipe, name) is None else getattr(recipe, name))
+    if recipe.tune not in ("head", "adapters", "all"):
+        raise UsageError(f"tune must be head, adapters or all, not {recipe.tune!r}.")
+    if "tune" in changes and recipe.tune != "head":  # The default rate is that of a head alone.
+        recipe = replace(recipe, **{n: v for n, v in (("optimizer", "adam"), ("lr", None)) if n not in changes})
     require_positive("max_grad_norm", recipe.max_grad_norm)
     if not 0 <= recipe.averaged_share <= 1:
         raise UsageError(f"averaged_share must lie between 0 and 1, not {recipe.averaged_share:g}.")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.training import Task, train
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError
+from lightning_wgt.models import feature_cache
 
 
 def run_tasks(tasks: list[Task], splits: Splits) -> None:
@@ -37,7 +39,7 @@ def run_tasks(tasks: list[Task], splits: Splits) -> None:
 
 def _on_ranks(tasks: list[Task], splits: Splits, scratch: Path) -> None:
     """No rank outlives this call, because the output folder is locked only while the command lasts."""
-    ranks = spawn(_rank, (tasks, splits, scratch), tasks[0].ranks, join=False)
+    ranks = spawn(_rank, (tasks, splits, scratch, feature_cache.remembered), tasks[0].ranks, join=False)
     try:
         while not ranks.join():
             pass
@@ -62,7 +64,8 @@ def _train(task: Task, splits: Splits) -> None:
     train(task, splits)
 
 
-def _rank(rank: int, tasks: list[Task], splits: Splits, scratch: Path) -> None:
+def _rank(rank: int, tasks: list[Task], splits: Splits, scratch: Path, features: dict[bytes, Any]) -> None:
+    feature_cache.remembered.update(features)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     ranks, on_gpus = tasks[0].ranks, tasks[0].accelerator == "cuda"
     os.environ["LOCAL_RANK"] = str(rank)

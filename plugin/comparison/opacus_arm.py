@@ -17,10 +17,16 @@ from torch.utils.data import DataLoader
 
 from lightning_wgt.callbacks import Leakage
 from lightning_wgt.common.randomness import secretly_seeded, seeded
+from lightning_wgt.dpsgd import head_statistics
+from lightning_wgt.dpsgd.head_statistics import Units
+from lightning_wgt.dpsgd.statement import about_pretrained, pretrained_in
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.patches import patched
+from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
 from lightning_wgt.privacy.events import Budget, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.sites.group import SingleProcess
 
 _MODES = ("hooks", "ew", "functorch")
 """Hooks are Opacus's default. Expanded weights take the in-place operations of torchvision's ResNets, and functorch
@@ -43,14 +49,14 @@ class OpacusSGD(L.Callback):
 
     @property
     def statement(self) -> str:
-        budget = self._ledger.budget
+        budget, steps = self._ledger.budget, len(self._ledger.entries) - self._statistics
         return (
             f"The model is differentially private with ε = {budget.epsilon:g} and δ = {budget.delta:g}, for adding or "
-            f"removing one image. Opacus took {len(self._ledger.entries)} steps with a noise multiplier of "
+            f"removing one image. Opacus took {steps} steps with a noise multiplier of "
             f"{self._event.noise_multiplier:.4g} and a sample rate of {self._event.sampling_rate:.4g}. The number of "
             "images, the class names, and the images' size, channels and intensity range are treated as public. Noise "
             "and samples came from torch's generator, whose seed was secret but which is not cryptographic."
-        )
+        ) + f" {about_pretrained(self._pretrained)}" * bool(self._pretrained)
 
     def state_dict(self) -> dict[str, Any]:
         """The same keys as `DPSGD` has, from which `out_folder` finds this run's ledger."""
@@ -62,13 +68,25 @@ class OpacusSGD(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         network, steps, rate = pl_module.network, int(trainer.estimated_stepping_batches), 1 / len(self._loader)
-        mode = gradient_mode(network, self._loader.dataset.image_shape)
+        images, self._pretrained = self._loader.dataset, pretrained_in(network)
+        mode = gradient_mode(network, images.image_shape)
+        for head in head_statistics.heads_in(network):  # Opacus has no such step, so this one is ours.
+            features = head_statistics.inputs_of(head, network, images.batches())
+            measure = head_statistics.privately(
+                self._ledger, NoiseSource(), len(images), SingleProcess(), features.device
+            )
+            head_statistics.set_statistics(head, [Units(features, torch.tensor(images.labels)[:, None])], measure)
+        self._statistics = len(self._ledger.entries)
         self._network, self._optimizer = _made_private(
             _sharing_parameters(network), trainer.optimizers[0], self._loader, steps, self._ledger.budget,
             self._max_grad_norm, mode,
         )  # fmt: skip
         # Opacus rounds this down, which at batch size 1 can give 0.
         self._optimizer.expected_batch_size = rate * len(self._loader.dataset)
+        if self._statistics:
+            beside = [event for _, event in self._ledger.entries]
+            least = calibrate_sampled_gaussian(rate, steps, self._ledger.budget, beside).noise_multiplier
+            self._optimizer.noise_multiplier = max(self._optimizer.noise_multiplier, least)
         # The two accountants round differently, and both must allow the whole run.
         while not self._ledger.fits(GaussianEvent(self._optimizer.noise_multiplier, rate), steps):
             self._optimizer.noise_multiplier *= 1.001

@@ -16,7 +16,9 @@ from lightning_wgt.data.images import inferred_settings
 from lightning_wgt.data.splits import Splits
 
 FORMAT = 1
+MOST_CLASSES_SHOWN = 20
 Run = dict[str, Any]
+_CLASS_SCORES = ("balanced_accuracy", "balanced_accuracy_interval", "auroc", "recall", "recall_interval", "confusion")
 
 
 def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
             "leakage": own["leakage"],
             "recipe": own["recipe"],
             "statement": release["statement"] if release else own.get("statement"),
+            # A run from before these were measured has none of them.
+            **{name: own[name] for name in (*_CLASS_SCORES, "pretrained") if name in own},
         })  # fmt: skip
     data = {
         "unit": unit_of(splits.train),
@@ -45,7 +49,13 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
         "inferred": inferred_settings(splits.train),
     }
     devices = max(task.ranks for task in tasks)
-    setup = {"model": tasks[0].settings.model, "devices": devices, "accelerator": tasks[0].accelerator}
+    setup = {
+        "model": next(
+            (names[0].split()[0] for run in runs if (names := run.get("pretrained"))), tasks[0].settings.model
+        ),
+        "devices": devices,
+        "accelerator": tasks[0].accelerator,
+    }
     return {"format": FORMAT, "runs": runs, "data": data, "setup": setup}
 
 
@@ -112,6 +122,30 @@ class Row:
         return math.hypot(sampling, training)
 
 
+def percent(row: Row, score: str, *name: str) -> str:
+    """A score with its 95% interval, both as means over the repeats."""
+    if (value := row.mean(score, *name)) is None:
+        return "–"
+    low, high = (fmean(ends) for ends in zip(*row.values(f"{score}_interval", *name), strict=True))
+    return f"{100 * value:.1f} ({100 * low:.0f}–{100 * high:.0f})"
+
+
+def table_of_recalls(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each class."""
+    measured = [row for row in rows(outcome) if row.values("recall")]
+    lines = [[name, *(percent(row, "recall", name) for row in measured)] for name in outcome["data"]["classes"]]
+    return [["Recall %", *(row.label for row in measured)], *lines] if measured else []
+
+
+def confusion_matrix(row: Row, classes: list[str]) -> list[list[str]]:
+    """Of the first repeat: the header, then a line for each true class."""
+    counts = row.runs[0]["confusion"]
+    return [
+        ["True \\ predicted", *classes],
+        *([name, *map(str, line)] for name, line in zip(classes, counts, strict=True)),
+    ]
+
+
 def rows(outcome: dict[str, Any]) -> list[Row]:
     grouped: dict[tuple[str, float | None], list[Run]] = {}
     for run in outcome["runs"]:
@@ -142,6 +176,8 @@ def table(outcome: dict[str, Any]) -> list[list[str]]:
     columns: dict[str, Callable[[Row], str]] = {
         "Arm": lambda row: row.arm,
         "Accuracy %": lambda row: f"{100 * row.accuracy:.2f} ± {100 * row.margin:.2f}",
+        "Balanced %": lambda row: percent(row, "balanced_accuracy"),
+        "AUROC": lambda row: number(row.mean("auroc"), 3),
         "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
         f"FID{features}": lambda row: number(row.mean("fid", "value")),
         "Seconds": lambda row: number(row.mean("seconds"), 0),
@@ -175,11 +211,17 @@ def about_the_total(outcome: dict[str, Any]) -> str:
     return sentences
 
 
-def as_text(outcome: dict[str, Any]) -> str:
-    lines = table(outcome)
+def _aligned(lines: list[list[str]]) -> list[str]:
+    lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
+    return ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
+
+
+def as_text(outcome: dict[str, Any]) -> str:
+    recalls = table_of_recalls(outcome) if len(outcome["data"]["classes"]) <= MOST_CLASSES_SHOWN else []
+    body = [*_aligned(table(outcome)), *[""] * bool(recalls), *_aligned(recalls)]
     legend = (
+        "Recall: the share of a class that is recognised. Balanced: its mean over the classes. Intervals are at 95%.\n"
         "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance.\n"
         "dB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
     )

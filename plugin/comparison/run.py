@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,50 @@ from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.common import console
 from lightning_wgt.common.files import write_file
+from lightning_wgt.common.progress import progress
 from lightning_wgt.comparison import opacus_arm, out_folder, results
-from lightning_wgt.comparison.arms import ARMS, recipes_for
+from lightning_wgt.comparison.arms import ARMS, pretrained_recipe, recipes_for
 from lightning_wgt.comparison.launch import run_tasks
+from lightning_wgt.comparison.published.card import Description, publish
+from lightning_wgt.comparison.published.model_files import WEIGHTS
 from lightning_wgt.comparison.report import page as report
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units, unit_of, with_val_in_training
 from lightning_wgt.comparison.training import Task
-from lightning_wgt.data.images import ImageSet, sites_of
+from lightning_wgt.data.images import ImageSet, inferred_settings, sites_of
+from lightning_wgt.data.options import EMBEDDED_DIGITS
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.reading import require_apart
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.dpsgd.statement import about_pretrained, in_words
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import digest_of
 from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
+from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
 _TEST_FRACTION = 0.2
+_FEW_IMAGES = 20_000
+_SYNTHETIC_IMAGES_TO_EMBED = 2000
 
 
 def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
     """Fill the output folder. Returns the content of its `results.json`, and the runs."""
     tasks = _plan(settings)
-    method = settings.evolution.method()
+    images = settings.evolution.images or (_SYNTHETIC_IMAGES_TO_EMBED if settings.pretrained else None)
+    method = replace(settings.evolution, images=images).method()
     out_folder.require_usable(settings.out, resume=settings.resume)
     require_apart(settings.out, settings.data, settings.reading)
     splits = _read(settings)
+    if settings.pretrained:
+        tasks = [for_a_pretrained_model(task, splits.train) for task in tasks]
+    elif len(splits.train) < _FEW_IMAGES and settings.data != EMBEDDED_DIGITS:
+        notify(
+            f"With under {_FEW_IMAGES:,} images, private models that start from nothing are often poor. Add "
+            "--pretrained to start from a public network."
+        )
     _check_data(splits, tasks)
     if sites_of(splits.train) is not None:
         tasks = [replace(task, partition="site") for task in tasks]
@@ -51,12 +68,16 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
         about_releases = {
             task.name: _release(task, method, splits.train, reference) for task in tasks if task.release_folder
         }
-        run_tasks([task for task in tasks if not task.result_file.exists()], splits)
+        unfinished = [task for task in tasks if not task.result_file.exists()]
+        _embed_once(unfinished, splits)
+        run_tasks(unfinished, splits)
         outcome = results.collect(tasks, about_releases, splits) | {
             "total_epsilon": out_folder.total_epsilon(settings.out, settings.delta),
             "abandoned_attempts": len(out_folder.abandoned_attempts(settings.out)),
             "left_out": left_out,
         }
+        for task, run in zip(tasks, outcome["runs"], strict=True):
+            _describe_model(task, run, splits.train)
         write_file(settings.out / "results.json", json.dumps(outcome, indent=1, allow_nan=False).encode())
         write_file(settings.out / "report.html", report.render(outcome, tasks, splits.train).encode(errors="replace"))
     return outcome, tasks
@@ -100,6 +121,42 @@ def _plan(settings: Settings) -> list[Task]:
                 folder = "release" if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, "release")
                 tasks.append(replace(task, release_folder=settings.out / folder) if arm.synthetic else task)
     return tasks
+
+
+def for_a_pretrained_model(task: Task, images: ImageSet) -> Task:
+    mu = gaussian_mu(task.budget) if task.budget and ARMS[task.arm].dpsgd else None
+    default = partial(pretrained_recipe, size=count_units(images), mu=mu, ranks=task.ranks)
+    return replace(task, recipe=recipes_for([task.arm], task.settings.recipes, default)[task.arm])
+
+
+@torch.no_grad()
+def _embed_once(tasks: list[Task], splits: Splits) -> None:
+    """A frozen backbone remembers its features, and the ranks get them from here, so no arm computes them again."""
+    frozen = [task for task in tasks if task.settings.pretrained and task.recipe.tune == "head"]
+    if frozen:
+        model = frozen[0].classifier(splits.train).to(frozen[0].accelerator)
+        releases = [Release.load(task.release_folder) for task in frozen if task.release_folder]
+        for images in (splits.train, splits.test, *releases):
+            for indices in progress(torch.arange(len(images)).split(64), "Embedding images"):
+                model(images.take(indices).to(model.device))
+
+
+def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
+    if not (task.folder / WEIGHTS).exists():  # A user may have deleted it, and the results still stand.
+        return
+    statement, settings = run["statement"], task.settings
+    if task.budget and not statement:  # The first release stored none for DP-SGD.
+        statement = in_words(task.budget, {"planned", *["sites"] * (task.ranks > 1), *inferred_settings(images)}, [])
+    elif task.release_folder and run.get("pretrained"):
+        statement += f" {about_pretrained(run['pretrained'])}"
+    if task.release_folder:
+        statement = f"This model was trained on synthetic images alone. {statement}"
+    Description(
+        images.classes, list(images.image_shape), list(settings.reading.intensity_range or ()) or None, settings.model,
+        bool(settings.pretrained), task.recipe.tune, run["epsilon"], run["delta"], unit_of(images), statement,
+    ).write(task.folder)  # fmt: skip
+    if task.model_folder:
+        publish(task.folder, task.model_folder)
 
 
 def _check_data(splits: Splits, tasks: list[Task]) -> None:

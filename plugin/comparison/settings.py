@@ -60,6 +60,13 @@ class Settings(Options):
     repeats: Annotated[int, flag("runs of each arm; each spends a budget of its own", type=int)] = 1
     resume: Annotated[bool, flag("go on in --out, keeping its releases and finished arms", action="store_true")] = False
     model: Annotated[str, flag("cnn, lenet, or a torchvision or timm name")] = "cnn"
+    pretrained: Annotated[
+        bool | str,
+        flag(
+            "start every arm from the public weights of --model, or of DINOv2-S: those on timm's hub, or in FILE",
+            nargs="?", const=True, metavar="FILE",
+        ),
+    ] = False  # fmt: skip
     recipes: Annotated[dict[str, Any], flag('training settings, such as \'{"dpsgd": {"epochs": 30}}\'', type=dict)] = (
         field(default_factory=dict)
     )

@@ -13,16 +13,19 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.common.progress import progress
+from lightning_wgt.comparison import metrics
 from lightning_wgt.comparison.arms import ARMS, Recipe, Schedule
-from lightning_wgt.comparison.model_files import model_files
 from lightning_wgt.comparison.opacus_arm import OpacusLeakage, OpacusSGD
 from lightning_wgt.comparison.out_folder import RESULT, deliver
+from lightning_wgt.comparison.published.model_files import model_files
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.pictures import as_png
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.dpsgd.head_statistics import Units, heads_in, inputs_of, set_exact_statistics
+from lightning_wgt.dpsgd.statement import pretrained_in
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule
@@ -58,6 +61,11 @@ class Task:
         return self.settings.out / "private" / self.name
 
     @property
+    def model_folder(self) -> Path | None:
+        """Only a model with a guarantee gets a folder that may be published."""
+        return self.settings.out / "models" / self.name if self.budget else None
+
+    @property
     def result_file(self) -> Path:
         return self.folder / RESULT
 
@@ -70,6 +78,7 @@ class Task:
         return Classifier(
             self.settings.model, num_classes=len(images.classes), image_shape=images.image_shape,
             optimizer=recipe.optimizer, lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
+            pretrained=self.settings.pretrained, tune=recipe.tune,
         )  # fmt: skip
 
 
@@ -85,7 +94,8 @@ def train(task: Task, splits: Splits) -> None:
     first, *others = joined_processes().all_gather(found) if arm.has_sites else [found]
     if not model.trainer.is_global_zero:
         return
-    result |= {"accuracy": accuracy(model, splits.test), "leakage": first | {"other_sites": others}}
+    result |= metrics.scores(metrics.log_probabilities(model, splits.test), splits.test)
+    result |= {"leakage": first | {"other_sites": others}, "pretrained": pretrained_in(model)}
     files = {
         f"{prefix}-{attack}.png": as_png(picture)
         for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained))
@@ -131,14 +141,9 @@ def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) 
     return leakage
 
 
-@torch.no_grad()
-def accuracy(model: torch.nn.Module, images: ImageSet) -> float:
-    model.eval()
-    predicted = torch.cat([model(part).argmax(dim=1) for batch in images.batches() for part in batch.split(256)])
-    return float((predicted.numpy() == images.labels).mean())
-
-
 def _leakage(task: Task, seconds: float, **options: Any) -> Leakage:
+    # Each image that is rebuilt passes the backbone with gradients, for which few fit in memory.
+    options |= {"max_images": 4} if task.settings.pretrained else {}
     return (OpacusLeakage if task.arm == "opacus" else Leakage)(_ATTACKED_STEP, seconds, **options)
 
 
@@ -180,6 +185,10 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
     data._splits = splits
     L.seed_everything(task.repeat, verbose=False)
     model = task.classifier(splits.train)
+    for head in [] if ARMS[task.arm].dpsgd else heads_in(model):  # DP-SGD measures them with noise instead.
+        images = release or splits.train
+        features = inputs_of(head, model, progress(images.batches(), "Measuring the features"))
+        set_exact_statistics(head, Units(features, torch.tensor(images.labels)[:, None]))
     trainer.fit(model, data)
     return model
 

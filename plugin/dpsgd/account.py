@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_wgt.dpsgd import statement, unfinished
+from lightning_wgt.dpsgd import head_statistics, statement, unfinished
 from lightning_wgt.dpsgd.plan import Plan, Sampling
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
@@ -38,6 +38,8 @@ class Account:
         """What holds for the weights. A loaded checkpoint brings its own, whatever this object was given."""
         self.caveats: set[str] = set()
         """The `statement.FACTS` that do not follow from the plans."""
+        self.pretrained: list[str] = []
+        """The pretrained networks that the model holds."""
 
     @property
     def has_begun(self) -> bool:
@@ -49,7 +51,10 @@ class Account:
 
     @property
     def steps_taken(self) -> int:
-        return 0 if self._ledger is None else -(-len(self._ledger.entries) // self._plans[0].sampling.samplers)
+        if self._ledger is None:
+            return 0
+        entries = sum(name not in head_statistics.SHARES for name, _ in self._ledger.entries)
+        return -(-entries // self._plans[0].sampling.samplers)
 
     def report(self) -> None:
         self._reported.fill_(self.spent)
@@ -57,7 +62,7 @@ class Account:
 
     def statement(self, *, grouped: bool) -> str:
         budget, secure = self._guarantee
-        return statement.in_words(budget, self._facts() or {"patients" * grouped}, secure=secure)
+        return statement.in_words(budget, self._facts() or {"patients" * grouped}, self.pretrained, secure=secure)
 
     def _facts(self) -> set[str]:
         if not self._plans:
@@ -111,7 +116,7 @@ class Account:
         if self._marker is not None:
             self._marker.remove()
 
-    def open(self, group: Group, sampling: Sampling, steps: int) -> tuple[Plan, Ledger]:
+    def open(self, group: Group, sampling: Sampling, steps: int, *, statistics: bool) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         assert self._folder is not None
         if not re.fullmatch("[0-9a-f]{12}", self._run):
@@ -123,8 +128,9 @@ class Account:
                 "Another run needs a new DPSGD, and their ε add up."
             )
         if not self._plans:
-            event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget)
-            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps)
+            beside = list(head_statistics.events_for(self._budget).values()) if statistics else []
+            event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget, beside)
+            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps, statistics)
             self._plans = [Plan.from_json(fields) for fields in group.all_gather(asdict(plan))]
         elif len(self._plans) != group.size:
             raise UsageError(
@@ -144,8 +150,6 @@ class Account:
         self._ledger = Ledger(self._budget, path, secure=self._secure)
         if self.steps_taken < self._steps_at_save:
             raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
-        # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
-        self._ledger.fits(plan.event, max(plan.steps - self.steps_taken, 0) * sampling.samplers)
         # If the ranks are killed before they report, their parent process assumes that the whole budget is spent.
         self._reported.fill_(self._budget.epsilon)
         return plan, self._ledger
@@ -163,6 +167,7 @@ class Account:
             **vars(self._guarantee[0]),
             "secure": self._guarantee[1],
             "caveats": sorted(self.caveats),
+            "pretrained": self.pretrained,
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -172,7 +177,7 @@ class Account:
             self._ledger = None
         self._run, self._steps_at_save = state["run"], state["steps"]
         self._guarantee = (Budget(state["epsilon"], state["delta"]), state["secure"])
-        self.caveats = set(state.get("caveats", ()))
+        self.caveats, self.pretrained = set(state.get("caveats", ())), state.get("pretrained", [])
         self._folder = self._chosen_folder or Path(state["ledger_dir"])
         self._plans = [Plan.from_json(fields) for fields in state["plans"]]
         self._reported.fill_(max(state["spent"], self.spent))

@@ -22,7 +22,7 @@ def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
 def statistics_held(module: nn.Module) -> Iterator[None]:
     """Make every layer with running statistics use them and not update them, whoever calls it."""
     layers = [layer for layer in module.modules() if isinstance(layer, _NormBase) and layer.running_mean is not None]
-    if layers:
+    if any(not isinstance(layer.running_mean, nn.Parameter) for layer in layers):  # A backbone has frozen its own.
         notify(
             f"DPSGD holds the statistics of {len(layers)} BatchNorm layers fixed, because they would learn from "
             "private data. When training from scratch, GroupNorm does better."

@@ -26,6 +26,8 @@ class Plan:
     noise_multiplier: float
     max_grad_norm: float
     steps: int
+    has_statistics: bool = False
+    """Whether a part of the budget is kept for the statistics of a `LinearHead`."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
+from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded_apart
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.dpsgd.batches import Stack, collated, joined
@@ -48,8 +49,11 @@ class _PoissonDraws(data.Sampler[_Draw]):
         for _ in range(self.steps):
             for piece in self.noise.poisson_sample(len(self.members), self.rate, self.pieces):
                 units = piece if len(piece) else self.noise.choice(np.arange(len(self.members)), 1)
-                records = [self.noise.choice(self.members[unit], _MOST_RECORDS_OF_A_PATIENT) for unit in units]
-                yield [indices.tolist() for indices in records], bool(len(piece)), self.noise.key()
+                yield _draw([self.members[unit] for unit in units], self.noise, in_sample=bool(len(piece)))
+
+
+def _draw(units: list[NDArray[np.int64]], noise: NoiseSource, *, in_sample: bool) -> _Draw:
+    return [noise.choice(indices, _MOST_RECORDS_OF_A_PATIENT).tolist() for indices in units], in_sample, noise.key()
 
 
 @dataclass
@@ -95,21 +99,36 @@ class PoissonLoader(data.DataLoader[Any]):
     ) -> None:
         super().__init__(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
         self.units, self.current = len(members), Piece([], 0, True)
-        self._pieces, self._reader = pieces, _Reader(loader.dataset, loader.collate_fn, [])
-        self._draws = data.DataLoader(
+        self._original, self._members, self._noise, self._pieces = loader, members, noise, pieces
+        self._reader = _Reader(loader.dataset, loader.collate_fn, [])
+        self._draws = self._loader_of(_PoissonDraws(members, rate, steps, pieces, noise))
+
+    def every_unit(self) -> Iterator[list[Stack]]:
+        """Each unit once, without sampling, a batch at a time."""
+        self._find_generators()
+        size = self._original.batch_sampler.batch_size
+        batches = [self._members[start : start + size] for start in range(0, self.units, size)]
+        draws = [_draw(batch, self._noise, in_sample=True) for batch in batches]
+        return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the features"))
+
+    def _loader_of(self, draws: Any) -> data.DataLoader[Any]:
+        return data.DataLoader(
             self._reader,
             batch_size=None,
-            sampler=_PoissonDraws(members, rate, steps, pieces, noise),
+            sampler=draws,
             collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
-            **{name: getattr(loader, name) for name in _KEPT_OPTIONS},
+            worker_init_fn=partial(_start_worker, self._original.worker_init_fn),
+            **{name: getattr(self._original, name) for name in _KEPT_OPTIONS},
         )
+
+    def _find_generators(self) -> None:
+        self._reader.generators = generators_in(SimpleNamespace(dataset=self.dataset, collate=self.collate_fn))
 
     def __len__(self) -> int:
         return len(self._draws)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._reader.generators = generators_in(SimpleNamespace(dataset=self.dataset, collate=self.collate_fn))
+        self._find_generators()
         for position, (stacks, in_sample) in enumerate(self._draws):
             self.current = Piece(stacks, self.current.sample + (position % self._pieces == 0), not in_sample)
             yield joined(stacks)[0]

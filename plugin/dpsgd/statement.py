@@ -1,12 +1,14 @@
 """A DP-SGD run's guarantee, in words."""
 
+from typing import Any
+
 from lightning_wgt.data.inferred import SETTINGS, inferred_in_words
 from lightning_wgt.privacy.events import Budget
 
 FACTS = ("planned", "patients", "sites", "earlier training", *SETTINGS)
 
 
-def in_words(budget: Budget, facts: set[str], *, secure: bool) -> str:
+def in_words(budget: Budget, facts: set[str], pretrained: list[str], *, secure: bool = True) -> str:
     """`facts` holds those of `FACTS` that are true of the run."""
     if not secure:
         return "NOT PRIVATE. This model was trained with insecure_seed, so its noise can be predicted."
@@ -20,9 +22,22 @@ def in_words(budget: Budget, facts: set[str], *, secure: bool) -> str:
         f"Of these, the following were read off the private files: {inferred_in_words(facts)}.": bool(
             facts & SETTINGS.keys()
         ),
+        about_pretrained(pretrained): bool(pretrained),
         "A person with several images is protected less.": "patients" not in facts,
         "The guarantee is for each site, and is weaker for a person who is at several.": "sites" in facts,
         "It does not cover the training without DP-SGD that this run was resumed from.": "earlier training" in facts,
         "Logged losses and metrics, and whatever was chosen by them, are not covered.": True,
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def about_pretrained(names: list[str]) -> str:
+    return (
+        f"Training began from the weights of {' and '.join(names)}, which are treated as public. That holds only if "
+        "they were not trained on these images."
+    )
+
+
+def pretrained_in(module: Any) -> list[str]:
+    """The backbones of this package say which weights they started from."""
+    return [layer.public_weights for layer in module.modules() if hasattr(layer, "public_weights")]

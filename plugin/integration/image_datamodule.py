@@ -17,19 +17,21 @@ from lightning_wgt.data.splits import Splits, check_fraction
 from lightning_wgt.errors import UsageError, require_count
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
+AsItem = Callable[[torch.Tensor, int], Any]
 
 
-class _Transformed(Dataset[tuple[torch.Tensor, int]]):
-    def __init__(self, images: ImageSet, transform: Transform) -> None:
+class _Transformed(Dataset[Any]):
+    def __init__(self, images: ImageSet, transform: Transform | None, as_item: AsItem | None) -> None:
         self.dataset = images
-        self._transform = transform
+        self._transform, self._as_item = transform, as_item
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> Any:
         image, label = self.dataset[index]
-        return self._transform(image), label
+        image = image if self._transform is None else self._transform(image)
+        return (image, label) if self._as_item is None else self._as_item(image, label)
 
 
 class ImageDataModule(L.LightningDataModule):
@@ -49,6 +51,8 @@ class ImageDataModule(L.LightningDataModule):
         alpha: The Dirichlet concentration. Smaller is more uneven.
         train_transform: Applied to each training image, for augmentation.
         num_workers: As in `DataLoader`.
+        eval_transform: Applied to each image for validation, test and prediction.
+        as_item: Makes a batch item of an image and its label, for a module that takes other batches than pairs.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class ImageDataModule(L.LightningDataModule):
         alpha: float = 0.5,
         train_transform: Transform | None = None,
         num_workers: int = 0,
+        eval_transform: Transform | None = None,
+        as_item: AsItem | None = None,
     ) -> None:
         super().__init__()
         require_count("batch_size", batch_size)
@@ -79,7 +85,7 @@ class ImageDataModule(L.LightningDataModule):
         self._fractions = (val_fraction, test_fraction)
         self._partition = partition
         self._alpha = alpha
-        self._train_transform = train_transform
+        self._train_transform, self._eval_transform, self._as_item = train_transform, eval_transform, as_item
         self._num_workers = num_workers
         self._groups: Groups | None = None
         self._insecure_seed: int | None = None
@@ -104,17 +110,17 @@ class ImageDataModule(L.LightningDataModule):
         images = self._training_images()
         self._require_ranks_to_agree(images)
         sites, rank = self._sites(images)
-        dataset = sites[rank] if self._train_transform is None else _Transformed(sites[rank], self._train_transform)
+        dataset = self._items(sites[rank], self._train_transform)
         if len(sites) == 1:
             return self._loader(dataset, shuffle=True)
         return self._loader(dataset, sampler=SiteSampler(dataset, max(map(len, sites)), torch.initial_seed() % 2**32))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         images = self._validation_images()
-        return self._loader(images) if len(images) else []
+        return self._loader(self._items(images, self._eval_transform)) if len(images) else []
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.private_images_for_audit("test"))
+        return self._loader(self._items(self.private_images_for_audit("test"), self._eval_transform))
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self.test_dataloader()
@@ -159,7 +165,10 @@ class ImageDataModule(L.LightningDataModule):
             )
         return sites, self.trainer.global_rank
 
+    def _items(self, images: ImageSet, transform: Transform | None) -> Dataset[Any]:
+        return images if transform is None and self._as_item is None else _Transformed(images, transform, self._as_item)
+
     def _loader(self, dataset: Dataset[Any], **order: Any) -> DataLoader[Any]:
-        return DataLoader(
-            dataset, self.batch_size, num_workers=self._num_workers, persistent_workers=self._num_workers > 0, **order
-        )
+        # Lightning rebuilds a loader for prediction, which fails if the batch size was not given by name.
+        workers: Any = {"num_workers": self._num_workers, "persistent_workers": self._num_workers > 0}
+        return DataLoader(dataset, batch_size=self.batch_size, **workers, **order)

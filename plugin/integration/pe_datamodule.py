@@ -19,7 +19,7 @@ from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import cache_folder, digest_of
 from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import Release
-from lightning_wgt.integration.image_datamodule import ImageDataModule, Transform
+from lightning_wgt.integration.image_datamodule import AsItem, ImageDataModule, Transform
 from lightning_wgt.integration.trainers import group_of
 from lightning_wgt.privacy.events import Budget
 
@@ -71,10 +71,12 @@ class PEDataModule(ImageDataModule):
         train_transform: Transform | None = None,
         num_workers: int = 0,
         insecure_seed: int | None = None,
+        eval_transform: Transform | None = None,
+        as_item: AsItem | None = None,
     ) -> None:
         super().__init__(
             source, batch_size, val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform,
-            num_workers=num_workers,
+            num_workers=num_workers, eval_transform=eval_transform, as_item=as_item,
         )  # fmt: skip
         self._options = ReadOptions.among(locals())
         check_fraction("val_fraction", val_fraction)
@@ -109,7 +111,7 @@ class PEDataModule(ImageDataModule):
             )
 
     def test_dataloader(self) -> DataLoader[Any]:
-        images = self.private_images_for_audit("test")
+        images = self._items(self.private_images_for_audit("test"), self._eval_transform)
         # A site's test images are its own, so Lightning must not shard them.
         return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if self._as_sites else None)
 

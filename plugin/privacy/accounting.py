@@ -1,7 +1,8 @@
 """Where ε is counted, and noise is calibrated to a budget. Every rounding errs towards more noise or a larger ε."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from scipy.special import log_ndtr
@@ -90,14 +91,21 @@ def _loss_distribution_epsilon(tally: list[tuple[Event, int]], budget: Budget) -
     return float(total.get_epsilon_for_delta(budget.delta))
 
 
-def calibrate(event_with: Callable[[float], Event], count: int, budget: Budget, guess: float = 1.0) -> Event:
-    """The event with the least noise multiplier, to 0.1%, of which `count` fit in the budget."""
-    multiplier = _smallest(lambda noise: epsilon_of({event_with(noise): count}, budget) <= budget.epsilon, guess, 1e-3)
-    return event_with(multiplier)
+def calibrate(
+    event_with: Callable[[float], Event], count: int, budget: Budget, guess: float = 1.0, beside: Sequence[Event] = ()
+) -> Event:
+    """The event with the least noise multiplier, to 0.1%, of which `count` fit in the budget with those `beside`."""
+
+    def fits(noise: float) -> bool:
+        return epsilon_of(Counter({event_with(noise): count}) + Counter(beside), budget) <= budget.epsilon
+
+    return event_with(_smallest(fits, guess, 1e-3))
 
 
-def calibrate_sampled_gaussian(sampling_rate: float, steps: int, budget: Budget) -> GaussianEvent:
-    # The search starts from the central limit μ = q·√(T(e^(1/σ²) − 1)), as too little noise is slow to account for.
+def calibrate_sampled_gaussian(
+    sampling_rate: float, steps: int, budget: Budget, beside: Sequence[Event] = ()
+) -> GaussianEvent:
+    # The central limit μ = q·√(T(e^(1/σ²) − 1)) starts the search where the distributions are still small.
     guess = math.log1p((gaussian_mu(budget) / sampling_rate) ** 2 / steps) ** -0.5
-    event = calibrate(lambda noise: GaussianEvent(noise, sampling_rate), steps, budget, guess)
+    event = calibrate(lambda noise: GaussianEvent(noise, sampling_rate), steps, budget, guess, beside)
     return GaussianEvent(event.noise_multiplier, sampling_rate)

@@ -39,6 +39,12 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
         verdict=verdict(outcome),
         table=results.table(outcome),
         sites=results.table_of_sites(outcome),
+        recalls=results.table_of_recalls(outcome),
+        confusions=[
+            (row, results.confusion_matrix(row, private.classes))
+            for row in rows
+            if "confusion" in row.runs[0] and len(private.classes) <= results.MOST_CLASSES_SHOWN
+        ],
         rows=rows,
         about_the_total=results.about_the_total(outcome),
         arms={row.arm: ARMS[row.arm] for row in rows},

@@ -9,6 +9,7 @@ from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.results import Row, rows
 
 _CLEARLY_ABOVE_CONTROL = 5.0
+_POOR_RECALL = 0.5
 
 
 def rebuilt_images(row: Row, setting: str) -> bool:
@@ -57,6 +58,13 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
     sentences = [
         _best_at(epsilon, private, exposed) for epsilon in sorted({row.epsilon for row in private if row.epsilon})
     ]
+    for row in everything:
+        recalls = {
+            name: value for name in outcome["data"]["classes"] if (value := row.mean("recall", name)) is not None
+        }
+        if recalls and (lowest := min(recalls.values())) < _POOR_RECALL:
+            name = min(recalls, key=recalls.__getitem__)
+            sentences.append(f"{row.label} recognises only {lowest:.0%} of the class {name}.")
     if exposed:
         sentences.append(f"There is no privacy guarantee for {_listed(exposed)}, whatever the attacks find.")
 

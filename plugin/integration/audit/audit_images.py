@@ -19,6 +19,7 @@ from lightning_wgt.data.images import ImageSet, sites_of, whole_of
 from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.trainers import changes_undone
 
@@ -119,6 +120,9 @@ def pixels(records: Any, count: int) -> torch.Tensor:
 def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labelled:
     """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them."""
     hooked = trainer if trainer is not None and has_batch_hooks(trainer) else None
+    data = getattr(trainer, "datamodule", None)
+    if isinstance(records, ImageSet) and isinstance(data, ImageDataModule):
+        records = data._items(records, data._eval_transform)
     if isinstance(records, ImageSet) and hooked is None:
         return records.some(count)
     dataset, collate = _unwrapped(records), records.collate if isinstance(records, _Loaded) else default_collate

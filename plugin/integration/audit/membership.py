@@ -12,6 +12,7 @@ from lightning_wgt.audit import membership, references
 from lightning_wgt.common.copying import copy_of
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet, one_for_each_patient
+from lightning_wgt.dpsgd.head_statistics import Units, heads_in, inputs_of, set_exact_statistics
 from lightning_wgt.errors import notify
 from lightning_wgt.integration.audit import audit_images
 
@@ -21,11 +22,24 @@ _FEWEST_EPOCHS = 4
 
 def untrained_copy(module: nn.Module, *, resumed: bool) -> nn.Module:
     """The reference models' start. After a resume the weights have seen the members, so they are drawn anew."""
-    start = copy_of(module)
+    start = with_two_logits(copy_of(module))
     with seeded(0):
         for layer in start.modules() if resumed else ():
-            getattr(layer, "reset_parameters", lambda: None)()
+            if any(parameter.requires_grad for parameter in layer.parameters()):
+                getattr(layer, "reset_parameters", lambda: None)()
     return start
+
+
+def with_two_logits(network: nn.Module) -> nn.Module:
+    """Cross-entropy on the logits (0, z) is binary cross-entropy on z, so the attacks fit a model with one logit."""
+    network.register_forward_hook(_pad_a_single_logit)
+    return network
+
+
+def _pad_a_single_logit(network: nn.Module, inputs: Any, logits: Any) -> Any:
+    if isinstance(logits, torch.Tensor) and logits.ndim <= 2 and logits.numel() == len(inputs[0]):
+        return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
+    return logits
 
 
 class MembershipAudit:
@@ -55,7 +69,10 @@ class MembershipAudit:
             return None
 
         def train(data: membership.Labelled) -> references.Network:
-            return references.train_reference(copy_of(start), data, max(epochs, _FEWEST_EPOCHS), each)
+            network = copy_of(start)
+            for head in heads_in(network):  # Its statistics must come from this half of the candidates too.
+                set_exact_statistics(head, Units(inputs_of(head, network, data[0].split(64)), data[1][:, None]))
+            return references.train_reference(network, data, max(epochs, _FEWEST_EPOCHS), each)
 
         with seeded(0), torch.enable_grad():
             ratios = references.likelihood_ratios(self._confidence, self._candidates, train, models)

@@ -1,8 +1,8 @@
 """DP-SGD during one fit. It takes over sampling and the step, and gives the optimiser only noisy gradients."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lightning_wgt.common.linear_head import LinearHead
 from lightning_wgt.data.inferred import notify_inferred
-from lightning_wgt.dpsgd import batch_norm, loaders
+from lightning_wgt.dpsgd import batch_norm, head_statistics, loaders, statement
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.batches import fields_of, map_fields
 from lightning_wgt.dpsgd.plan import Sampling
@@ -24,6 +25,7 @@ from lightning_wgt.integration.dpsgd.module_state import BufferGuard
 from lightning_wgt.integration.dpsgd.units import UnitSteps
 from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.wgt.strategy import WGTStrategy
+from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.sites.group import Group
 
@@ -99,9 +101,13 @@ class PrivateFit:
             self._account.caveats.add("earlier training")
         notify_inferred(inferred := loaders.inferred_in(self._loader.dataset))
         self._account.caveats |= inferred
+        self._account.pretrained = statement.pretrained_in(trainer.lightning_module)
+        heads = [head for head in head_statistics.heads_in(trainer.lightning_module) if not head.has_statistics]
+        if len(heads) > 1:
+            raise UsageError(f"DPSGD measures the statistics of one LinearHead, but this module has {len(heads)}.")
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(self._group, self._sampling, int(steps))
         with self._group.failing_together():
-            self._plan, ledger = self._account.open(self._group, self._sampling, int(steps))
+            self._plan, ledger = self._account.open(self._group, self._sampling, int(steps), statistics=bool(heads))
         if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, ledger, self._noise)
@@ -116,8 +122,36 @@ class PrivateFit:
             raise BudgetExceededError(
                 "This DPSGD has spent its budget. Another run needs a new one, and their ε add up."
             )
+        if heads and self._plan.has_statistics:
+            self._measure_statistics(heads[0], ledger)
+        # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
+        ledger.fits(self._plan.event, max(self._plan.steps - self._account.steps_taken, 0) * self._sampling.samplers)
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
+
+    def _measure_statistics(self, head: LinearHead, ledger: Ledger) -> None:
+        """Ranks that share one data set would all measure the same, so only the first reads it."""
+        units, found = 0 if self._shares_data and self._group.rank else self._loader.units, []
+        with self._group.failing_together(private=True), self._failure_explained():
+            for stacks in self._loader.every_unit() if units else ():
+                found += self._units.inputs_of(head, stacks, self._trained())
+            if units and not found:
+                raise UsageError("training_step never calls the module's LinearHead. Call it, or remove it.")
+        measure = head_statistics.privately(ledger, self._noise, units, self._group, self._trainer.strategy.root_device)
+        head_statistics.set_statistics(head, found, measure)
+        for statistic in (head.centre, head.whitening, head.log_shares):  # Hosts may round differently.
+            self._group.broadcast_in_place(statistic.data)
+
+    @contextmanager
+    def _failure_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._has_spent or isinstance(error, UsageError):
+                raise
+            raise UsageError(
+                f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
+            ) from error
 
     def clear_gradients(self) -> None:
         """Hooks that run before the noise is added expect gradients, and find zeros."""
@@ -190,14 +224,8 @@ class PrivateFit:
             notify(message)
         self._step.begin(self._piece.sample)
         add = (lambda gradients: None) if self._piece.is_empty else self._step.add
-        try:
+        with self._failure_explained():
             output = self._units.run(self._piece.stacks, args, self._trained(), add)
-        except Exception as error:
-            if self._has_spent or isinstance(error, UsageError):
-                raise
-            raise UsageError(
-                f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
-            ) from error
         self._loader.current = self._piece._replace(stacks=self._units.latest_batch)
         # The gradients are already clipped and summed, so Lightning's backward pass gets a loss without a graph.
         output["loss"] = output["loss"].float().mean().requires_grad_()

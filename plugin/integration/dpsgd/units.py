@@ -5,14 +5,17 @@ Assumes: user code carries nothing that affects training from one call to the ne
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_wgt.common.randomness import generators_in, reseed, secretly_seeded
+from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
 from lightning_wgt.dpsgd.clipping import Gradients
+from lightning_wgt.dpsgd.head_statistics import Units
 from lightning_wgt.dpsgd.tracing import Private, Trace, mark_private
 from lightning_wgt.dpsgd.vectorized import MappedStep
 from lightning_wgt.errors import UsageError, notify
@@ -52,12 +55,31 @@ class UnitSteps:
         self._noise, self._reports = noise, Reports(self._module)
         self._values_of_a_record: dict[int, int] = {}
         self._epoch, self._said, self._generators = None, set[str](), list[Any]()
-        self._keeps_batch_axis = False
+        self._keeps_batch_axis, self._watched = False, list[torch.Tensor]()
 
     def run(
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
     ) -> dict[str, Any]:
         """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
+        reports = self._each_unit(stacks, args, trained, add)
+        update_spectral_norms(self._module)
+        self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
+        return self._reports.pass_on([report._replace(fields=report.fields["calls"]) for report in reports])
+
+    def inputs_of(self, head: torch.nn.Module, stacks: list[Stack], trained: list[torch.Tensor]) -> list[Units]:
+        """What the step gives to `head` for each unit, and the unit's labels. Gradients and logs are dropped."""
+        args = [0] * is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
+        with head.register_forward_pre_hook(lambda _, inputs: self._watched.append(inputs[0].detach())):
+            reports = self._each_unit(stacks, args, trained, lambda gradients: None)
+        return [
+            Units(report.fields["watched"].float().cpu(), _class_numbers(report))
+            for report in reports
+            if report.fields["watched"] is not None
+        ]
+
+    def _each_unit(
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+    ) -> list[Stack]:
         self._args, self._trained, reports = args, trained, list[Stack]()
         with self._isolated():
             # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
@@ -85,14 +107,12 @@ class UnitSteps:
                 self._require_same_loss(stacks[0], first.loss)
             if schedules_of(self._trainer) != schedules:
                 raise UsageError(_CARRIES)
-        update_spectral_norms(self._module)
         if obstacle is not None:
             self._say("loop", (
                 f"DPSGD cannot run training_step on many records at once ({obstacle}), so it runs them in a loop. "
                 "The result is the same, but a step takes 3 to 15 times as long."
             ))  # fmt: skip
-        self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
-        return self._reports.pass_on([report._replace(fields=report.fields["calls"]) for report in reports])
+        return reports
 
     def after_batch_hooks(self, stacks: list[Stack]) -> Any:
         """The whole batch, for hooks that look at it, with the batch hooks applied to each unit."""
@@ -137,11 +157,14 @@ class UnitSteps:
 
     def _step(self, batch: Any, note: Any = None) -> tuple[Any, Any]:
         self._reports.begin(note)
+        self._watched = []
         batch = self._transferred(batch)
         output = self._training_step(batch, *self._args)
         calls = self._reports.end(output)
         loss = output["loss"] if isinstance(output, Mapping) else output
-        return loss, {"calls": calls, "batch": map_fields(lambda v: v if torch.is_tensor(v) else None, batch)}
+        rows, self._watched = [inputs.reshape(-1, inputs.shape[-1]) for inputs in self._watched], []
+        tensors = map_fields(lambda v: v if torch.is_tensor(v) else None, batch)
+        return loss, {"calls": calls, "batch": tensors, "watched": torch.cat(rows) if rows else None}
 
     def _mapped(self, stack: Stack, start: int, number: int) -> _Call:
         # Chunks of equal size bound the memory. Each pass over the weights has a cost, so large models get large ones.
@@ -212,6 +235,13 @@ class UnitSteps:
         if topic not in self._said:
             self._said.add(topic)
             notify(message)
+
+
+def _class_numbers(report: Stack) -> torch.Tensor | None:
+    with suppress(UsageError, AttributeError):  # The batch has another form than (images, labels).
+        labels = image_and_label(report.fields["batch"])[1].reshape(report.units, -1).cpu()
+        return labels if labels.shape[1] == report.size and not labels.is_floating_point() else None
+    return None
 
 
 def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:

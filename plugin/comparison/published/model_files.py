@@ -9,9 +9,11 @@ from safetensors.torch import save
 from lightning_wgt.errors import notify
 from lightning_wgt.models import Classifier
 
+WEIGHTS, PROGRAM = "weights.safetensors", "model.pt2"
+
 
 def model_files(model: Classifier, image_shape: Sequence[int]) -> dict[str, bytes]:
-    files = {"weights.safetensors": save({name: tensor.contiguous() for name, tensor in model.state_dict().items()})}
+    files = {WEIGHTS: save({name: tensor.contiguous() for name, tensor in model.state_dict().items()})}
     assert model.network is not None
     example, batch = torch.zeros(2, *image_shape), {0: torch.export.Dim.DYNAMIC}
     try:
@@ -23,4 +25,4 @@ def model_files(model: Classifier, image_shape: Sequence[int]) -> dict[str, byte
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     content = io.BytesIO()
     torch.export.save(program, content)
-    return files | {"model.pt2": content.getvalue()}
+    return files | {PROGRAM: content.getvalue()}

@@ -1,0 +1,44 @@
+"""The last layer on a pretrained network. It lives here because both the models and DP-SGD need it."""
+
+import torch
+from torch import nn
+from torch.nn.functional import normalize
+
+from lightning_wgt.errors import require_count
+
+FEATURE_NORM = 2.0
+"""The length of the features that reach the weights. It makes a `max_grad_norm` of 1 the right one."""
+
+
+class LinearHead(nn.Module):
+    """A linear classifier that centres and whitens its features, and trains as if its classes were equally large.
+
+    It needs the features' mean and covariance, and the size of each class. `DPSGD` measures them with noise before its
+    first step, on a part of its budget. The layer never reads them off the data by itself, so in a run without `DPSGD`
+    it only scales each record's features to one length.
+
+    Args:
+        features: The width of its input.
+        classes: The number of logits.
+    """
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        require_count("features", features)
+        require_count("classes", classes)
+        self.linear = nn.Linear(features, classes, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        # These are frozen parameters and not buffers, because WGT sends buffers to its neighbours at every step.
+        self.centre = nn.Parameter(torch.zeros(features), requires_grad=False)
+        self.whitening = nn.Parameter(torch.eye(features), requires_grad=False)
+        self.log_shares = nn.Parameter(torch.zeros(classes), requires_grad=False)
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self.centre.any())
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        centred = normalize(features, dim=-1) - self.centre
+        logits = self.linear(FEATURE_NORM * normalize(centred @ self.whitening, dim=-1))
+        # With the classes' shares added in training, the weights need not learn them (Menon et al. 2021).
+        return logits + self.log_shares if self.training else logits

@@ -1,0 +1,111 @@
+"""The class sizes, mean and covariance that a `LinearHead` needs, measured with noise or exactly.
+
+A unit is one record, or all that was drawn of one patient.
+
+Guarantee: each of the three sums is over one term for each unit, whose L2 norm is at most 1. Each is released once by a
+Gaussian mechanism, and all that follows is post-processing.
+Assumes: a unit's features and labels depend on no other unit, and the number of units is public.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.privacy.accounting import gaussian_mu
+from lightning_wgt.privacy.events import Budget, GaussianEvent
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.mechanisms import Mechanism
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.sites.group import Group
+
+SHARES = {"class sizes": 0.02, "feature mean": 0.06, "feature covariance": 0.2}
+"""The part of the budget's μ² that each takes. The steps get the rest."""
+_SMALLEST_VARIANCE = 1e-3
+_ROWS_AT_A_TIME = 4096
+
+Measure = Callable[[str, torch.Tensor], tuple[torch.Tensor, float]]
+"""From a named sum over the units to their mean, and the standard deviation of the noise in each of its entries."""
+
+
+class Units(NamedTuple):
+    """Units of one size."""
+
+    features: torch.Tensor
+    """(units, rows, width)"""
+    labels: torch.Tensor | None
+    """(units, records), or None if the batch has no class numbers."""
+
+
+def events_for(budget: Budget) -> dict[str, GaussianEvent]:
+    return {name: GaussianEvent(1 / (gaussian_mu(budget) * math.sqrt(share))) for name, share in SHARES.items()}
+
+
+def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, device: torch.device) -> Measure:
+    """Collective. Each site adds its own full noise, and the sites' sums are then added up.
+
+    A rank whose records another rank already covers passes `units=0`. Its ledger gets the events all the same.
+    """
+    events = events_for(ledger.budget)
+
+    def measure(name: str, exact: torch.Tensor) -> tuple[torch.Tensor, float]:
+        mechanism = Mechanism(events[name], 1.0, ledger, noise)
+        total = torch.from_numpy(mechanism.release_once(name, exact.numpy)).to(device) * bool(units)
+        group.sum_in_place(total)
+        counts, variances = zip(*group.all_gather((units, mechanism.scale**2 * bool(units))), strict=True)
+        return total.cpu().double() / sum(counts), math.sqrt(sum(variances)) / sum(counts)
+
+    return measure
+
+
+@torch.no_grad()
+def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> None:
+    classes, width = head.linear.weight.shape
+    counts, total, products = (torch.zeros(shape).double() for shape in (classes, width, (width, width)))
+    parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME)]
+    for _, labels in stacks:
+        if labels is not None:
+            counts += (labels[..., None] == torch.arange(classes)).double().mean(dim=1).sum(dim=0)
+    for part in parts:
+        total += _unit_length(part).mean(dim=1).sum(dim=0)
+    shares, shares_noise = measure("class sizes", counts)
+    centre, _ = measure("feature mean", total)
+    for part in parts:
+        rows = _unit_length(_unit_length(part) - centre).flatten(0, 1)
+        products += rows.T @ rows / part.shape[1]
+    covariance, noise = measure("feature covariance", products)
+
+    # Noise alone gives eigenvalues of up to noise · √(2 · width), so smaller ones tell nothing and are not trusted.
+    variances, axes = torch.linalg.eigh((covariance + covariance.T) / 2)
+    floor = noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
+    head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
+    head.centre.copy_(centre)
+    logarithms = shares.clamp_min(max(shares_noise, 1e-6)).log()
+    head.log_shares.copy_((logarithms - logarithms.mean()) * any(stack.labels is not None for stack in stacks))
+
+
+def set_exact_statistics(head: LinearHead, units: Units) -> None:
+    """Only for data that is public, or for a model that claims no privacy."""
+    set_statistics(head, [units], lambda _, total: (total / len(units.features), 0.0))
+
+
+def heads_in(module: nn.Module) -> list[LinearHead]:
+    return [layer for layer in module.modules() if isinstance(layer, LinearHead)]
+
+
+@torch.no_grad()
+def inputs_of(head: LinearHead, network: nn.Module, batches: Iterable[torch.Tensor]) -> torch.Tensor:
+    """What reaches `head` for each image, as `Units.features`. `network` must keep the images of a batch apart."""
+    found: list[torch.Tensor] = []
+    with head.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0].cpu())):
+        for batch in batches:
+            network(batch.to(head.centre))
+    return torch.cat(found)[:, None]
+
+
+def _unit_length(rows: torch.Tensor) -> torch.Tensor:
+    """A row that is not finite becomes zero."""
+    return (rows.double() / rows.double().norm(dim=-1, keepdim=True).clamp_min(1e-12)).nan_to_num(0, 0, 0)

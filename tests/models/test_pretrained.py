@@ -1,0 +1,135 @@
+"""A `Classifier` on a pretrained backbone, under each way of training."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from dpsgd.sums import with_notices
+from safetensors.torch import load_file
+from support import accuracy, bars, flat, on_ranks, trainer, weights_of
+
+from lightning_wgt import ImageDataModule, PEDataModule, UsageError
+from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.models import Classifier, feature_cache
+from lightning_wgt.models.backbone import Backbone
+
+SHAPE = {"num_classes": 2, "image_shape": (1, 12, 12)}
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered():
+    feature_cache.remembered.clear()
+
+
+def data(counts=(100, 100), **options):
+    return ImageDataModule(bars(counts), 50, val_fraction=0, test_fraction=0, **options)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_convnext"])
+@pytest.mark.parametrize("tune", ["head", "adapters", "all"])
+def test_a_private_step_changes_what_tune_names_and_nothing_else(tmp_path, name, tune):
+    file = weights_of(name, tmp_path)
+    model, private = Classifier(name, pretrained=file, tune=tune, schedule="constant", **SHAPE), DPSGD(8.0)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    stored = load_file(file)
+    first = next(key for key, value in stored.items() if value.ndim == 4)
+    assert torch.equal(before[f"network.backbone.network.{first}"], stored[first])
+    _, notices = with_notices(trainer(max_steps=2, callbacks=[private]).fit, model, data((6, 6)))
+    changed = {key for key, value in model.state_dict().items() if not torch.equal(value, before[key])}
+    in_backbone = {key for key in changed if "backbone" in key}
+    assert "network.head.linear.weight" in changed
+    assert {"adapter" in key for key in in_backbone} == {"head": set(), "adapters": {True}, "all": {False}}[tune]
+    assert not any("running_" in key for key in changed)
+    assert "in a loop" not in notices
+    assert f"{name} (SHA-256 {hashlib.sha256(Path(file).read_bytes()).hexdigest()})" in private.statement
+
+
+@pytest.mark.parametrize("callbacks", [list, lambda: [DPSGD(8.0)]])
+def test_a_frozen_backbone_sees_each_image_once_and_the_head_learns(tmp_path, monkeypatch, callbacks):
+    seen, embed = [], Backbone.embed
+    monkeypatch.setattr(Backbone, "embed", lambda self, images: seen.append(len(images)) or embed(self, images))
+    model = Classifier("test_resnet", pretrained=weights_of("test_resnet", tmp_path))
+    trainer(max_epochs=25, callbacks=callbacks()).fit(model, data())
+    assert sum(seen) == 200
+    assert accuracy(model, bars(seed=1)) > 0.9
+
+
+def test_remembered_features_follow_the_weights_and_equal_fresh_ones(tmp_path):
+    backbone, images = (
+        Backbone("test_vit", weights_of("test_vit", tmp_path), (3, 20, 30), "head"),
+        torch.rand(4, 3, 20, 30),
+    )
+    for _ in range(2):
+        expected = backbone.embed(images)
+        torch.testing.assert_close(backbone(images[1:3]), expected[1:3])
+        torch.testing.assert_close(torch.vmap(backbone)(images.view(2, 2, 3, 20, 30)).flatten(0, 1), expected)
+        backbone.network.patch_embed.proj.weight.data[3, 1, 2, 2] += 1
+
+
+def test_a_checkpoint_loads_without_the_file_that_it_started_from(tmp_path):
+    file = Path(weights_of("test_vit", tmp_path))
+    model, fitting = Classifier("test_vit", pretrained=file), trainer(max_steps=2, callbacks=[DPSGD(8.0)])
+    fitting.fit(model, data())
+    fitting.save_checkpoint("saved.ckpt")
+    file.unlink()
+    loaded, images = Classifier.load_from_checkpoint("saved.ckpt", weights_only=True), torch.rand(3, 1, 12, 12)
+    torch.testing.assert_close(loaded.eval()(images), model.eval()(images))
+    assert loaded.network.backbone.public_weights == model.network.backbone.public_weights
+
+
+def fit_sites(rank, file, strategy, partition):
+    model, private = Classifier("test_resnet", pretrained=file), DPSGD(8.0, ledger_dir=Path(file).parent / "ledgers")
+    fitting = trainer(strategy=strategy, devices=2, max_steps=40, callbacks=[private], log_every_n_steps=1)
+    fitting.fit(model, data((200, 200), partition=partition))
+    sent = float(fitting.callback_metrics.get("wgt/bytes_sent", 0))
+    return (
+        flat(model),
+        accuracy(model, bars(seed=1)),
+        private.spent,
+        sent / 40 / model.network.head.linear.weight.nbytes,
+    )
+
+
+@pytest.mark.parametrize(("strategy", "partition"), [("wgt", "sorted"), ("ddp", None)])
+def test_ranks_share_one_head_and_only_its_weights_travel(tmp_path, strategy, partition):
+    first, second = on_ranks(2, fit_sites, weights_of("test_resnet", tmp_path), strategy, partition)
+    assert np.array_equal(first[0], second[0])
+    for _, right, spent, copies_in_a_step in (first, second):
+        assert (right > 0.9, spent) == (True, pytest.approx(8, abs=0.05))
+        assert (2 <= copies_in_a_step < 2.2) == (strategy == "wgt")
+
+
+def test_it_trains_on_a_release(tmp_path):
+    model = Classifier("test_resnet", pretrained=weights_of("test_resnet", tmp_path))
+    trainer(max_epochs=25).fit(model, PEDataModule(bars((300, 300)), 8.0, method={"images": 200}, insecure_seed=0))
+    assert accuracy(model, bars(seed=1)) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pretrained": "missing.safetensors"}, "is neither"),
+        ({"pretrained": True, "tune": "some"}, "tune must be"),
+        ({"pretrained": True, "architecture": "lenet"}, "name of a timm model"),
+        ({"pretrained": "test_vit.safetensors", "architecture": "test_resnet"}, "does not hold the weights"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    weights_of("test_vit", ".")
+    with pytest.raises(UsageError, match=message):
+        Classifier(**options, **SHAPE)
+
+
+def test_offline_the_message_names_the_file_to_carry_over(tmp_path):
+    command = [sys.executable, "-c", "from lightning_wgt.cli.main import main; exit(main())"]
+    flags = ["compare", "--pretrained", "--epsilon", "1", "--out", "out"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    done = subprocess.run(command + flags, env=offline, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert "model.safetensors of timm/vit_small_patch14_dinov2.lvd142m" in done.stderr
+    assert not list(Path().rglob("*.jsonl"))
