@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
@@ -111,7 +111,19 @@ class Classifier(L.LightningModule):
             self.network = build_network(name, image_shape, num_classes)
             if self.hparams["group_norm"]:
                 use_group_norm(self.network)
-        self.register_buffer("dimensions", torch.tensor([num_classes, *image_shape]))
+
+    # The state dict holds the model's dimensions. They are no buffer, which weight averaging would round down.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.network is not None:
+            destination[f"{prefix}dimensions"] = torch.tensor(
+                [self.hparams["num_classes"], *self.hparams["image_shape"]]
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.pop(f"{prefix}dimensions", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         # A process that spawned the ranks gets their weights without ever having seen the data.
@@ -139,6 +151,8 @@ class Classifier(L.LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if self.hparams["pretrained"] and any(isinstance(c, StochasticWeightAveraging) for c in self.trainer.callbacks):  # type: ignore[attr-defined]
+            raise UsageError("StochasticWeightAveraging would reset a backbone's BatchNorm. Use EMAWeightAveraging.")
         classes = getattr(data, "classes", None)
         if isinstance(classes, list) and getattr(data, "num_classes", None) == len(classes):
             classes = [str(name) for name in classes]

@@ -127,7 +127,7 @@ def pretrained_recipe(arm: str, size: int, mu: float | None, ranks: int) -> Reci
     if mu is None:
         return Recipe(None, 4, 300, 256, "momentum", _LARGEST_HEAD_RATE, smoothing)
     # With a quarter of the data in a step, sampling costs hardly any accuracy against using all of it.
-    batch_size = min(size, max(256, min(size // 4, 2048)))
+    batch_size = min(size, max(256, min(math.ceil(size / 4), 2048)))
     # The rate lets the noise of all steps together move a logit by about 1. Each site adds noise of its own.
     lr = min(0.05 * mu * size / _HEAD_STEPS / math.sqrt(ranks), _LARGEST_HEAD_RATE)
     return Recipe(None, 1, _HEAD_STEPS, batch_size, "momentum", lr, max_grad_norm=1.0)

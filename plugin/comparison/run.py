@@ -14,6 +14,7 @@ from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.common import console
 from lightning_wgt.common.files import write_file
+from lightning_wgt.common.pretrained import DEFAULT_BACKBONE
 from lightning_wgt.common.progress import progress
 from lightning_wgt.comparison import opacus_arm, out_folder, results
 from lightning_wgt.comparison.arms import ARMS, pretrained_recipe, recipes_for
@@ -49,6 +50,12 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
     images = settings.evolution.images or (_SYNTHETIC_IMAGES_TO_EMBED if settings.pretrained else None)
     method = replace(settings.evolution, images=images).method()
     out_folder.require_usable(settings.out, resume=settings.resume)
+    for task in tasks:
+        if task.model_folder and task.model_folder.exists() and not task.result_file.exists():
+            raise UsageError(
+                f"{task.model_folder} has lost its run in {task.folder}, so the total ε would miss it. Restore that "
+                "folder, or choose another --out."
+            )
     require_apart(settings.out, settings.data, settings.reading)
     splits = _read(settings)
     if settings.pretrained:
@@ -145,14 +152,21 @@ def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
     if not (task.folder / WEIGHTS).exists():  # A user may have deleted it, and the results still stand.
         return
     statement, settings = run["statement"], task.settings
+    if task.budget and not statement and settings.model not in ("cnn", "lenet"):
+        notify(
+            f"{task.name} is not published: the first release trained it with a known seed for dropout, so its ε is "
+            "false if the model has any. Train it again in another --out."
+        )
+        return
     if task.budget and not statement:  # The first release stored none for DP-SGD.
         statement = in_words(task.budget, {"planned", *["sites"] * (task.ranks > 1), *inferred_settings(images)}, [])
     elif task.release_folder and run.get("pretrained"):
         statement += f" {about_pretrained(run['pretrained'])}"
     if task.release_folder:
         statement = f"This model was trained on synthetic images alone. {statement}"
+    architecture = DEFAULT_BACKBONE if settings.pretrained and settings.model == "cnn" else settings.model
     Description(
-        images.classes, list(images.image_shape), list(settings.reading.intensity_range or ()) or None, settings.model,
+        images.classes, list(images.image_shape), list(settings.reading.intensity_range or ()) or None, architecture,
         bool(settings.pretrained), task.recipe.tune, run["epsilon"], run["delta"], unit_of(images), statement,
     ).write(task.folder)  # fmt: skip
     if task.model_folder:

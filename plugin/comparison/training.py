@@ -112,7 +112,9 @@ def fit_arm(
     schedule = task.schedule(release or splits.train)
     # Opacus cuts a large batch into pieces by itself.
     batch_size, pieces = (schedule.batch_size, 1) if task.arm == "opacus" else (schedule.piece_size, schedule.pieces)
-    averaging = [EMAWeightAveraging(decay=1 - 1 / schedule.averaged_steps)] if schedule.averaged_steps > 1 else []
+    # No buffer learns under DP-SGD, and averaging would round one of whole numbers down.
+    decay = 1 - 1 / max(schedule.averaged_steps, 1)
+    averaging = [EMAWeightAveraging(decay=decay, use_buffers=False)] if decay else []
     clock, dpsgd = _Clock(), _dpsgd(task, "ledgers")
     callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
     trainer = _trainer(task, callbacks, max_epochs=schedule.epochs, accumulate_grad_batches=pieces)

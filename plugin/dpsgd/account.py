@@ -34,6 +34,7 @@ class Account:
         # When the ranks are spawned or forked, their parent process sees what they spent only through shared memory.
         self._reported = torch.zeros((), dtype=torch.float64).share_memory_()
         self._reported_facts = torch.zeros(len(statement.FACTS), dtype=torch.bool).share_memory_()
+        self._reported_names = torch.zeros(4096, dtype=torch.uint8).share_memory_()
         self._guarantee = (budget, secure)
         """What holds for the weights. A loaded checkpoint brings its own, whatever this object was given."""
         self.caveats: set[str] = set()
@@ -59,10 +60,13 @@ class Account:
     def report(self) -> None:
         self._reported.fill_(self.spent)
         self._reported_facts.copy_(torch.tensor([fact in self._facts() for fact in statement.FACTS]))
+        if self._plans:
+            self._reported_names.copy_(torch.tensor(list("\n".join(self.pretrained).encode().ljust(4096)[:4096])))
 
     def statement(self, *, grouped: bool) -> str:
         budget, secure = self._guarantee
-        return statement.in_words(budget, self._facts() or {"patients" * grouped}, self.pretrained, secure=secure)
+        pretrained = self.pretrained or bytes(self._reported_names.tolist()).decode().strip("\0 ").splitlines()
+        return statement.in_words(budget, self._facts() or {"patients" * grouped}, pretrained, secure=secure)
 
     def _facts(self) -> set[str]:
         if not self._plans:
@@ -77,15 +81,15 @@ class Account:
         self._folder = self._folder or default_folder
         self._spent_before = self.spent
 
-    def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int) -> bool:
+    def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
         if self._plans or self._folder is None:
             return False
         states = unfinished.abandoned(self._folder, group.rank)
-        same = [state for state in states if self._would_plan(state, group, sampling, steps)]
+        same = [state for state in states if self._would_plan(state, group, (sampling, steps, head_weights))]
         runs = group.all_gather(same[0]["run"] if same else None)
         if same and len(set(runs)) == 1:
-            self.load(same[0] | {"ledger_dir": self._folder})
+            self.load(same[0] | {"ledger_dir": self._folder, "caveats": self.caveats})
             notify(
                 f"DPSGD goes on with the ledger of the run {self._run}, which died without a checkpoint. Its steps "
                 "reached the other sites, so they count."
@@ -98,15 +102,12 @@ class Account:
             )
         return False
 
-    def _would_plan(self, state: dict[str, Any], group: Group, sampling: Sampling, steps: int) -> bool:
+    def _would_plan(self, state: dict[str, Any], group: Group, wanted: tuple[Sampling, int, int]) -> bool:
         plan = Plan.from_json(state["plans"][group.rank])
-        theirs = (len(state["plans"]), state["epsilon"], state["delta"], state["secure"])
-        ours = (group.size, self._budget.epsilon, self._budget.delta, self._secure)
-        return theirs == ours and (plan.sampling, plan.max_grad_norm, plan.steps) == (
-            sampling,
-            self._max_grad_norm,
-            steps,
-        )
+        theirs = (len(state["plans"]), state["epsilon"], state["delta"], state["secure"], state.get("pretrained", []))
+        ours = (group.size, self._budget.epsilon, self._budget.delta, self._secure, self.pretrained)
+        is_same_run = (plan.sampling, plan.steps, plan.head_weights) == wanted
+        return theirs == ours and is_same_run and plan.max_grad_norm == self._max_grad_norm
 
     def mark_unfinished(self, session: ExitStack) -> None:
         if self._ledger is not None and self._ledger.path is not None:
@@ -116,7 +117,7 @@ class Account:
         if self._marker is not None:
             self._marker.remove()
 
-    def open(self, group: Group, sampling: Sampling, steps: int, *, statistics: bool) -> tuple[Plan, Ledger]:
+    def open(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         assert self._folder is not None
         if not re.fullmatch("[0-9a-f]{12}", self._run):
@@ -128,9 +129,9 @@ class Account:
                 "Another run needs a new DPSGD, and their ε add up."
             )
         if not self._plans:
-            beside = list(head_statistics.events_for(self._budget).values()) if statistics else []
+            beside = list(head_statistics.events_for(self._budget).values()) if head_weights else []
             event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget, beside)
-            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps, statistics)
+            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps, head_weights)
             self._plans = [Plan.from_json(fields) for fields in group.all_gather(asdict(plan))]
         elif len(self._plans) != group.size:
             raise UsageError(

@@ -65,7 +65,7 @@ def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, devi
 def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> None:
     classes, width = head.linear.weight.shape
     counts, total, products = (torch.zeros(shape).double() for shape in (classes, width, (width, width)))
-    parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME)]
+    parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME) if part.numel()]
     for _, labels in stacks:
         if labels is not None:
             counts += (labels[..., None] == torch.arange(classes)).double().mean(dim=1).sum(dim=0)
@@ -83,8 +83,9 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     floor = noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
     head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
     head.centre.copy_(centre)
+    # The noisy sizes themselves tell whether the batches had class numbers to count.
     logarithms = shares.clamp_min(max(shares_noise, 1e-6)).log()
-    head.log_shares.copy_((logarithms - logarithms.mean()) * any(stack.labels is not None for stack in stacks))
+    head.log_shares.copy_((logarithms - logarithms.mean()) * (shares.sum() > 0.5))
 
 
 def set_exact_statistics(head: LinearHead, units: Units) -> None:

@@ -26,8 +26,8 @@ class Plan:
     noise_multiplier: float
     max_grad_norm: float
     steps: int
-    has_statistics: bool = False
-    """Whether a part of the budget is kept for the statistics of a `LinearHead`."""
+    head_weights: int = 0
+    """The size of the `LinearHead` for whose statistics a part of the budget is kept, if there is one."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":

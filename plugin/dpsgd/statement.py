@@ -25,7 +25,7 @@ def in_words(budget: Budget, facts: set[str], pretrained: list[str], *, secure: 
         about_pretrained(pretrained): bool(pretrained),
         "A person with several images is protected less.": "patients" not in facts,
         "The guarantee is for each site, and is weaker for a person who is at several.": "sites" in facts,
-        "It does not cover the training without DP-SGD that this run was resumed from.": "earlier training" in facts,
+        "It does not cover the earlier training that this run went on from.": "earlier training" in facts,
         "Logged losses and metrics, and whatever was chosen by them, are not covered.": True,
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
@@ -33,7 +33,7 @@ def in_words(budget: Budget, facts: set[str], pretrained: list[str], *, secure: 
 
 def about_pretrained(names: list[str]) -> str:
     return (
-        f"Training began from the weights of {' and '.join(names)}, which are treated as public. That holds only if "
+        f"The model was built on the weights of {' and '.join(names)}, which are treated as public. That holds only if "
         "they were not trained on these images."
     )
 

@@ -127,3 +127,18 @@ def test_a_small_data_set_gets_a_pointer_to_pretrained():
     flags = ["compare", "--data", str(write_folders("scans", bars((4, 4)))), "--epsilon", "1", "--out", "out"]
     with pytest.warns(Notice, match="Add --pretrained"), pytest.raises(UsageError, match="too few"):
         commands.compare(parse(flags))
+
+
+def test_no_other_file_is_overwritten_and_no_part_of_a_name_becomes_a_formula(out):
+    next(write_folders("scans", bars((1, 1))).rglob("*.png")).rename("scans/a;=1+1;.png")
+    assert [predict(out, "scans") for _ in range(2)] == [0, 0]
+    assert "a;'=1+1;.png" in Path("new/predictions.csv").read_text()
+    Path("new/predictions.csv").write_text("path,label,patient\n")
+    assert predict(out, "scans") == 2
+    assert Path("new/predictions.csv").read_text() == "path,label,patient\n"
+
+
+def test_a_published_model_whose_run_was_deleted_stops_a_resume(out, capsys):
+    shutil.copytree(out / "models", "other/models")
+    assert main(["compare", "--epsilon", "8", "--out", "other", "--resume"]) == 2
+    assert "has lost its run" in capsys.readouterr().err

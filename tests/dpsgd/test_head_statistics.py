@@ -129,3 +129,18 @@ def test_a_head_that_is_never_called_is_refused_before_any_spending():
     with pytest.raises(UsageError, match="never calls"):
         trainer(max_steps=1, callbacks=[DPSGD(2.0)]).fit(module, loader())
     assert not entries()
+
+
+def test_a_step_that_needs_its_hooks_takes_dicts_and_skips_some_records():
+    def step(self, batch, batch_idx):
+        known = batch["labels"] >= 0
+        self.losses.append(
+            cross_entropy(self(batch["images"][known]), batch["labels"][known], reduction="sum").detach()
+        )
+        return cross_entropy(self(batch["images"][known]), batch["labels"][known], reduction="sum")
+
+    hooks = {"training_step": step, "on_train_epoch_start": lambda self: setattr(self, "losses", [])}
+    module = type("Own", (Net,), hooks)(LinearHead(4, 2))
+    records = [{"images": torch.randn(4), "labels": label} for label in [0] * 150 + [1] * 30 + [-1] * 5]
+    trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, loader(records, 50))
+    assert 1 < module.network.log_shares[0] - module.network.log_shares[1] < 2.5

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 from dpsgd.sums import with_notices
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from safetensors.torch import load_file
 from support import accuracy, bars, flat, on_ranks, trainer, weights_of
 
-from lightning_wgt import ImageDataModule, PEDataModule, UsageError
+from lightning_wgt import ImageDataModule, Notice, PEDataModule, UsageError
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.models import Classifier, feature_cache
 from lightning_wgt.models.backbone import Backbone
@@ -133,3 +134,29 @@ def test_offline_the_message_names_the_file_to_carry_over(tmp_path):
     assert done.returncode == 2
     assert "model.safetensors of timm/vit_small_patch14_dinov2.lvd142m" in done.stderr
     assert not list(Path().rglob("*.jsonl"))
+
+
+def test_a_head_that_was_trained_before_is_named_in_the_statement(tmp_path):
+    model, private = Classifier("test_resnet", pretrained=weights_of("test_resnet", tmp_path)), DPSGD(8.0)
+    trainer(max_steps=2).fit(model, data((6, 6)))
+    with pytest.warns(Notice, match="trained before"):
+        trainer(max_steps=1, callbacks=[private]).fit(model, data((6, 6)))
+    assert "does not cover the earlier training" in private.statement
+
+
+def fit_in_forked_ranks(_, file):
+    private = DPSGD(8.0)
+    fitting = trainer(strategy="wgt_fork", devices=2, max_steps=2, callbacks=[private])
+    os.environ.pop("LOCAL_RANK")
+    fitting.fit(Classifier("test_resnet", pretrained=file), data((20, 20)))
+    return private.statement
+
+
+def test_the_parent_of_forked_ranks_names_the_backbone(tmp_path):
+    assert "test_resnet (SHA-256 " in on_ranks(1, fit_in_forked_ranks, weights_of("test_resnet", tmp_path))[0]
+
+
+def test_weight_averaging_keeps_the_model_s_dimensions():
+    model = Classifier()
+    trainer(max_steps=12, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(model, data((6, 6)))
+    assert model.state_dict()["dimensions"].tolist() == [2, 1, 12, 12]

@@ -56,9 +56,9 @@ class Description:
         about: dict[str, Any] = {"version": version("lightning-wgt"), "sha256": _checksum(folder / WEIGHTS)}
         fields = json.dumps({"format": FORMAT, **asdict(self), **about}, indent=2, ensure_ascii=False)
         write_file(folder / DESCRIPTION, fields.encode(errors="replace"))
-        write_file(folder / CARD, self._card(fields).encode(errors="replace"))
+        write_file(folder / CARD, self._card(fields, has_program=(folder / PROGRAM).exists()).encode(errors="replace"))
 
-    def _card(self, fields: str) -> str:
+    def _card(self, fields: str, *, has_program: bool) -> str:
         channels, height, width = self.image_shape
         black, white = self.intensity_range or ("the lowest value of their type", "the highest")
         return "\n\n".join([
@@ -67,14 +67,15 @@ class Description:
             "validated for diagnosis.",
             "## Guarantee",
             self.statement or _NOT_PRIVATE,
-            "This card gives no accuracy, because a figure that is measured on private images lies outside ε. Test the "
-            "model on images of your own before you rely on it.",
+            "Anything else that is published from the same images, such as another run's model, adds to ε. This card "
+            "gives no accuracy, because a figure that is measured on private images lies outside ε. Test the model on "
+            "images of your own before you rely on it.",
             "## Use",
             "    lightning-wgt predict --model FOLDER --data scans/ --out predictions.csv",
             f"Images are made {'grey' if channels == 1 else 'colour'} and resized to {height}×{width} pixels. Stored "
-            f"values are scaled so that {black} becomes 0 and {white} becomes 1. With torch alone, "
-            f'`torch.export.load("{PROGRAM}").module()` maps a batch of such images, channels first, to one logit for '
-            "each class.",
+            f"values are scaled so that {black} becomes 0 and {white} becomes 1.",
+            *[f'With torch alone, `torch.export.load("{PROGRAM}").module()` maps a batch of such images, channels '
+              "first, to one logit for each class."] * has_program,
             "## Details",
             # As indented JSON, class names cannot turn into markup.
             "\n".join(f"    {line}" for line in fields.splitlines()) + "\n",

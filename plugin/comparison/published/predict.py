@@ -1,6 +1,7 @@
 """A published model's predictions for new images, as a table."""
 
 import csv
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,14 +18,16 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.models import Classifier
 
 _IMAGES_AT_A_TIME = 32
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def predict(folder: Path, source: str, out: Path) -> int:
     """Write a row for each image in every split of `source`, and return their number."""
     about = Description.load(folder)
-    if out.is_dir() or out.resolve() == Path(source).expanduser().resolve():
-        raise UsageError(f"--out must name a new CSV file, but {out} is a folder or the data itself.")
+    # A class may itself be called "path" or "label".
+    names = [_as_text(f"class {name}" if name in ("path", "label") else name) for name in about.classes]
+    header = ["path", "label", *names]
+    if out.exists() and (out.is_dir() or _header_of(out) != header):
+        raise UsageError(f"{out} exists, and does not hold earlier predictions of this model. Choose another --out.")
     make_folder(out.parent)
     channels, *size = about.image_shape
     settings = {"size": size, "channels": channels, "intensity_range": about.intensity_range, "labelled": False}
@@ -32,15 +35,13 @@ def predict(folder: Path, source: str, out: Path) -> int:
     model = Classifier(about.architecture, group_norm=True, pretrained=about.pretrained, tune=about.tune)
     model.load_state_dict(load_file(folder / WEIGHTS))
     model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
-    # A class may itself be called "path" or "label".
-    header = ["path", "label", *(f"class {name}" if name in ("path", "label") else name for name in about.classes)]
     rows = [
         [_as_text(name), _as_text(about.classes[int(chances.argmax())]), *(f"{p:.6f}" for p in chances.tolist())]
         for split in reader.splits or ["train"]
         for name, chances in _probabilities(model, reader, split)
     ]
     with replacing(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows([list(map(_as_text, header)), *rows])
+        csv.writer(file).writerows([header, *rows])
     return len(rows)
 
 
@@ -52,6 +53,11 @@ def _probabilities(model: Classifier, reader: Reader, split: str) -> Iterator[tu
         yield from zip(map(records.describe, indices.tolist()), chances, strict=True)
 
 
+def _header_of(file: Path) -> list[str]:
+    with file.open(encoding="utf-8", errors="replace", newline="") as content:
+        return next(csv.reader([content.readline(2**17).replace("\0", "")]), [])
+
+
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that looks like a formula. The apostrophe makes it text."""
-    return f"'{cell}" if cell.lstrip(" ").startswith(_STARTS_A_FORMULA) else cell
+    """A spreadsheet would run a cell that looks like a formula, and some start a cell at a semicolon or a tab too."""
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)

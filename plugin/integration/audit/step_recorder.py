@@ -58,6 +58,10 @@ class StepRecorder:
         batches, self._batches = self._batches, []
         if batches and (self._run is None or self._wiretap.receivers(self._current)):
             images, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+            # DPSGD sets a head's frozen statistics after training has begun. Every rank knows them.
+            frozen = {name for name, p in self._trainer.lightning_module.named_parameters() if not p.requires_grad}
+            for earlier in (self._start, self._parameters):
+                earlier.update({name: value for name, value in self._snapshot().items() if name in frozen})
             self.recorded = RecordedStep(self._current, images, labels, self._parameters)
             self._add_transcripts(self.recorded)
             self.close()

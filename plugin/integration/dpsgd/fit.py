@@ -25,7 +25,6 @@ from lightning_wgt.integration.dpsgd.module_state import BufferGuard
 from lightning_wgt.integration.dpsgd.units import UnitSteps
 from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.wgt.strategy import WGTStrategy
-from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.sites.group import Group
 
@@ -101,16 +100,21 @@ class PrivateFit:
             self._account.caveats.add("earlier training")
         notify_inferred(inferred := loaders.inferred_in(self._loader.dataset))
         self._account.caveats |= inferred
-        self._account.pretrained = statement.pretrained_in(trainer.lightning_module)
-        heads = [head for head in head_statistics.heads_in(trainer.lightning_module) if not head.has_statistics]
+        self._account.pretrained = statement.pretrained_in(module := trainer.lightning_module)
+        heads = [head for head in head_statistics.heads_in(module) if not head.has_statistics]
+        has_learnt = any(head.has_statistics or head.linear.weight.any() for head in head_statistics.heads_in(module))
+        if has_learnt and not trainer.global_step and not self._account.has_begun:
+            notify("This model's head has been trained before. ε covers only the steps from here on.")
+            self._account.caveats.add("earlier training")
         if len(heads) > 1:
             raise UsageError(f"DPSGD measures the statistics of one LinearHead, but this module has {len(heads)}.")
-        adopted = self.has_sites and self._account.adopt_an_abandoned_run(self._group, self._sampling, int(steps))
+        run = (self._group, self._sampling, int(steps), sum(head.linear.weight.numel() for head in heads))
+        adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
         with self._group.failing_together():
-            self._plan, ledger = self._account.open(self._group, self._sampling, int(steps), statistics=bool(heads))
+            self._plan, self._ledger = self._account.open(*run)
         if self.has_sites:
             self._account.mark_unfinished(self._session)
-        self._step = PrivateStep(self._plan, ledger, self._noise)
+        self._step = PrivateStep(self._plan, self._ledger, self._noise)
         self._steps_left = min(self._group.all_gather(self._plan.steps - self._account.steps_taken))
         if self._steps_left <= 0 and not trainer.global_step:
             if adopted:  # It stays marked as unfinished, or the next automatic restart would spend anew.
@@ -122,14 +126,20 @@ class PrivateFit:
             raise BudgetExceededError(
                 "This DPSGD has spent its budget. Another run needs a new one, and their ε add up."
             )
-        if heads and self._plan.has_statistics:
-            self._measure_statistics(heads[0], ledger)
-        # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
-        ledger.fits(self._plan.event, max(self._plan.steps - self._account.steps_taken, 0) * self._sampling.samplers)
+        self._unmeasured, self._is_first_batch = heads if self._plan.head_weights else [], True
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
 
-    def _measure_statistics(self, head: LinearHead, ledger: Ledger) -> None:
+    def _before_the_first_batch(self) -> None:
+        """By now the module's own hooks have set up whatever its step needs."""
+        self._is_first_batch = False
+        for head in self._unmeasured:
+            self._measure_statistics(head)
+        # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
+        steps = max(self._plan.steps - self._account.steps_taken, 0)
+        self._ledger.fits(self._plan.event, steps * self._sampling.samplers)
+
+    def _measure_statistics(self, head: LinearHead) -> None:
         """Ranks that share one data set would all measure the same, so only the first reads it."""
         units, found = 0 if self._shares_data and self._group.rank else self._loader.units, []
         with self._group.failing_together(private=True), self._failure_explained():
@@ -137,7 +147,9 @@ class PrivateFit:
                 found += self._units.inputs_of(head, stacks, self._trained())
             if units and not found:
                 raise UsageError("training_step never calls the module's LinearHead. Call it, or remove it.")
-        measure = head_statistics.privately(ledger, self._noise, units, self._group, self._trainer.strategy.root_device)
+        if found and all(stack.labels is None for stack in found):
+            notify("DPSGD finds no class numbers in the batch, so the LinearHead does not balance its classes.")
+        measure = head_statistics.privately(self._ledger, self._noise, units, self._group, head.centre.device)
         head_statistics.set_statistics(head, found, measure)
         for statistic in (head.centre, head.whitening, head.log_shares):  # Hosts may round differently.
             self._group.broadcast_in_place(statistic.data)
@@ -222,6 +234,8 @@ class PrivateFit:
             if not self._has_spent:
                 raise UsageError(message)
             notify(message)
+        if self._is_first_batch:
+            self._before_the_first_batch()
         self._step.begin(self._piece.sample)
         add = (lambda gradients: None) if self._piece.is_empty else self._step.add
         with self._failure_explained():

@@ -239,7 +239,9 @@ class UnitSteps:
 
 def _class_numbers(report: Stack) -> torch.Tensor | None:
     with suppress(UsageError, AttributeError):  # The batch has another form than (images, labels).
-        labels = image_and_label(report.fields["batch"])[1].reshape(report.units, -1).cpu()
+        batch = report.fields["batch"]
+        labels = image_and_label({"image": None, **batch} if isinstance(batch, Mapping) else batch)[1]
+        labels = labels.reshape(report.units, -1).cpu()
         return labels if labels.shape[1] == report.size and not labels.is_floating_point() else None
     return None
 
