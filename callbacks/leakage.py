@@ -200,7 +200,7 @@ def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
         )
 
 
-def _twin(pl_module: L.LightningModule) -> L.LightningModule:
+def _twin(pl_module: L.LightningModule) -> nn.Module:
     return with_two_logits(copy_of(pl_module).eval())
 
 

@@ -17,14 +17,13 @@ def add_adapters(network: nn.Module) -> None:
     ]
     for layer in layers[len(layers) // 2 :]:
         outputs, inputs = layer.weight.shape[:2]
-        if isinstance(layer, nn.Linear):
-            layer.adapter = nn.Sequential(nn.Linear(inputs, _RANK, bias=False), nn.Linear(_RANK, outputs, bias=False))
-        else:
-            form: Any = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-            layer.adapter = nn.Sequential(
-                nn.Conv2d(inputs, _RANK, *form, bias=False), nn.Conv2d(_RANK, outputs, 1, bias=False)
-            )
-        nn.init.zeros_(layer.adapter[1].weight)
+        down: Any = nn.Linear(inputs, _RANK, bias=False)
+        up: Any = nn.Linear(_RANK, outputs, bias=False)
+        if type(layer) is nn.Conv2d:
+            form = {name: getattr(layer, name) for name in ("kernel_size", "stride", "padding", "dilation")}
+            down, up = nn.Conv2d(inputs, _RANK, bias=False, **form), nn.Conv2d(_RANK, outputs, 1, bias=False)
+        nn.init.zeros_(up.weight)
+        layer.adapter = nn.Sequential(down, up)
         layer.register_forward_hook(_add_detour)
 
 

@@ -83,14 +83,15 @@ class Classifier(L.LightningModule):
         if lr is not None and not 0 < lr < math.inf:
             raise UsageError(f"lr must be a finite number above 0, not {lr!r}.")
         self.save_hyperparameters()
-        self.hparams["pretrained"] = self._hparams_initial["pretrained"] = pretrained
+        for saved in (self.hparams, vars(self)["_hparams_initial"]):
+            saved["pretrained"] = pretrained
         self.network: nn.Module | None = None
         self._classes: list[str] = []
         if num_classes is not None and image_shape is not None:
             self._build(num_classes, image_shape, has_weights=_has_checkpoint.get())
 
     @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """A checkpoint holds the backbone too, so the pretrained weights are not fetched again."""
         token = _has_checkpoint.set(True)
         try:

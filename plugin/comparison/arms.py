@@ -151,9 +151,8 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
     names = [field.name for field in fields(Recipe)]
     try:
         # The values of a config file arrive as text.
-        kinds: dict[str, Any] = {
-            field.name: {float: float, float | None: float, str: str}.get(field.type, int) for field in fields(Recipe)
-        }
+        by_type: dict[Any, type] = {float: float, float | None: float, str: str}
+        kinds: dict[str, Any] = {field.name: by_type.get(field.type, int) for field in fields(Recipe)}
         recipe = replace(recipe, **{n: kinds[n](v) if isinstance(v, str) else v for n, v in changes.items()})
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise UsageError(f"A recipe sets some of {', '.join(names)}, which {changes!r} does not.") from error
@@ -162,7 +161,8 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
     if recipe.tune not in ("head", "adapters", "all"):
         raise UsageError(f"tune must be head, adapters or all, not {recipe.tune!r}.")
     if "tune" in changes and recipe.tune != "head":  # The default rate is that of a head alone.
-        recipe = replace(recipe, **{n: v for n, v in (("optimizer", "adam"), ("lr", None)) if n not in changes})
+        optimizer, lr = changes.get("optimizer", "adam"), recipe.lr if "lr" in changes else None
+        recipe = replace(recipe, optimizer=optimizer, lr=lr)
     require_positive("max_grad_norm", recipe.max_grad_norm)
     if not 0 <= recipe.averaged_share <= 1:
         raise UsageError(f"averaged_share must lie between 0 and 1, not {recipe.averaged_share:g}.")

@@ -29,7 +29,8 @@ def scores(predicted: NDArray[np.float64], images: ImageSet) -> dict[str, Any]:
     classes, labels, patients = images.classes, images.labels, groups_of(images)
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
     np.add.at(confusion, (labels, predicted.argmax(axis=1)), 1)
-    recall, intervals, areas = dict.fromkeys(classes), dict.fromkeys(classes), []
+    recall: dict[str, Any] = dict.fromkeys(classes)
+    intervals, areas = recall.copy(), []
     for label in np.unique(labels):
         is_own, name = labels == label, classes[label]
         recall[name] = confusion[label, label] / is_own.sum()

@@ -78,7 +78,7 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
         unfinished = [task for task in tasks if not task.result_file.exists()]
         _embed_once(unfinished, splits)
         run_tasks(unfinished, splits)
-        outcome = results.collect(tasks, about_releases, splits) | {
+        outcome: dict[str, Any] = results.collect(tasks, about_releases, splits) | {
             "total_epsilon": out_folder.total_epsilon(settings.out, settings.delta),
             "abandoned_attempts": len(out_folder.abandoned_attempts(settings.out)),
             "left_out": left_out,

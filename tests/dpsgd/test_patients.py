@@ -147,7 +147,7 @@ def test_the_statement_names_earlier_training_without_privacy():
     first.fit(Net(), loader())
     first.save_checkpoint("plain.ckpt")
     trainer(max_epochs=2, callbacks=[private]).fit(Net(), loader(points(seed=1)), ckpt_path="plain.ckpt")
-    assert "does not cover the training without DP-SGD" in private.statement
+    assert "does not cover the earlier training" in private.statement
 
 
 def test_the_statement_of_a_checkpoint_is_that_of_its_own_run():
