@@ -2,12 +2,14 @@
 
 import torch
 from torch import nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from lightning_wgt.errors import require_count
 
 FEATURE_NORM = 2.0
 """The length of the features that reach the weights. It makes a `max_grad_norm` of 1 the right one."""
+_CONSTANT_FEATURE = 0.5
+"""It gives the layer a bias. That of `nn.Linear` would take more of a clipped gradient, and oscillate at high rates."""
 
 
 class LinearHead(nn.Module):
@@ -26,7 +28,7 @@ class LinearHead(nn.Module):
         super().__init__()
         require_count("features", features)
         require_count("classes", classes)
-        self.linear = nn.Linear(features, classes, bias=False)
+        self.linear = nn.Linear(features + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
         # These are frozen parameters and not buffers, because WGT sends buffers to its neighbours at every step.
         self.centre = nn.Parameter(torch.zeros(features), requires_grad=False)
@@ -39,6 +41,7 @@ class LinearHead(nn.Module):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         centred = normalize(features, dim=-1) - self.centre
-        logits = self.linear(FEATURE_NORM * normalize(centred @ self.whitening, dim=-1))
+        whitened = FEATURE_NORM * normalize(centred @ self.whitening, dim=-1)
+        logits = self.linear(pad(whitened, (0, 1), value=_CONSTANT_FEATURE))
         # With the classes' shares added in training, the weights need not learn them (Menon et al. 2021).
         return logits + self.log_shares if self.training else logits

@@ -51,7 +51,7 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
     method = replace(settings.evolution, images=images).method()
     out_folder.require_usable(settings.out, resume=settings.resume)
     for task in tasks:
-        if task.model_folder and task.model_folder.exists() and not task.result_file.exists():
+        if task.model_folder and task.model_folder.exists() and not any(task.folder.rglob(out_folder.RESULT)):
             raise UsageError(
                 f"{task.model_folder} has lost its run in {task.folder}, so the total ε would miss it. Restore that "
                 "folder, or choose another --out."

@@ -63,7 +63,7 @@ def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, devi
 
 @torch.no_grad()
 def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> None:
-    classes, width = head.linear.weight.shape
+    classes, width = len(head.log_shares), len(head.centre)
     counts, total, products = (torch.zeros(shape).double() for shape in (classes, width, (width, width)))
     parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME) if part.numel()]
     for _, labels in stacks:

@@ -21,7 +21,7 @@ PATCHES = {
     "Strategy.training_step": "The user's step must run on one record or patient at a time.",
     "LightningModule._on_before_batch_transfer": "A batch hook could mix records, so it runs with the step instead.",
     "Strategy.batch_to_device": "It calls the other two batch hooks, which also run with the step instead.",
-    "LightningModule.log": "The values of single records are collected, and logged once for the batch.",
+    "LightningModule.log": "Single records' values are collected and logged once. An audit's are dropped.",
     "Metric.forward": "A metric must not carry one record into the next one's step, and cannot run under vmap.",
     "Metric.update": "As for Metric.forward.",
     "Metric.compute": "As for Metric.forward.",
@@ -36,6 +36,7 @@ PATCHES = {
     "Strategy.barrier": "As for Strategy.broadcast.",
     # FID and Leakage
     "TrainerState.stage": "Audited images pass the batch hooks as in validation, without training's augmentation.",
+    "Trainer._loggers": "What a batch hook logs about audited images must not reach the run's logs.",
 }
 
 

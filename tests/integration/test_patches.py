@@ -18,7 +18,17 @@ def test_every_line_of_the_table_names_something_that_exists_and_is_used():
     fitting = trainer(strategy=WGTStrategy())
     loop, strategy = fitting.fit_loop.epoch_loop, fitting.strategy
     connectors = [fitting._signal_connector, fitting._checkpoint_connector]
-    owners = [loop, strategy, strategy._tracking, fitting.state, *connectors, ModelCheckpoint(), Net(), MeanMetric()]
+    owners = [
+        fitting,
+        loop,
+        strategy,
+        strategy._tracking,
+        fitting.state,
+        *connectors,
+        ModelCheckpoint(),
+        Net(),
+        MeanMetric(),
+    ]
     by_class = {kind.__name__: owner for owner in owners for kind in type(owner).__mro__}
     for name in PATCHES:
         kind, _, attribute = name.partition(".")

@@ -47,6 +47,7 @@ def test_a_write_cut_at_any_byte_loses_no_finished_entry(path):
     start = whole.rindex(b"\n", 0, -1) + 1
     for cut in range(start, len(whole), 7):
         path.write_bytes(whole[:cut])
+        path.with_name("ledger.jsonl.count").write_text("2\n")  # It is written only after the entry.
         Ledger(BUDGET, path).record("round", A_TENTH)
         assert path.read_bytes() == whole
 

@@ -9,6 +9,7 @@ from typing import Any
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
@@ -144,7 +145,11 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
 def _batch_hooks(trainer: L.Trainer) -> Iterator[Callable[[Any], Any]]:
     """Run the batch hooks as in validation, without augmentation. What they learn or log meanwhile is undone."""
     module = trainer.lightning_module
-    with changes_undone(trainer), patched(trainer.state, "TrainerState.stage", RunningStage.VALIDATING):
-        vars(module).update(log=lambda *_, **__: None)
+    with (
+        changes_undone(trainer),
+        patched(trainer.state, "TrainerState.stage", RunningStage.VALIDATING),
+        patched(trainer, "Trainer._loggers", [DummyLogger() for _ in trainer.loggers]),
+        patched(module, "LightningModule.log", lambda *_, **__: None),
+    ):
         module.eval()
         yield lambda batch: module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch))
