@@ -22,7 +22,7 @@ class Backbone(nn.Module):
     """Maps grey or colour images in [0, 1] to `width` features. No image affects the features of another.
 
     One part is the network's own output, which tells everyday objects apart. The others are means of earlier layers
-    over the image, which describe textures and do better on scans.
+    over the image, or over its middle, which describe textures and do better on scans.
 
     Args:
         weights: True for those on timm's hub, a local file, or False if a state dict will be loaded.
@@ -98,8 +98,19 @@ class Backbone(nn.Module):
         is_plain = hasattr(network, "pos_embed") and depth > _MOST_STAGES
         layers = list(range(depth // 4, depth)) if is_plain else [depth - 2]
         last, maps = network.forward_intermediates(images, indices=layers, norm=True)
-        means = [normalize(values.mean(dim=(2, 3))) for values in maps]
-        return [network.forward_head(last), *([sum(means[:-2]), sum(means[-2:])] if is_plain else means)]
+        if not is_plain:
+            return [network.forward_head(last), _mean(maps[0])]
+        return [network.forward_head(last), sum(map(_mean, maps[:-2])), sum(map(_central_mean, maps[len(maps) // 2 :]))]
+
+
+def _mean(maps: torch.Tensor) -> torch.Tensor:
+    return normalize(maps.mean(dim=(2, 3)))
+
+
+def _central_mean(maps: torch.Tensor) -> torch.Tensor:
+    """The subject of a scan or a photograph mostly lies in the middle, and the rim is background."""
+    rim = maps.shape[2] // 4
+    return _mean(maps[..., rim : maps.shape[2] - rim, rim : maps.shape[3] - rim])
 
 
 def _fitted_side(network: Any, own_side: int, image_side: int) -> int:

@@ -125,7 +125,7 @@ def pretrained_recipe(arm: str, size: int, mu: float | None, ranks: int) -> Reci
     """
     smoothing = ARMS[arm].recipe.label_smoothing
     if mu is None:
-        return Recipe(None, 4, 300, 256, "momentum", _LARGEST_HEAD_RATE, smoothing)
+        return Recipe(None, 4, _HEAD_STEPS, 256, "momentum", _LARGEST_HEAD_RATE / 2, smoothing)
     # With a quarter of the data in a step, sampling costs hardly any accuracy against using all of it.
     batch_size = min(size, max(256, min(math.ceil(size / 4), 2048)))
     # The rate lets the noise of all steps together move a logit by about 1. Each site adds noise of its own.

@@ -160,3 +160,11 @@ def test_weight_averaging_keeps_the_model_s_dimensions():
     model = Classifier()
     trainer(max_steps=12, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(model, data((6, 6)))
     assert model.state_dict()["dimensions"].tolist() == [2, 1, 12, 12]
+
+
+def test_a_deep_transformer_also_describes_the_middle_of_the_image(tmp_path):
+    backbone = Backbone("test_vit", weights_of("test_vit", tmp_path), (1, 12, 12), "head")
+    image = torch.rand(1, 1, 112, 112)
+    _, maps = backbone.network.forward_intermediates(backbone._pretrained.prepared(image, 112), norm=True)
+    middle = sum(torch.nn.functional.normalize(values[..., 1:6, 1:6].mean(dim=(2, 3))) for values in maps[3:])
+    torch.testing.assert_close(backbone(image)[:, -64:], torch.nn.functional.normalize(middle))
