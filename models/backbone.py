@@ -100,7 +100,8 @@ class Backbone(nn.Module):
         last, maps = network.forward_intermediates(images, indices=layers, norm=True)
         if not is_plain:
             return [network.forward_head(last), _mean(maps[0])]
-        return [network.forward_head(last), sum(map(_mean, maps[:-2])), sum(map(_central_mean, maps[len(maps) // 2 :]))]
+        middle, late = map(_mean, maps[:-2]), map(_central_mean, maps[len(maps) // 2 :])
+        return [network.forward_head(last), *(torch.stack(list(means)).sum(dim=0) for means in (middle, late))]
 
 
 def _mean(maps: torch.Tensor) -> torch.Tensor:
