@@ -13,6 +13,7 @@ from lightning_wgt.audit.features import Features, WeightsUnavailableError, load
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.data.pictures import contact_sheet, examples_by_class
 from lightning_wgt.errors import UsageError, notify, require_count
+from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.audit import audit_images
 from lightning_wgt.integration.audit.loggers import log_picture, log_scalars
 
@@ -26,7 +27,7 @@ class FID(L.Callback):
 
     Args:
         features: `"inception"`, a timm name, or a module that takes colour images in [0, 1]. `"auto"` is Inception
-            if its weights can be had, and otherwise timm's ResNet-18.
+            if its weights can be had, and otherwise timm's ResNet-18, or ResNet-50 if that one made the release.
         weights: A local file with the weights of `features`.
         images: The most images to use on each side.
         real: The real images, if the data module does not supply them.
@@ -46,9 +47,9 @@ class FID(L.Callback):
         self.result: dict[str, Any] | None = None
         self._choice, self._weights, self._images, self._real, self._rounds = features, weights, images, real, rounds
 
-    def _load(self) -> Features | None:
+    def _load(self, release: Release | None) -> Features | None:
         try:
-            return load_features(self._choice, self._weights)
+            return load_features(self._choice, self._weights, release._networks() if release else ())
         except WeightsUnavailableError as error:
             if self._choice != "auto":
                 raise
@@ -56,7 +57,7 @@ class FID(L.Callback):
             return None
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.is_global_zero and (features := self._load()) is not None:
+        if trainer.is_global_zero and (features := self._load(audit_images.synthetic_images(trainer))) is not None:
             self._measure(trainer, features)
 
     def _measure(self, trainer: L.Trainer, features: Features) -> None:

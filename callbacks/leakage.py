@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
-from lightning_wgt.audit.copying import audit_release
+from lightning_wgt.audit.copying import audit_features, audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.callbacks.dpsgd import DPSGD
 from lightning_wgt.common.copying import copy_of
@@ -133,13 +133,19 @@ class Leakage(L.Callback):
                 self._infer_membership(trainer, audit)
             if release is not None:
                 with _left_out_if_it_fails("the search for copies"):
-                    self.results["release"], rows = audit_release(release, *map(read_images, (members, outsiders)))
-                    self.pictures["closest_pairs"] = contact_sheet(rows)
+                    self._look_for_copies(trainer, release, read_images(members), read_images(outsiders))
         if recorder is not None:
             recorder.close()
             with _left_out_if_it_fails("gradient inversion"):
                 self._invert(trainer, network, recorder, members, outsiders)
         self._untrained = None
+
+    def _look_for_copies(self, trainer: L.Trainer, release: Any, members: ImageSet, outsiders: ImageSet) -> None:
+        found, rows = audit_release(release, members, outsiders)
+        self.results["release"], self.pictures["closest_pairs"] = found, contact_sheet(rows)
+        if (network := audit_images.network_that_made(release, trainer)) is not None:
+            found["in_features"] = audit_features(release, members, outsiders, network.quickly)
+            found["copied"] |= found["in_features"]["copied"]
 
     def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
         if self._held_out is not None:

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
-from lightning_wgt.common.pretrained import load_timm, without_classifier
+from lightning_wgt.common.pooling import fitted_side, pooled_parts
+from lightning_wgt.common.pretrained import load_timm, with_checksum, without_classifier
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models import feature_cache
 from lightning_wgt.models.adapters import add_adapters
 
 TUNE = ("head", "adapters", "all")
-_SMALLEST_SIDE, _LARGEST_SIDE, _ENLARGEMENT = 112, 224, 2
-_WIDEST_PART, _MOST_STAGES = 768, 5
+_WIDEST_PART = 768
 
 
 class Backbone(nn.Module):
@@ -44,7 +44,7 @@ class Backbone(nn.Module):
             self._pretrained = load_timm(name, file, option="pretrained= (--pretrained)")
         self.network: Any = self._pretrained.network.eval()
         self._name, self._checksum = name, self._pretrained.checksum
-        self._side = _fitted_side(self.network, self._pretrained.side, max(image_shape[1:]))
+        self._side = fitted_side(self.network, self._pretrained.side, max(image_shape[1:]))
         self.network.requires_grad_(tune == "all")
         if tune == "adapters":
             add_adapters(self.network)
@@ -63,7 +63,7 @@ class Backbone(nn.Module):
     @property
     def public_weights(self) -> str:
         """Names the pretrained weights in a privacy statement."""
-        return f"{self._name} (SHA-256 {self._checksum})"
+        return with_checksum(self._name, self._checksum)
 
     @property
     def description(self) -> list[Any]:
@@ -91,39 +91,7 @@ class Backbone(nn.Module):
 
     def _parts(self, images: torch.Tensor) -> list[torch.Tensor]:
         # BatchNorm keeps its pretrained statistics and dropout stays off, also in training.
-        network, images = self.network.eval(), self._pretrained.prepared(images, self._side)
-        if not hasattr(network, "forward_intermediates") or (depth := len(getattr(network, "feature_info", ()))) < 2:
-            return [network(images)]
-        # A plain transformer has many blocks of one width. Other networks have a few stages that grow wider.
-        is_plain = hasattr(network, "pos_embed") and depth > _MOST_STAGES
-        layers = list(range(depth // 4, depth)) if is_plain else [depth - 2]
-        last, maps = network.forward_intermediates(images, indices=layers, norm=True)
-        if not is_plain:
-            return [network.forward_head(last), _mean(maps[0])]
-        middle, late = map(_mean, maps[:-2]), map(_central_mean, maps[len(maps) // 2 :])
-        return [network.forward_head(last), *(torch.stack(list(means)).sum(dim=0) for means in (middle, late))]
-
-
-def _mean(maps: torch.Tensor) -> torch.Tensor:
-    return normalize(maps.mean(dim=(2, 3)))
-
-
-def _central_mean(maps: torch.Tensor) -> torch.Tensor:
-    """The subject of a scan or a photograph mostly lies in the middle, and the rim is background."""
-    rim = maps.shape[2] // 4
-    return _mean(maps[..., rim : maps.shape[2] - rim, rim : maps.shape[3] - rim])
-
-
-def _fitted_side(network: Any, own_side: int, image_side: int) -> int:
-    """Enlarging small images further adds cost and little detail. A network that can take a smaller input gets one."""
-    side = min(own_side, max(_SMALLEST_SIDE, min(_ENLARGEMENT * image_side, _LARGEST_SIDE)))
-    if not network.pretrained_cfg.get("fixed_input_size"):
-        return side
-    if not (hasattr(network, "set_input_size") and hasattr(network, "pos_embed")):
-        return own_side
-    side -= side % network.patch_embed.patch_size[0]
-    network.set_input_size((side, side))
-    return side
+        return pooled_parts(self.network.eval(), self._pretrained.prepared(images, self._side))
 
 
 def _freeze_buffers(network: nn.Module) -> None:

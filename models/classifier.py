@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
 from lightning_wgt.common.linear_head import LinearHead
-from lightning_wgt.common.pretrained import DEFAULT_BACKBONE
+from lightning_wgt.common.pretrained import backbone_for
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.trainers import training_loader
 from lightning_wgt.models.backbone import TUNE, Backbone
@@ -104,8 +104,8 @@ class Classifier(L.LightningModule):
         self.hparams.update(num_classes=num_classes, image_shape=list(image_shape))
         name = self.hparams["architecture"]
         if pretrained := self.hparams["pretrained"]:
-            name = DEFAULT_BACKBONE if name == "cnn" else name
-            backbone = Backbone(name, False if has_weights else pretrained, image_shape, self.hparams["tune"])
+            weights = False if has_weights else pretrained
+            backbone = Backbone(backbone_for(name), weights, image_shape, self.hparams["tune"])
             head = LinearHead(backbone.width, num_classes)
             self.network = nn.Sequential(OrderedDict(backbone=backbone, head=head)).train()
         else:

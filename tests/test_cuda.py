@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import Net, accuracy, bars, flat, loader, on_ranks, points, trainer
+from support import Net, accuracy, bars, flat, loader, on_ranks, points, trainer, weights_of
 
-from lightning_wgt import ImageDataModule, Simulator, WGTStrategy
+from lightning_wgt import ImageDataModule, Simulator, WGTStrategy, synthesize
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.models import Classifier
 
@@ -50,6 +50,14 @@ def test_a_step_never_makes_the_host_wait(wire_bits):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert accuracy(simulator.average().cpu(), points()) > 0.8
+
+
+def test_a_release_with_public_networks(tmp_path):
+    networks = [f"{name}={weights_of(name, tmp_path)}" for name in ("test_resnet", "test_vit")]
+    release = synthesize(bars((300, 300)), 8.0, pretrained=networks, device="cuda")
+    means = [release.take((release.labels == label).nonzero()[0]).mean(dim=(0, 1, 3)) for label in (0, 1)]
+    assert int(means[0].argmax()) in (1, 2)
+    assert int(means[1].argmax()) in (5, 6)
 
 
 def test_dpsgd_and_leakage():

@@ -1,8 +1,10 @@
 """Does a release lie closer to the private images than to held-out ones?"""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from scipy import stats
 
@@ -14,6 +16,7 @@ from lightning_wgt.data.images import ImageSet, one_for_each_patient
 _THUMBNAIL_VALUES = 100
 _PICTURED = 8
 _BLANK = 0.01
+_MOST_EMBEDDED = 1000
 
 
 def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> tuple[dict[str, Any], torch.Tensor]:
@@ -25,23 +28,7 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
     # A blank image is close to any release that has one, and tells nothing of anybody.
     nonblank = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
     limit = min(max(float(nonblank[1].quantile(0.01)) / 2, 0.5 / 255), 0.1)
-    copies, false_copies = (int((distances < limit).sum()) for distances in nonblank)
-    by_chance = stats.binom.sf(copies - 1, copies + false_copies, len(private) / (len(private) + len(held_out)))
-    findings = {
-        "private_distance": float(inside.median()),
-        "held_out_distance": float(outside.median()),
-        "private_images": len(private),
-        "held_out_images": len(held_out),
-        "near_copies": copies,
-        "held_out_near_copies": false_copies,
-        "copied": bool(copies and (not false_copies or by_chance < 0.001)),
-        "membership": membership.summarize(
-            *(
-                -distances[one_for_each_patient(images)].double().numpy()
-                for distances, images in ((inside, private), (outside, held_out))
-            )
-        ),
-    }
+    findings = _findings(private, held_out, (inside, outside), [distances < limit for distances in nonblank])
     shown, rows = min(_PICTURED, len(private), len(held_out)), []
     for images, distances, matches in zip(
         (private, held_out), nonblank, (inside_matches, outside_matches), strict=True
@@ -49,6 +36,49 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
         closest = distances.argsort()[:shown]
         rows += [images.take(closest), release.take(matches[closest])]
     return findings, torch.stack(rows)
+
+
+@torch.no_grad()
+def audit_features(
+    release: ImageSet, private: ImageSet, held_out: ImageSet, network: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, Any]:
+    """The same findings in the features that the release was fitted to, where a copy need not look like one.
+
+    The network is slow, so a large set is sampled.
+    """
+    samples = [
+        images.subset(np.random.default_rng(0).permutation(len(images))[:_MOST_EMBEDDED])
+        for images in (release, private, held_out)
+    ]
+    synthetic, *real = (
+        torch.cat(
+            [network(images.take(part)) for part in progress(torch.arange(len(images)).split(16), "Looking for copies")]
+        )
+        for images in samples
+    )
+    inside, outside = (torch.cdist(rows, synthetic).amin(dim=1) for rows in real)
+    limit = float(outside.quantile(0.01)) / 2
+    return _findings(samples[1], samples[2], (inside, outside), [inside < limit, outside < limit])
+
+
+def _findings(
+    private: ImageSet, held_out: ImageSet, distances: Sequence[torch.Tensor], are_near: Sequence[torch.Tensor]
+) -> dict[str, Any]:
+    copies, false_copies = (int(near.sum()) for near in are_near)
+    by_chance = stats.binom.sf(copies - 1, copies + false_copies, len(private) / (len(private) + len(held_out)))
+    pairs = zip(distances, (private, held_out), strict=True)
+    return {
+        "private_distance": float(distances[0].median()),
+        "held_out_distance": float(distances[1].median()),
+        "private_images": len(private),
+        "held_out_images": len(held_out),
+        "near_copies": copies,
+        "held_out_near_copies": false_copies,
+        "copied": bool(copies and (not false_copies or by_chance < 0.001)),
+        "membership": membership.summarize(
+            *(-own[one_for_each_patient(images)].double().numpy() for own, images in pairs)
+        ),
+    }
 
 
 def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -3,6 +3,7 @@
 import io
 import os
 import urllib.request
+from collections.abc import Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -16,7 +17,7 @@ from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.errors import UsageError, notify
 
-FALLBACK = "resnet18.a1_in1k"
+FALLBACKS = ("resnet18.a1_in1k", "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m")
 MIRROR_VARIABLE = "LIGHTNING_WGT_INCEPTION_URL"
 
 
@@ -35,8 +36,16 @@ class Features:
         )
 
 
-def load_features(features: str | nn.Module = "auto", weights: str | os.PathLike[str] | None = None) -> Features:
-    """`"inception"`, a timm name, a module, or `"auto"`: Inception if its weights can be had, else a timm ResNet."""
+def load_features(
+    features: str | nn.Module = "auto", weights: str | os.PathLike[str] | None = None, makers: Sequence[str] = ()
+) -> Features:
+    """`"inception"`, a timm name, a module, or `"auto"`: Inception if its weights can be had, else a timm ResNet.
+
+    `makers` names the networks that the images were fitted to. Such a network would flatter them, so none is used.
+    """
+    made_by = set(map(_architecture, makers))
+    if isinstance(features, str) and _architecture(features) in made_by:
+        raise UsageError(f"{features} makes the release, so it cannot judge it. Choose other features for FID.")
     if isinstance(features, nn.Module):
         return Features(type(features).__name__.lower(), features)
     if weights is not None and not Path(weights).is_file():
@@ -49,9 +58,15 @@ def load_features(features: str | nn.Module = "auto", weights: str | os.PathLike
         except WeightsUnavailableError as error:
             if features == "inception":
                 raise
-            fallback = _timm(FALLBACK, None)
+            if not (unused := [name for name in FALLBACKS if _architecture(name) not in made_by]):
+                raise
+            fallback = _timm(unused[0], None)
             notify(f"{error} FID uses {fallback.name} instead, so it cannot be compared with published values.")
             return fallback
+
+
+def _architecture(name: str) -> str:
+    return name.removeprefix("timm/").partition(".")[0]
 
 
 class _Inception(nn.Module):
@@ -114,4 +129,4 @@ def _timm(name: str, weights: str | os.PathLike[str] | None) -> Features:
     name = name.removeprefix("timm/")
     if not timm.is_model(name):
         raise UsageError(f"There are no features called {name!r}. Use 'auto', 'inception' or the name of a timm model.")
-    return Features(name.partition(".")[0], _Timm(load_timm(name, weights)))
+    return Features(_architecture(name), _Timm(load_timm(name, weights)))

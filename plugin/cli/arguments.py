@@ -151,6 +151,10 @@ def _commands() -> dict[str, _Parser]:
         parser.add("unlabelled", action="store_true", help="read the images as one class")
     synthesize.add("epsilon", type=float, required=True, help="the budget")
     synthesize.add_fields(Settings, only=("out", "delta"))
+    synthesize.add(
+        "pretrained", nargs="?", const=True, default=False, metavar="NAMES",
+        help="make the release with DINOv2-S and ResNet-18, or with these timm models, each NAME or NAME=FILE",
+    )  # fmt: skip
     synthesize.add("device", default="cpu", help="where generators and embedders run their models")
     inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet")
 

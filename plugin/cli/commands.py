@@ -31,7 +31,7 @@ def compare(flags: Namespace) -> None:
 
 def synthesize(flags: Namespace) -> None:
     budget, reading = Budget(flags.epsilon, flags.delta), _reading(flags)
-    method = EvolutionOptions.among(vars(flags)).method()
+    method = EvolutionOptions.among(vars(flags)).method(flags.pretrained)
     from lightning_wgt.comparison.out_folder import require_no_comparison
     from lightning_wgt.evolution.private.synthesize import synthesize_into
 

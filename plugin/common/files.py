@@ -1,5 +1,6 @@
 """Writes that leave either the whole new content or none of it."""
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -10,6 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lightning_wgt.errors import UsageError
+
+
+def checksum_of(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def sync_folder(folder: Path) -> None:

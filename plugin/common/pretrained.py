@@ -1,6 +1,5 @@
 """The one loader of pretrained networks, from a model hub or a local file. It unpickles nothing but tensors."""
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from lightning_wgt.common.files import checksum_of
 from lightning_wgt.errors import UsageError
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
@@ -41,6 +41,16 @@ class Pretrained:
         return (images - mean) / std
 
 
+def backbone_for(architecture: str) -> str:
+    """The default architecture, `"cnn"`, has no public weights, and so stands for the default backbone."""
+    return DEFAULT_BACKBONE if architecture == "cnn" else architecture
+
+
+def with_checksum(name: str, checksum: str) -> str:
+    """How a privacy statement names pretrained weights."""
+    return f"{name} (SHA-256 {checksum})"
+
+
 def read_weights(path: WeightsFile) -> dict[str, torch.Tensor]:
     return load_file(path) if str(path).endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
 
@@ -61,8 +71,7 @@ def load_timm(
     except Exception as error:  # Readers of weights raise many unrelated types.
         raise UsageError(f"{file} does not hold the weights of {name}: {str(error)[:200]}") from error
     del network.pretrained_cfg["state_dict"]
-    with file.open("rb") as content:
-        return without_classifier(network, hashlib.file_digest(content, "sha256").hexdigest())
+    return without_classifier(network, checksum_of(file))
 
 
 def without_classifier(network: Any, checksum: str = "") -> Pretrained:

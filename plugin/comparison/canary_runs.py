@@ -18,7 +18,7 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import Notice, UsageError
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
 from lightning_wgt.evolution.private.voters import Voters
-from lightning_wgt.evolution.queries import GuidedVotes, Query, SecondMoments, Votes
+from lightning_wgt.evolution.queries import ErrorVotes, GuidedVotes, Query, SecondMoments, Votes
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
@@ -43,12 +43,24 @@ def _votes(
     candidates = torch.cartesian_prod(*[torch.arange(_SIDE) / _SIDE] * 2)
     pixels = (candidates + torch.tensor([_OFFSET, 0.0]))[torch.from_numpy(included)]
     images = ImageSet(pixels.view(-1, 1, 1, 2).numpy(), np.zeros(len(pixels)), ["canaries"])
+    return score(_summed_answers(images, ask([candidates]), budget, seed)).numpy()
+
+
+def _error_votes(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """Each canary lies along an axis of its own, and the head gets it wholly wrong."""
+    pixels = np.eye(CANARIES, dtype=np.uint8)[included].reshape(-1, 1, _SIDE, _SIDE)
+    head = torch.zeros(2, CANARIES + 1)
+    head[1] = _TIMES_THE_CLIP_NORM
+    query = ErrorVotes("", [torch.zeros(1, CANARIES)] * 2, True, head)
+    sums = _summed_answers(ImageSet(pixels, np.zeros(len(pixels)), ["canaries", "others"]), query, budget, seed)
+    return (sums[0] - sums[1])[:-1].numpy()
+
+
+def _summed_answers(images: ImageSet, query: Query, budget: Budget, seed: int | None) -> torch.Tensor:
     voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
-    queries = NoisyQueries(voters.answer, budget, "gaussian", classes=1)
-    answers = [
-        queries.ask(f"round {number}", ask([candidates]), queries.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)
-    ]
-    return score(torch.stack(answers).sum(dim=0)).numpy()
+    queries = NoisyQueries(voters.answer, budget, "gaussian", len(images.classes))
+    answers = [queries.ask(f"round {number}", query, queries.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)]
+    return torch.stack(answers).sum(dim=0)
 
 
 class _OneWeightEach(Dataset[torch.Tensor]):
@@ -105,6 +117,7 @@ MECHANISMS: dict[str, Callable[..., Any]] = {
         lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _TIMES_THE_CLIP_NORM / _OFFSET]),
         lambda sums: sums[:, 0, 0],
     ),
+    "error votes": _error_votes,
     "DP-SGD": partial(_dpsgd, 1),
     "DP-SGD, patients": partial(_dpsgd, 6),
 }

@@ -102,6 +102,7 @@ class Row:
             "Loss": ("membership",),
             "Likelihood ratio": ("membership", "likelihood_ratio"),
             "Distance to the release": ("release", "membership"),
+            "Distance to the release, in features": ("release", "in_features", "membership"),
         }
         return {name: found for name, path in paths.items() if (found := self.values("leakage", *path))}
 

@@ -14,8 +14,9 @@ from lightning_wgt.audit.features import WeightsUnavailableError, load_features
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.common import console
 from lightning_wgt.common.files import write_file
-from lightning_wgt.common.pretrained import DEFAULT_BACKBONE
+from lightning_wgt.common.pretrained import backbone_for
 from lightning_wgt.common.progress import progress
+from lightning_wgt.common.public_network import name_of
 from lightning_wgt.comparison import opacus_arm, out_folder, results
 from lightning_wgt.comparison.arms import ARMS, pretrained_recipe, recipes_for
 from lightning_wgt.comparison.launch import run_tasks
@@ -47,8 +48,9 @@ _SYNTHETIC_IMAGES_TO_EMBED = 2000
 def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
     """Fill the output folder. Returns the content of its `results.json`, and the runs."""
     tasks = _plan(settings)
-    images = settings.evolution.images or (_SYNTHETIC_IMAGES_TO_EMBED if settings.pretrained else None)
-    method = replace(settings.evolution, images=images).method()
+    method = settings.evolution.method(settings.networks())
+    if settings.pretrained and not method.moves_by_gradients:
+        method = replace(method, images=method.images or _SYNTHETIC_IMAGES_TO_EMBED)
     out_folder.require_usable(settings.out, resume=settings.resume)
     for task in tasks:
         if task.model_folder and task.model_folder.exists() and not any(task.folder.rglob(out_folder.RESULT)):
@@ -69,7 +71,7 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
     if sites_of(splits.train) is not None:
         tasks = [replace(task, partition="site") for task in tasks]
         _check_sites(splits.train, tasks)
-    reference, left_out = _fid_reference(settings, splits.train, tasks)
+    reference, left_out = _fid_reference(settings, method, splits.train, tasks)
 
     with out_folder.locked(settings, _digests(splits)):
         about_releases = {
@@ -164,7 +166,7 @@ def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
         statement += f" {about_pretrained(run['pretrained'])}"
     if task.release_folder:
         statement = f"This model was trained on synthetic images alone. {statement}"
-    architecture = DEFAULT_BACKBONE if settings.pretrained and settings.model == "cnn" else settings.model
+    architecture = backbone_for(settings.model) if settings.pretrained else settings.model
     Description(
         images.classes, list(images.image_shape), list(settings.reading.intensity_range or ()) or None, architecture,
         bool(settings.pretrained), task.recipe.tune, run["epsilon"], run["delta"], unit_of(images), statement,
@@ -218,12 +220,14 @@ def _check_sites(images: ImageSet, tasks: list[Task]) -> None:
         )
 
 
-def _fid_reference(settings: Settings, private: ImageSet, tasks: list[Task]) -> tuple[Reference | None, list[str]]:
+def _fid_reference(
+    settings: Settings, method: Method, private: ImageSet, tasks: list[Task]
+) -> tuple[Reference | None, list[str]]:
     """The real images' side of FID, or else a sentence that says why FID is left out."""
     if settings.fid_features == "none" or not any(task.release_folder for task in tasks):
         return None, []
     try:
-        features = load_features(settings.fid_features, settings.fid_weights)
+        features = load_features(settings.fid_features, settings.fid_weights, list(map(name_of, method.pretrained)))
     except WeightsUnavailableError as error:
         if settings.fid_features != "auto":
             raise

@@ -27,6 +27,7 @@ class EvolutionOptions(Options):
     embedder: Annotated[str | None, flag("dct (default), pixels, or a timm or Hugging Face model")] = None
     rounds: Annotated[int | None, flag("default: chosen from noisy counts and the budget", type=int)] = None
     images: Annotated[int | None, flag("the size of the release", type=int)] = None
+    pool: Annotated[int | None, flag("with diffusion:MODEL, draw this many public images once", type=int)] = None
 
     def __post_init__(self) -> None:
         kind, _, argument = self.generator.partition(":")
@@ -34,14 +35,20 @@ class EvolutionOptions(Options):
             raise UsageError(
                 f"--generator must be warp, glyphs, pool:SOURCE or diffusion:MODEL, not {self.generator!r}."
             )
+        if self.pool is not None and kind.lower() != "diffusion":
+            raise UsageError(
+                "--pool is the number of images that a diffusion model draws. Add --generator diffusion:MODEL."
+            )
 
-    def method(self) -> "Method":
+    def method(self, pretrained: Any = False) -> "Method":
         from lightning_wgt.evolution import generators
         from lightning_wgt.evolution.method import Method
 
         kind, _, argument = self.generator.partition(":")
         make = getattr(generators, kind.capitalize())
-        return Method.of(vars(self) | {"generator": make(argument) if argument else make()})
+        options = vars(self) | {"pretrained": pretrained}
+        pool = {"pool": size} if (size := options.pop("pool")) is not None else {}
+        return Method.of(options | {"generator": make(argument, **pool) if argument else make()})
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,16 @@ class Settings(Options):
 
     def budgets(self) -> list[Budget]:
         return [Budget(epsilon, self.delta) for epsilon in dict.fromkeys(self.epsilon)]
+
+    def networks(self) -> bool | list[str]:
+        """What Private Evolution gets as `pretrained`: its defaults, or else the weights that the arms start from."""
+        if not self.pretrained or self.evolution.embedder not in (None, "dct"):
+            return False
+        if self.pretrained is True:
+            return self.model == "cnn" or [self.model]
+        from lightning_wgt.common.pretrained import backbone_for
+
+        return [f"{backbone_for(self.model)}={self.pretrained}"]
 
     def fixed_on_resume(self) -> dict[str, Any]:
         """The settings that a resume must not change, in the flat form in which the output folder stores them."""

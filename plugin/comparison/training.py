@@ -109,7 +109,7 @@ def fit_arm(
     task: Task, splits: Splits, release: Release | None, audits: list[Leakage]
 ) -> tuple[Classifier, dict[str, Any]]:
     """The trained model, and how it was trained."""
-    schedule = task.schedule(release or splits.train)
+    schedule = task.schedule(splits.train if release is None else release)
     # Opacus cuts a large batch into pieces by itself.
     batch_size, pieces = (schedule.batch_size, 1) if task.arm == "opacus" else (schedule.piece_size, schedule.pieces)
     # No buffer learns under DP-SGD, and averaging would round one of whole numbers down.
@@ -182,15 +182,22 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
         partition = task.partition if ARMS[task.arm].has_sites else None
         data = ImageDataModule(splits.train, batch_size, partition=partition)
     else:
-        data = PEDataModule(splits.train, release.epsilon, release.delta, batch_size, val_fraction=0.0)
+        networks = task.settings.networks()  # The search for copies looks in their features too.
+        data = PEDataModule(
+            splits.train, release.epsilon, release.delta, batch_size, pretrained=networks, val_fraction=0.0
+        )
         data._release = release
     data._splits = splits
     L.seed_everything(task.repeat, verbose=False)
     model = task.classifier(splits.train)
     for head in [] if ARMS[task.arm].dpsgd else heads_in(model):  # DP-SGD measures them with noise instead.
-        images = release or splits.train
+        images = splits.train if release is None else release
         features = inputs_of(head, model, progress(images.batches(), "Measuring the features"))
         set_exact_statistics(head, Units(features, torch.tensor(images.labels)[:, None]))
+        if release is not None and release._networks():
+            # Such images are few and vary unlike real ones. Whitening by them would shrink the real images' logits
+            # until the bias alone decides.
+            torch.nn.init.eye_(head.whitening)
     trainer.fit(model, data)
     return model
 

@@ -1,26 +1,36 @@
-"""The public side of a run: a generator and an embedder, checked before any budget is spent."""
+"""The public side of a run: a generator, an embedder and any networks, checked before any budget is spent."""
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from lightning_wgt.common.pretrained import with_checksum
+from lightning_wgt.common.public_network import PublicNetwork
 from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.generators import Diffusion
 from lightning_wgt.evolution.generators.base import conform
-from lightning_wgt.evolution.spaces import tones
+from lightning_wgt.evolution.pretrained.descent import Batch, descend
+from lightning_wgt.evolution.pretrained.targets import DETAIL, LAYOUT, LAYOUT_COEFFICIENTS
+from lightning_wgt.evolution.spaces import detail, tones
 from lightning_wgt.evolution.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.evolution.spaces.embedders import Embedder, build_embedder
 
 _VALUES_AT_A_TIME = 2**20
 _OVERSHOOT = 0.1
+_DENOISING = 0.05
 # A view's name may come from a peer. These bounds lie a little above the largest views that a run plans.
 _MOST_COEFFICIENTS, _MOST_CELLS = 1024, 8
 
 
 class CandidateSource:
     """`generator` needs only `random` and `vary`. It need not be a `Generator`."""
+
+    ranks = 1
+    """How many batches `descend` moves at once."""
 
     def __init__(
         self,
@@ -29,6 +39,7 @@ class CandidateSource:
         classes: Sequence[str],
         shape: tuple[int, int, int],
         device: torch.device,
+        pretrained: Sequence[str] = (),
     ) -> None:
         has_methods = all(callable(getattr(generator, method, None)) for method in ("random", "vary"))
         if not has_methods or isinstance(generator, type):
@@ -38,12 +49,28 @@ class CandidateSource:
         self.generator, self.classes, self.shape = generator, classes, shape
         self.is_slow = bool(getattr(generator, "is_slow", False))
         self.chunk = max(16, _VALUES_AT_A_TIME // (shape[0] * shape[1] * shape[2]))
+        if pretrained and (shape[0] not in (1, 3) or min(shape[1:]) < detail.SMALLEST_SIDE):
+            raise UsageError(
+                f"pretrained= needs grey or colour images of at least {detail.SMALLEST_SIDE} pixels a side, and these "
+                f"have the shape {tuple(shape)}. Set size= and channels=, or leave it out."
+            )
+        self.networks = {
+            f"network {number}": PublicNetwork(chosen, shape, device) for number, chosen in enumerate(pretrained, 1)
+        }
         if hasattr(generator, "prepare"):
             generator.prepare(list(classes), shape, device)
-        self._embedder = build_embedder(embedder, shape, device)
+        self._device = device
+        self._embedder = self._joined_features if pretrained else build_embedder(embedder, shape, device)
+
+    @property
+    def public_models(self) -> list[str]:
+        """The pretrained weights that the run rests on, as a statement names them."""
+        named = [with_checksum(network.name, network.checksum) for network in self.networks.values()]
+        return [*named, *filter(None, [getattr(self.generator, "public_weights", None)])]
 
     def smoke_test(self, *, guided: bool) -> None:
         """Make every kind of call that the run will make, so that a faulty generator fails before ε is spent."""
+        self._try_the_networks(moving=guided)
         if guided and not getattr(self.generator, "varies_images", True):
             raise UsageError("Guided votes need a generator that can vary any image. Use votes='counts' with this one.")
         try:
@@ -59,6 +86,21 @@ class CandidateSource:
         except Exception as error:
             raise UsageError(f"The generator failed in a trial before any budget was spent: {error!r}.") from error
 
+    def _try_the_networks(self, *, moving: bool) -> None:
+        for network in self.networks.values():
+            try:
+                images = torch.rand(2, *self.shape, device=self._device, requires_grad=True)
+                outputs = [network(images)]
+                with torch.enable_grad():
+                    outputs += torch.autograd.grad(network.quickly(images).sum(), images) if moving else ()
+                if not all(output.isfinite().all() and output.any() for output in outputs):
+                    raise ValueError("its features or gradients are zero or not finite")
+            except Exception as error:
+                raise UsageError(
+                    f"{network.name} failed on images of shape {tuple(self.shape)}, in a trial before any budget was "
+                    f"spent: {error!r}. Choose another model."
+                ) from error
+
     def random(self, label: int, n: int) -> torch.Tensor:
         return torch.as_tensor(self.generator.random(label, n)).cpu()
 
@@ -67,6 +109,42 @@ class CandidateSource:
             self.generator.label = label
         parts = [torch.as_tensor(self.generator.vary(part.clone(), scale)).cpu() for part in samples.split(self.chunk)]
         return torch.cat(parts).to(samples.dtype)
+
+    def vary_cheaply(self, samples: torch.Tensor, scale: float, label: int) -> torch.Tensor:
+        """A slow generator that has a pool offers similar images of that, so that early rounds cost it nothing."""
+        if not self.has_pool:
+            return self.vary(samples, scale, label)
+        return self.generator.pools[label].vary(samples, scale)
+
+    @property
+    def has_pool(self) -> bool:
+        return isinstance(self.generator, Diffusion) and bool(self.generator.pools)
+
+    def descend(self, batches: list[Batch]) -> list[torch.Tensor]:
+        """Each batch's images, moved towards its targets."""
+        moved = []
+        for batch in batches:
+            denoise = partial(self._denoised, batch.labels) if getattr(self.generator, "denoises", False) else None
+            moved.append(descend(batch._replace(images=batch.images.to(self._device)), self._views(), denoise).cpu())
+        return moved
+
+    @torch.no_grad()
+    def _denoised(self, labels: list[int], images: torch.Tensor) -> torch.Tensor:
+        by_class = zip(labels, images.cpu(), strict=True)
+        # A subclass may share `vary` between the ranks, but each of them is busy with a batch of its own here.
+        return torch.stack([self.render(CandidateSource.vary(self, own, _DENOISING, label)) for label, own in by_class])
+
+    @torch.no_grad()
+    def quick_views(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Public images in each view that `descend` can move them in."""
+        return {name: view(images) for name, view in self._views().items()}
+
+    def _views(self) -> dict[str, Embedder]:
+        plain: dict[str, Embedder] = {LAYOUT: Basis(self.shape, LAYOUT_COEFFICIENTS).low, DETAIL: detail.detail}
+        return plain | {name: network.quickly for name, network in self.networks.items()}
+
+    def _joined_features(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.cat([network(images) for network in self.networks.values()], dim=1)
 
     def render(self, samples: torch.Tensor) -> torch.Tensor:
         return conform(self._as_rendered(samples), self.shape)
@@ -87,6 +165,8 @@ class CandidateSource:
         """The embedding that a query names. `Voters` applies it to the private images, always in its own process."""
         if name in ("embedder", "tones"):
             return self._embedder if name == "embedder" else tones.histograms
+        if name in self.networks or (name == DETAIL and self.networks):
+            return self.networks.get(name, detail.detail)
         kind, _, digits = name.partition(" ")
         size = int(digits) if re.fullmatch("[1-9][0-9]{0,3}", digits) else 0
         if kind == "basis" and 0 < size <= _MOST_COEFFICIENTS:

@@ -27,15 +27,15 @@ class CountPlan:
     """One variation of each parent at each of these."""
 
 
-def plan_counts(method: Method, queries: NoisyQueries, sizes: torch.Tensor, *, slow: bool) -> CountPlan:
+def plan_counts(method: Method, queries: NoisyQueries, sizes: torch.Tensor, candidates: CandidateSource) -> CountPlan:
     """The sizes that the convergence theorem asks for.
 
     With n a class's size, and s the noise on a count divided by n, these are 2 ln(nε) rounds, two variations at each
     of L = log₂(1/√s) doubling scales, and a population of 1 / (s √(2L + 1)).
     """
-    typical = float(sizes.mean())
+    typical, slow = float(sizes.mean()), candidates.is_slow
     rounds = round(2 * math.log(max(typical * queries.budget.epsilon / math.sqrt(queries.sites), 2.0)))
-    rounds = method.rounds or min(rounds, _ROUNDS_IF_SLOW if slow else _MOST_ROUNDS)
+    rounds = method.rounds or min(rounds, _ROUNDS_IF_SLOW if slow and not candidates.has_pool else _MOST_ROUNDS)
     sigma = queries.noise_std(queries.round_event(rounds))
     finest = math.sqrt(min(max(sigma / typical, 1e-4), 0.25))
     ladder = [min(finest * 2**level, 1.0) for level in range(1, math.ceil(-math.log2(finest)) + 1)]
@@ -50,7 +50,7 @@ def plan_counts(method: Method, queries: NoisyQueries, sizes: torch.Tensor, *, s
 class CountEvolution:
     def __init__(self, method: Method, candidates: CandidateSource, queries: NoisyQueries, sizes: torch.Tensor) -> None:
         self._method, self._candidates, self._queries, self._sizes = method, candidates, queries, sizes
-        self.plan = plan_counts(method, queries, sizes, slow=candidates.is_slow)
+        self.plan = plan_counts(method, queries, sizes, candidates)
         self.populations: list[torch.Tensor] = []
         self._drawn = [0] * len(sizes)
         self._late: list[list[torch.Tensor]] = [[] for _ in sizes]
@@ -62,8 +62,9 @@ class CountEvolution:
         self.populations = [candidates.random(label, size) for label, size in enumerate(plan.populations)]
         yield
         for number in progress(range(plan.rounds), "Private Evolution"):
+            vary = candidates.vary if number == plan.rounds - 1 else candidates.vary_cheaply
             offspring = [
-                torch.cat([parents, *(candidates.vary(parents, scale, label) for scale in plan.scales)])
+                torch.cat([parents, *(vary(parents, scale, label) for scale in plan.scales)])
                 for label, parents in enumerate(self.populations)
             ]
             points = [self._embed(samples, label) for label, samples in enumerate(offspring)]
@@ -94,7 +95,8 @@ class CountEvolution:
     def _embed(self, samples: torch.Tensor, label: int) -> torch.Tensor:
         """With look-ahead, a candidate stands at the mean of its next variations."""
         candidates, scales = self._candidates, self.plan.scales
-        ahead = (candidates.vary(samples, scales[draw % len(scales)], label) for draw in range(self._method.lookahead))
+        draws = range(self._method.lookahead)
+        ahead = (candidates.vary_cheaply(samples, scales[draw % len(scales)], label) for draw in draws)
         versions = ahead if self._method.lookahead else [samples]
         return torch.stack([candidates.embed(candidates.render(version)) for version in versions]).mean(dim=0)
 

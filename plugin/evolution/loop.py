@@ -15,6 +15,7 @@ from lightning_wgt.evolution.counts import CountEvolution
 from lightning_wgt.evolution.guided.kmeans import GuidedEvolution
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
+from lightning_wgt.evolution.pretrained.evolution import Kept, PretrainedEvolution
 
 _MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
 _IMAGES_FOR_EACH_PRIVATE_ONE = 5
@@ -28,9 +29,18 @@ class Outcome:
     plan: dict[str, Any]
 
 
-def evolve(method: Method, candidates: CandidateSource, queries: NoisyQueries) -> Outcome:
-    sizes = queries.class_counts()
-    evolution = (GuidedEvolution if method.votes == "guided" else CountEvolution)(method, candidates, queries, sizes)
+def evolve(
+    method: Method, candidates: CandidateSource, queries: NoisyQueries, kept: Kept = lambda name, make: make()
+) -> Outcome:
+    sizes, wanted = queries.class_counts(), method.images
+    evolution: GuidedEvolution | CountEvolution | PretrainedEvolution
+    if method.moves_by_gradients:
+        evolution = PretrainedEvolution(method, candidates, queries, sizes, kept)
+        # Its images are fitted to a classifier for equally large classes, and teach that only in equal numbers.
+        sizes, wanted = torch.ones_like(sizes), evolution.plan.images
+    else:
+        kind = GuidedEvolution if method.votes == "guided" else CountEvolution
+        evolution = kind(method, candidates, queries, sizes)
     values, classes = math.prod(candidates.shape), range(len(sizes))
     shown = max(2, min(_PREVIEW_IMAGES, _PREVIEW_BYTES // values) // len(sizes))
     previews = []
@@ -40,7 +50,7 @@ def evolve(method: Method, candidates: CandidateSource, queries: NoisyQueries) -
             previews.append(_image_set(parts, candidates))
 
     total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
-    total = method.images or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
+    total = wanted or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
     jobs = [
         (label, len(part))
         for label, count in enumerate(_apportion(sizes, total))

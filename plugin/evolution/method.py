@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_wgt.common.public_network import chosen_networks, name_of
 from lightning_wgt.errors import UsageError, require_count
 from lightning_wgt.evolution.generators import Warp
 from lightning_wgt.evolution.spaces.embedders import Embedder
@@ -34,6 +35,9 @@ class Method:
     lookahead: int = 0
     top_k: int = 1
     selection: str = "sample"
+    pretrained: Any = False
+    """Any `Choice`, which is then kept as the tuple of `chosen_networks`."""
+    steps: int | None = None
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Method":
@@ -48,7 +52,12 @@ class Method:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UsageError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        for name in ("rounds", "population", "images", "top_k"):
+        object.__setattr__(self, "pretrained", chosen_networks(self.pretrained))
+        if self.pretrained and self.embedder != "dct":
+            raise UsageError("With pretrained= the votes are taken in its networks' features. Leave out embedder=.")
+        if self.steps is not None and not self.moves_by_gradients:
+            raise UsageError("steps= needs pretrained= and guided votes, which move images by gradient steps.")
+        for name in ("rounds", "population", "images", "top_k", "steps"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         require_count("lookahead", self.lookahead, minimum=0)
@@ -57,7 +66,7 @@ class Method:
         if self.scales is not None and not (len(self.scales) and all(0 < scale <= 1 for scale in self.scales)):
             raise UsageError(f"scales must be a list of numbers in (0, 1], not {self.scales!r}.")
         # NumPy's numbers could not be written into the release.
-        for name in ("rounds", "population", "images", "top_k", "lookahead", "threshold", "scales"):
+        for name in ("rounds", "population", "images", "top_k", "lookahead", "threshold", "scales", "steps"):
             object.__setattr__(self, name, _plain(getattr(self, name)))
         for name in _FOR_COUNTS_ONLY if self.votes == "guided" else ():
             if getattr(self, name) != getattr(Method, name):
@@ -65,10 +74,15 @@ class Method:
                     f"{name}={getattr(self, name)!r} needs votes='counts'. Guided votes take no such option."
                 )
 
+    @property
+    def moves_by_gradients(self) -> bool:
+        return bool(self.pretrained) and self.votes == "guided"
+
     def public_description(self) -> dict[str, Any]:
         """What the release states. A model's or a pool's name may be a path, so only its kind is given."""
         embedder = self.embedder if self.embedder in ("dct", "pixels") else "a model"
         described = {**vars(self), "generator": type(self.generator).__name__, "embedder": embedder}
+        described["pretrained"] = [name_of(chosen) for chosen in self.pretrained]
         return {
             name: _plain(value)
             for name, value in described.items()

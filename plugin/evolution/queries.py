@@ -21,6 +21,9 @@ from lightning_wgt.errors import UsageError
 COUNT_PART, DISTANCE_PART, OFFSET_PART = math.sqrt(0.06), math.sqrt(0.01), math.sqrt(0.93)
 # A `counted` query scales its value by this, so that count and value together have a norm of at most 1.
 VALUE_PART = math.sqrt(1 - COUNT_PART**2)
+# A head sees an image's direction from the centre and a constant, scaled by these to a length of at most 1 together.
+FEATURE_PART, CONSTANT_PART = math.sqrt(15 / 16), 0.25
+ERROR_CLIP = 0.5
 DISTANCE_CAP = 2.0
 LOG_DISTANCE_CAP = math.log(8)
 
@@ -196,8 +199,28 @@ class SecondMoments(Query):
         return (count, 1 + side**2) if self.counted else (count, side, side)
 
 
+@dataclass(frozen=True)
+class ErrorVotes(Query):
+    """The sum of e xᵀ, which is the way in which a linear classifier's weights should move.
+
+    x is an image's direction from the nearest candidate, with a constant appended. e is its one-hot label less the
+    probabilities that `head` gives x, in units of `ERROR_CLIP`. Both are clipped to length 1, and the Frobenius norm
+    of e xᵀ is ‖e‖ ‖x‖, so the L2 sensitivity is 1.
+    """
+
+    head: torch.Tensor
+    """A row of weights for each class."""
+
+    def _check_own_fields(self) -> None:
+        shapes = {(len(self.candidates), points.shape[1] + 1) for points in self.candidates}
+        _require(_is_matrix(self.head) and shapes == {self.head.shape}, "head must be a finite matrix that fits")
+
+    def shape(self, label: int) -> tuple[int, ...]:
+        return tuple(self.head.shape)
+
+
 _KINDS: dict[str, type[Query]] = {
-    kind.__name__: kind for kind in (Votes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments)
+    kind.__name__: kind for kind in (Votes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments, ErrorVotes)
 }
 
 

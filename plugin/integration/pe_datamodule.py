@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_wgt.common.public_network import Choice
 from lightning_wgt.data.images import ImageSet, is_repeatable
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Groups, Source
@@ -61,6 +62,7 @@ class PEDataModule(ImageDataModule):
         classes: Sequence[str | int] | None = None,
         intensity_range: Sequence[float] | None = None,
         groups: Groups | None = None,
+        pretrained: Choice = False,
         generator: Any = None,
         embedder: Any = None,
         votes: str = "guided",
@@ -81,7 +83,7 @@ class PEDataModule(ImageDataModule):
         self._options = ReadOptions.among(locals())
         check_fraction("val_fraction", val_fraction)
         options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
-        self._job = Job(Budget(epsilon, delta), Method.of(options), insecure_seed)
+        self._job = Job(Budget(epsilon, delta), Method.of({"pretrained": pretrained, **options}), insecure_seed)
         self._cache_dir, self._as_sites, self._groups = cache_dir, sites, groups
         self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
         self._release: Release | None = None

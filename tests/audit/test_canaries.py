@@ -46,7 +46,7 @@ def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not
     assert bound(mechanism) > 1
 
 
-@pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "DP-SGD", "DP-SGD, patients"])
+@pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "error votes", "DP-SGD", "DP-SGD, patients"])
 def test_missing_clipping_is_caught(mechanism, monkeypatch):
     add_clipped = step.add_clipped
     monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, _: add_clipped(sums, gradients, 1e9))
@@ -65,7 +65,7 @@ def test_clipping_each_image_of_a_patient_alone_is_caught(monkeypatch):
 def test_the_command_fails_when_a_bound_passes_the_claim(monkeypatch, capsys):
     assert main(["audit", "--epsilon", "8"]) == 2, "a claim that no result could refute"
     assert main(["audit", "--confidence", "0.9999", "--delta", "1e-8"]) == 0
-    assert capsys.readouterr().out.count("within the claim") == 5
+    assert capsys.readouterr().out.count("within the claim") == 6
     quarter_the_noise(monkeypatch)
     assert main(["audit"]) == 1
     assert "ABOVE" in capsys.readouterr().out

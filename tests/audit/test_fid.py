@@ -20,6 +20,7 @@ from lightning_wgt import ImageDataModule, Notice, PEDataModule, UsageError
 from lightning_wgt.audit import features
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.callbacks import FID
+from lightning_wgt.common.public_network import DEFAULT_NETWORKS
 from lightning_wgt.models import Classifier
 
 CPU = torch.device("cpu")
@@ -114,11 +115,20 @@ def test_timm_weights_from_a_file(tmp_path):
 def test_without_inception_a_timm_model_is_used_and_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     try:
-        features.load_features(features.FALLBACK)
+        features.load_features(features.FALLBACKS[0])
     except features.WeightsUnavailableError:
         pytest.skip("timm's ResNet-18 cannot be had")
     with pytest.warns(Notice, match="FID uses resnet18"):
         assert features.load_features().name == "resnet18"
+
+
+def test_a_network_that_made_the_release_does_not_judge_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(features, "_timm", lambda name, _: features.Features(name, Rows()))
+    with pytest.warns(Notice, match="FID uses resnet50"):
+        features.load_features(makers=DEFAULT_NETWORKS)
+    with pytest.raises(UsageError, match="cannot judge"):
+        features.load_features("timm/resnet18", makers=DEFAULT_NETWORKS)
 
 
 def test_the_callback_logs_the_release_and_its_rounds_with_pictures(tmp_path):

@@ -47,6 +47,13 @@ def test_every_arm_learns_and_is_measured_for_each_class(out):
     assert all(table in (out / "report.html").read_text() for table in ('id="recalls"', 'id="confusion-5"'))
 
 
+def test_the_release_is_made_with_the_same_weights_and_searched_in_their_features(out):
+    (run,) = (run for run in json.loads((out / "results.json").read_text())["runs"] if run["arm"] == "pe_wgt")
+    assert f"made with {run['pretrained']}" in run["statement"]
+    assert run["leakage"]["release"]["in_features"]["copied"] is False
+    assert "In the features of the network that made the release: 0 of" in (out / "report.html").read_text()
+
+
 def test_only_private_models_are_published_with_nothing_that_lies_outside_epsilon(out):
     assert sorted(folder.name.split("-")[0] for folder in (out / "models").iterdir()) == sorted(ARMS[1:])
     for folder in (out / "models").iterdir():

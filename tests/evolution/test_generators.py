@@ -6,9 +6,10 @@ import diffusers
 import pytest
 import torch
 import transformers
-from support import bars
+from support import bars, weights_of
 
-from lightning_wgt import Diffusion, Gaussian, Glyphs, Pool, UsageError, Warp, synthesize
+from lightning_wgt import Diffusion, Gaussian, Glyphs, Notice, Pool, UsageError, Warp, synthesize
+from lightning_wgt.evolution.generators import diffusion
 from lightning_wgt.evolution.spaces.embedders import build_embedder
 
 CPU = torch.device("cpu")
@@ -129,6 +130,99 @@ def test_diffusion_refuses_what_it_cannot_run(tmp_path):
         prepared(Diffusion(tmp_path / "pickled"))
     with pytest.raises(UsageError, match="labels 0 to 0"):
         prepared(Diffusion(unconditional(num_class_embeds=1)))
+
+
+@pytest.mark.parametrize("kind", ["transformer", "text"])
+@pytest.mark.parametrize("guidance", [0, 1, 4])
+def test_guidance_gives_what_the_pipeline_itself_gives(tmp_path, kind, guidance):
+    pipeline = text_to_image(tmp_path) if kind == "text" else class_conditional_transformer()
+    if kind == "transformer":  # This pipeline takes 1,000 for the null class, whatever its model has.
+        config = {**pipeline.transformer.config, "num_embeds_ada_norm": 1000}
+        pipeline.transformer = diffusers.DiTTransformer2DModel.from_config(config)
+    pipeline.scheduler = diffusers.DDIMScheduler(
+        timestep_spacing="trailing", clip_sample=False, steps_offset=1, beta_end=0.002
+    )
+    generator = prepared(Diffusion(pipeline, 1, prompt="{}", guidance=guidance), (3, 8, 8))
+    asked = {"prompt": "1"} if kind == "text" else {"class_labels": [1]}
+    torch.manual_seed(0)
+    (expected,) = pipeline(**asked, guidance_scale=guidance, num_inference_steps=1, output_type="np").images
+    torch.manual_seed(0)
+    torch.testing.assert_close(generator.random(1, 1)[0].permute(1, 2, 0), torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+def test_a_scheduler_or_safety_checker_that_goes_unused_is_noticed(tmp_path):
+    pipeline = text_to_image(tmp_path)
+    pipeline.scheduler, pipeline.safety_checker = diffusers.EulerDiscreteScheduler(), torch.nn.Identity()
+    with pytest.warns(Notice, match="EulerDiscreteScheduler"), pytest.warns(Notice, match="safety checker"):
+        prepared(Diffusion(pipeline, 1))
+
+
+def test_a_latent_model_runs_in_half_precision_and_decodes_a_few_images_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(diffusion, "_PIXELS_IN_THE_AUTOENCODER", 3 * 8 * 8)
+    pipeline, seen = text_to_image(tmp_path), set()
+    for part in (pipeline.vae.encoder, pipeline.vae.decoder):
+        part.register_forward_pre_hook(lambda _, inputs: seen.add((len(inputs[0]), inputs[0].dtype)))
+    images = prepared(Diffusion(pipeline, 2, dtype="bfloat16", batch_size=7)).random(0, 7)
+    assert seen == {(3, torch.bfloat16), (1, torch.bfloat16)}
+    assert (images.dtype, bool(images.std() > 0)) == (torch.float32, True)
+
+
+def test_too_little_memory_for_a_whole_batch_shows_before_any_spending(tmp_path):
+    def run_out(_, inputs):
+        if len(inputs[0]) > 8:
+            raise torch.OutOfMemoryError("out of memory")
+
+    pipeline = unconditional()
+    pipeline.unet.register_forward_pre_hook(run_out)
+    with pytest.raises(UsageError, match="lower batch_size"):
+        synthesize(bars(), 1.0, generator=Diffusion(pipeline), cache_dir=tmp_path / "cache")
+    assert not (tmp_path / "cache/ledger.jsonl").exists()
+
+
+def counting(pipeline):
+    passed = []
+    pipeline.unet.register_forward_pre_hook(lambda _, inputs: passed.append(len(inputs[0])))
+    return passed
+
+
+def test_a_pool_is_drawn_once_for_each_model_and_condition(tmp_path):
+    def pools(pipeline, size):
+        generator = prepared(Diffusion(pipeline, 2, batch_size=4, pool=size, pool_dir=tmp_path))
+        return torch.stack([pool._images.take(range(size)) for pool in generator.pools])
+
+    pipeline, trial = unconditional(num_class_embeds=2), 4
+    passed = counting(pipeline)
+    first = pools(pipeline, 16)
+    assert (sum(passed), first[0].equal(first[1])) == (trial + 2 * 16 * 2, False)
+    passed.clear()
+    assert (pools(pipeline, 16).equal(first), sum(passed)) == (True, trial)
+    next(tmp_path.glob("*/0.safetensors")).write_bytes(b"cut short")
+    assert pools(pipeline, 20)[:, :16].equal(first)
+    assert not pools(unconditional(num_class_embeds=2), 16).equal(first)
+
+
+def test_with_a_pool_only_the_last_round_runs_the_model(tmp_path):
+    generator, scales = Diffusion(unconditional(), 2, pool=16, pool_dir=tmp_path), []
+    vary = generator.vary
+    generator.vary = lambda samples, scale: scales.append(scale) or vary(samples, scale)
+    synthesize(bars(), 5.0, generator=generator, votes="counts", rounds=8, population=4, scales=[0.1, 0.2, 0.3])
+    assert scales.count(0.3) == 2, "once for each class"
+
+
+@pytest.mark.parametrize("kind", ["unet", "transformer", "text"])
+def test_with_networks_a_model_supplies_the_start_and_one_late_variation(tmp_path, kind):
+    makers = {
+        "unet": unconditional,
+        "transformer": class_conditional_transformer,
+        "text": lambda: text_to_image(tmp_path),
+    }
+    generator, varied = Diffusion(makers[kind](), 2, pool=4, pool_dir=tmp_path / "pools"), []
+    vary = generator.vary
+    generator.vary = lambda samples, scale: varied.append((len(samples), scale)) or vary(samples, scale)
+    network = f"test_resnet={weights_of('test_resnet', tmp_path)}"
+    release = synthesize(bars(), 8.0, pretrained=network, generator=generator, population=3, steps=4)
+    assert varied.count((3, 0.05)) == 2
+    assert "a diffusion model (SHA-256 " in release.statement
 
 
 def test_a_user_s_own_generator_and_embedder():

@@ -100,4 +100,5 @@ def test_an_unfinished_run_with_patients_goes_on_as_it_began(tmp_path, folder, a
     assert resumed.entries == planned.entries
     name, event = planned.entries[answers]
     assert np.abs(resumed.result(name) - planned.result(name)).max() < 8 * event.noise_multiplier
-    assert json.loads((cache / "run.json").read_text()) == json.loads(settings)
+    before, after = json.loads(settings), json.loads((cache / "run.json").read_text())
+    assert after | {"run": {name: after["run"][name] for name in before["run"]}} == before

@@ -25,6 +25,7 @@ OWN_FIELDS = {
     "GuidedVotes": {"clips": [1.0, 1.0]},
     "LogDistances": {"guess": 1.0},
     "SecondMoments": {"projections": [torch.eye(6)] * 2},
+    "ErrorVotes": {"head": torch.zeros(2, 7)},
 }
 
 
@@ -74,6 +75,8 @@ def test_a_sound_query_is_answered(site, kind):
         message("LogDistances", counted=2),
         *(message("SecondMoments", projections=value) for value in ([torch.eye(6)], [torch.eye(5)] * 2, None)),
         message("SecondMoments", projections=[torch.ones(6, 4096)] * 2, candidates=[torch.zeros(9, 6)] * 2),
+        *(message("ErrorVotes", head=value) for value in (torch.zeros(3, 7), torch.zeros(2, 6), torch.zeros(2, 7) / 0)),
+        *(message(view=view) for view in ("network 1", "detail")),
         message("Query"),
         *(message(name=name) for name in (None, 7, "x" * 1000, "two\nlines")),
         *(message(event=value) for value in (None, {}, {"kind": "none"}, EVENT | {"extra": 1}, EVENT | {"kind": []})),

@@ -66,7 +66,7 @@ def test_a_full_disk_leaves_no_part_of_a_release(release, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("release.json", b'"format": 1', b'"format": 2', "Upgrade"),
+        ("release.json", b'"format": 2', b'"format": 3', "Upgrade"),
         ("release.json", b'"epsilon": 3.0', b'"epsilon": 1.0', "not that of its ledger"),
         ("release.json", b"{", b"", "damaged"),
         ("images.safetensors", b"labels", b"lebels", "images.safetensors has changed"),
@@ -84,7 +84,9 @@ def test_a_release_holds_no_path_hash_or_exact_count(tmp_path):
     source = write_folders(tmp_path / "ward7", bars((137, 100)))
     synthesize(source, 1.0, images=50, cache_dir=tmp_path / "cache", insecure_seed=0)
     text = " ".join(
-        file.read_text() for file in (tmp_path / "cache/release").iterdir() if file.suffix != ".safetensors"
+        file.read_text()
+        for file in (tmp_path / "cache/release").iterdir()
+        if file.suffix not in (".safetensors", ".png")
     )
     assert not re.search(r"ward7|[0-9a-f]{20}|\b137\b|\b237\b|result", text.replace("attack results", ""))
 

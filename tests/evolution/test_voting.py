@@ -39,6 +39,7 @@ def every_query(count, pooled=False):
         queries.LogDistances("pixels", candidates, pooled, 0.3, counted=True),
         queries.SecondMoments("pixels", candidates, pooled, [scale * torch.randn(6, 4) for scale in (0.1, 1, 100)]),
         queries.SecondMoments("pixels", candidates, pooled, [torch.randn(6, 4)] * 3, counted=True),
+        queries.ErrorVotes("pixels", candidates, pooled, torch.randn(3, 7)),
     ]
 
 
@@ -69,7 +70,7 @@ def test_the_sensitivities_are_reached():
 def test_every_answer_has_the_noise_that_its_event_records():
     private = voters(np.random.rand(50, 6), np.arange(50) % 3)
     for number, query in enumerate(every_query(400)):
-        if not isinstance(query, queries.FamilyVotes | queries.LogDistances):
+        if not isinstance(query, queries.FamilyVotes | queries.LogDistances | queries.ErrorVotes):
             noise = private.answer(str(number), query, GaussianEvent(2.0)) - private._exact_sums(query)
             assert_noise_level(noise, 2.0 * (3**0.5 if number == 1 else 1))
     query = every_query(2000)[1]
@@ -78,6 +79,17 @@ def test_every_answer_has_the_noise_that_its_event_records():
     )
     with pytest.raises(ValueError, match="Gaussian"):
         private.answer("guided", every_query(2)[3], LaplaceEvent(2.0))
+
+
+def test_error_votes_are_the_clipped_gradients_of_cross_entropy():
+    pixels, labels, head = torch.rand(30, 6), torch.arange(30) % 3, 5 * torch.randn(3, 7)
+    inputs = torch.cat([(15 / 16) ** 0.5 * torch.nn.functional.normalize(pixels - 0.5), torch.full((30, 1), 0.25)], 1)
+    gradient = torch.func.grad(lambda weights, x, y: torch.nn.functional.cross_entropy(weights @ x, y))
+    each = torch.func.vmap(gradient, (None, 0, 0))(head, inputs, labels).flatten(1) / 0.5
+    assert each.norm(dim=1).min() < 1 < each.norm(dim=1).max()
+    query = queries.ErrorVotes("pixels", [torch.full((1, 6), 0.5)] * 3, True, head)
+    found = voters(pixels.numpy(), labels.numpy())._exact_sums(query).float()
+    torch.testing.assert_close(found, -(each / each.norm(dim=1, keepdim=True).clamp_min(1)).sum(dim=0))
 
 
 @pytest.mark.parametrize("k", [1, 3])

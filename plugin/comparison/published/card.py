@@ -3,7 +3,6 @@
 Both hold only settings that the guarantee treats as public. No figure that was measured on private images is in them.
 """
 
-import hashlib
 import json
 import shutil
 from dataclasses import asdict, dataclass
@@ -11,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lightning_wgt.common.files import replacing, write_file
+from lightning_wgt.common.files import checksum_of, replacing, write_file
 from lightning_wgt.comparison.published.model_files import PROGRAM, WEIGHTS
 from lightning_wgt.errors import UsageError
 
@@ -41,7 +40,7 @@ class Description:
             fields = json.loads((folder / DESCRIPTION).read_bytes())
             if fields["format"] > FORMAT:
                 raise UsageError(f"The model {folder} has format {fields['format']}. Upgrade lightning-wgt to use it.")
-            if _checksum(folder / WEIGHTS) != fields["sha256"]:
+            if checksum_of(folder / WEIGHTS) != fields["sha256"]:
                 raise UsageError(f"{folder / WEIGHTS} is damaged, or is of another model. Copy the folder again.")
             return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
         except UsageError:
@@ -53,7 +52,7 @@ class Description:
 
     def write(self, folder: Path) -> None:
         """Describe the weights that `folder` holds."""
-        about: dict[str, Any] = {"version": version("lightning-wgt"), "sha256": _checksum(folder / WEIGHTS)}
+        about: dict[str, Any] = {"version": version("lightning-wgt"), "sha256": checksum_of(folder / WEIGHTS)}
         fields = json.dumps({"format": FORMAT, **asdict(self), **about}, indent=2, ensure_ascii=False)
         write_file(folder / DESCRIPTION, fields.encode(errors="replace"))
         write_file(folder / CARD, self._card(fields, has_program=(folder / PROGRAM).exists()).encode(errors="replace"))
@@ -90,8 +89,3 @@ def publish(run_folder: Path, folder: Path) -> None:
             scratch.mkdir()
             for file in filter(Path.exists, (run_folder / name for name in (WEIGHTS, PROGRAM, DESCRIPTION, CARD))):
                 shutil.copy(file, scratch)
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -19,6 +19,8 @@ class Generator:
     """Whether `vary` takes any image, which guided votes need."""
     is_slow: bool = False
     """Populations and releases then default to small sizes."""
+    denoises: bool = False
+    """Whether a small variation makes an image more natural. With `pretrained`, each image then gets one late on."""
 
     def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
         """Called once, before any budget is spent. Load and check here."""

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from filelock import FileLock, Timeout
 
 from lightning_wgt.common.files import make_folder, write_file
+from lightning_wgt.common.kept import kept_tensor
 from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, is_random, is_repeatable
 from lightning_wgt.data.readers.draws import UNREPEATABLE
 from lightning_wgt.errors import UsageError, notify
@@ -20,7 +23,7 @@ from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 
 FORMAT = 2
-_SITES = "site[0-9]*"
+_SITES, _KEPT = "site[0-9]*", "kept"
 _DIGESTS = {"source": "other images", "pool": "another pool"}
 
 
@@ -72,6 +75,7 @@ class Cache:
         self._format, self._images = FORMAT, images
         self._folder, self._budget, self._secure = folder, budget, secure
         self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
+        self._earlier: dict[str, Any] = {}
 
     @property
     def averages_patients(self) -> bool:
@@ -119,13 +123,32 @@ class Cache:
         if self._folder is None:
             return Ledger(self._budget, secure=self._secure)
         ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure)
-        stored = {"format": self._format, "seed": self.seed, "run": self._identity}
+        stored = {"format": self._format, "seed": self.seed, "run": self._earlier | self._identity}
         write_file(self._folder / "run.json", json.dumps(stored).encode())
         return ledger
 
     def store(self, release: Release) -> None:
         if self._folder is not None and not (self._folder / "release" / MANIFEST).exists():
             release.save(self._folder / "release")
+            shutil.rmtree(self._folder / _KEPT, ignore_errors=True)
+
+    def kept(self, name: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Keep slow public work, so that a killed run need not repeat it."""
+        if self._folder is None:
+            return make()
+        make_folder(self._folder / _KEPT)
+        return kept_tensor(self._folder / _KEPT / f"{self.seed} {name}.safetensors", make)
+
+    def require_same(self, name: str, value: Any) -> None:
+        """Make `value` a part of what identifies the run, and refuse it if the budget was spent with another."""
+        self._identity[name] = value = json.loads(json.dumps(value))
+        if self._earlier.get(name, value) != value:
+            change = _DIGESTS.get(name, f"{name}={self._earlier[name]!r}, not {value!r}")
+            raise UsageError(
+                f"The budget in {self._folder} was spent with {change}. Nothing was changed. Go back to that, or "
+                "choose another folder for a new release, whose ε adds to this one's for the images that they share."
+                + (self._why_the_images_may_differ() if name == "source" else "")
+            )
 
     def _check_or_start(self, folder: Path) -> None:
         ledger = folder / "ledger.jsonl"
@@ -144,14 +167,9 @@ class Cache:
             ) from error
         if self._format > FORMAT:
             raise UsageError(f"The cache {folder} has format {self._format}. Upgrade lightning-wgt to use it.")
-        for name, value in json.loads(json.dumps(self._identity)).items():
-            if earlier.get(name, value) != value:
-                change = _DIGESTS.get(name, f"{name}={earlier[name]!r}, not {value!r}")
-                raise UsageError(
-                    f"The budget in {folder} was spent with {change}. Nothing was changed. Go back to that, or choose "
-                    "another folder for a new release, whose ε adds to this one's for the images that they share."
-                    + (self._why_the_images_may_differ() if name == "source" else "")
-                )
+        self._earlier = {"pretrained": [], **earlier}  # A cache from before this setting was made without it.
+        for name, value in list(self._identity.items()):
+            self.require_same(name, value)
 
     def _why_the_images_may_differ(self) -> str:
         if not is_repeatable(self._images):

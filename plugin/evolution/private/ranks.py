@@ -52,6 +52,8 @@ def _evolve(
     with group.failing_together(private=private):
         candidates = settings.candidates_for(facts[0])
         voters = None if site is None else site.voters(candidates, group.rank)
+    if any(theirs != candidates.public_models for theirs in group.all_gather(candidates.public_models)):
+        raise UsageError("The ranks loaded different weights for a public model. Give them all the same files.")
     if len(facts) > 1 and site is not None:
         with group.failing_together(private=True):
             site.cache.require_no_duplicate_site()
@@ -63,9 +65,8 @@ def _evolve(
             worker.serve()
             return None
         with closing(worker):
-            if len(facts) > 1:
-                return site.evolve(candidates, worker.ask_all_sites, facts)
-            return site.evolve(SharedCandidates(candidates, worker, settings.method), voters.answer, facts)
+            shared = SharedCandidates(candidates, worker, settings.method, among_sites=len(facts) > 1)
+            return site.evolve(shared, worker.ask_all_sites if len(facts) > 1 else voters.answer, facts)
 
 
 def _require_same_settings(settings: Settings, group: Group) -> None:

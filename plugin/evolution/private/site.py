@@ -36,7 +36,9 @@ class Settings:
         """Load and try out the generator and the embedder, for a site's `public_facts`."""
         method, device = self.method, self.device or torch.device("cpu")
         with seeded(0):
-            candidates = CandidateSource(method.generator, method.embedder, facts["classes"], facts["shape"], device)
+            candidates = CandidateSource(
+                method.generator, method.embedder, facts["classes"], facts["shape"], device, method.pretrained
+            )
             candidates.smoke_test(guided=method.votes == "guided")
         return candidates
 
@@ -62,6 +64,7 @@ class Site:
 
     def voters(self, candidates: CandidateSource, rank: int = 0) -> Voters:
         """Open the ledger, and give the only object through which the images can be asked."""
+        self.cache.require_same("public models", candidates.public_models)
         images, seed, self._ledger = self._images, self._settings.insecure_seed, self.cache.ledger()
         if isinstance(pool := self._settings.method.generator, Pool):
             require_no_overlap(pool, images)
@@ -77,7 +80,7 @@ class Site:
         clips_patients = any(site["grouped"] for site in sites) and not self.cache.averages_patients
         queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), len(sites), clips_patients)
         with seeded(self.cache.seed), torch.no_grad():
-            outcome = evolve(method, candidates, queries)
+            outcome = evolve(method, candidates, queries, self.cache.kept)
         facts = {
             **vars(budget),
             "private": self._ledger.secure,
@@ -85,6 +88,7 @@ class Site:
             "sites": len(sites),
             "inferred": sorted({name for site in sites for name in site["inferred"]}),
             "method": method.public_description(),
+            "public_models": candidates.public_models,
             "plan": outcome.plan,
         }
         return Release(outcome.images, outcome.rounds, facts, self._ledger.public_text())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_wgt.common.files import sole_writer
+from lightning_wgt.common.public_network import Choice
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Groups, Reader, Source, require_apart, require_classes
@@ -35,6 +36,7 @@ def synthesize(
     split: str = "train",
     labelled: bool = True,
     groups: Groups | None = None,
+    pretrained: Choice = False,
     generator: Any = None,
     embedder: str | Embedder | None = None,
     votes: str = "guided",
@@ -51,6 +53,8 @@ def synthesize(
             its options.
         labelled: False reads images without labels, as one class.
         groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
+        pretrained: Make the release with public networks, which suits small data. True takes DINOv2-S and ResNet-18.
+            Otherwise a timm name, `"NAME=FILE"` for local weights, or a list of those.
         generator: Where candidates come from. By default `Warp()`.
         embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function.
         votes: `"guided"`, or `"counts"` for the published algorithm.
@@ -61,15 +65,12 @@ def synthesize(
         device: Where generators and embedders run their models.
         insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
             private.
-        **method: `population` for each class and `images` in the release. With count votes also `noise`,
-            `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
+        **method: `population` for each class and `images` in the release. With `pretrained` also the gradient
+            `steps` for each image. With count votes also `noise`, `projection`, `threshold`, `scales`, `lookahead`,
+            `top_k` and `selection`.
     """
-    job = Job(
-        Budget(epsilon, delta),
-        Method.of({"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **method}),
-        insecure_seed,
-        torch.device(device),
-    )
+    method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
+    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, torch.device(device))
     follows_rank_0 = launched_as_later_rank() and insecure_seed is None
     if follows_rank_0 and cache_dir is None:
         raise UsageError(

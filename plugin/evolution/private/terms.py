@@ -6,6 +6,7 @@ An image's term is computed from its own row alone, and is within the bound what
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from lightning_wgt.common.nearest import nearest
 from lightning_wgt.evolution import queries
@@ -16,6 +17,7 @@ class Terms(NamedTuple):
     """Image i adds `values[i]` to the rows `cells[i]` of its class's sum.
 
     For `SecondMoments` the values are the vectors o and stand for o oᵀ, which would not fit in memory for each image.
+    For `ErrorVotes` they are likewise e and x side by side, and stand for e xᵀ.
     """
 
     cells: torch.Tensor
@@ -36,6 +38,8 @@ def terms_of(query: Query, label: int, rows: torch.Tensor) -> Terms:
         return Terms(chosen, _guided_votes(query, label, offsets))
     if isinstance(query, queries.LogDistances):
         return Terms(torch.zeros_like(chosen), _log_distances(query, offsets))
+    if isinstance(query, queries.ErrorVotes):
+        return Terms(torch.zeros_like(chosen), _error_votes(query, label, offsets))
     assert isinstance(query, queries.SecondMoments)
     return Terms(chosen, _within_unit_ball(offsets @ query.projections[label].double()))
 
@@ -54,6 +58,21 @@ def _log_distances(query: queries.LogDistances, offsets: torch.Tensor) -> torch.
     return torch.cat([torch.full_like(values, COUNT_PART), VALUE_PART * values], dim=1) if query.counted else values
 
 
+def _error_votes(query: queries.ErrorVotes, label: int, offsets: torch.Tensor) -> torch.Tensor:
+    directions = _within_unit_ball(offsets / offsets.norm(dim=1, keepdim=True))
+    inputs = pad(queries.FEATURE_PART * directions, (0, 1), value=queries.CONSTANT_PART)
+    errors = -(inputs @ query.head.double().T).softmax(dim=1)
+    errors[:, label] += 1
+    return torch.cat([_within_unit_ball(errors / queries.ERROR_CLIP), inputs], dim=1)
+
+
+def _factors(query: Query, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The vectors a and b of terms that stand for a bᵀ."""
+    if isinstance(query, queries.ErrorVotes):
+        return values[..., : len(query.head)], values[..., len(query.head) :]
+    return values, values
+
+
 def _within_unit_ball(vectors: torch.Tensor) -> torch.Tensor:
     vectors = vectors.nan_to_num(0.0, 0.0, 0.0)
     return vectors / vectors.norm(dim=1, keepdim=True).clamp_min(1.0)
@@ -64,6 +83,9 @@ def weighted_sum(query: Query, label: int, terms: Terms, weights: torch.Tensor) 
     shape, chosen = query.shape(label), terms.cells[:, 0]
     if isinstance(query, queries.Votes):
         return terms.cells.flatten().bincount(weights.repeat_interleave(terms.cells.shape[1]), shape[0])
+    if isinstance(query, queries.ErrorVotes):
+        errors, inputs = _factors(query, terms.values)
+        return ((errors * weights[:, None]).T @ inputs).flatten()
     if not isinstance(query, queries.SecondMoments):
         return torch.zeros(shape, dtype=torch.float64).index_add_(0, chosen, terms.values * weights[:, None]).flatten()
     scaled = terms.values * weights.sqrt()[:, None]
@@ -76,11 +98,13 @@ def weighted_sum(query: Query, label: int, terms: Terms, weights: torch.Tensor) 
 def squared_norms(query: Query, values: torch.Tensor, parts: torch.Tensor) -> torch.Tensor:
     """The squared L2 norm of each part's sum. `parts` numbers them from 0, and a part's terms share a cell."""
     sizes = parts.bincount()
-    if not isinstance(query, queries.SecondMoments):
+    if not isinstance(query, queries.SecondMoments | queries.ErrorVotes):
         return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, parts, values).square().sum(dim=1)
-    # ‖Σ o oᵀ‖² is the sum of (o·o′)² over all pairs, which needs no matrix for each part.
+    # ‖Σ a bᵀ‖² is the sum of (a·a′)(b·b′) over all pairs, which needs no matrix for each part.
     order, starts, norms = parts.argsort(), sizes.cumsum(dim=0) - sizes, values.new_zeros(len(sizes))
     for size in sizes.unique().tolist():
-        stacked = values[order[starts[sizes == size, None] + torch.arange(size)]]
-        norms[sizes == size] = (stacked @ stacked.mT).square().sum(dim=(1, 2))
-    return (COUNT_PART * sizes.double()) ** 2 + VALUE_PART**2 * norms if query.counted else norms
+        left, right = _factors(query, values[order[starts[sizes == size, None] + torch.arange(size)]])
+        norms[sizes == size] = ((left @ left.mT) * (right @ right.mT)).sum(dim=(1, 2)).clamp_min(0)
+    if isinstance(query, queries.SecondMoments) and query.counted:
+        return (COUNT_PART * sizes.double()) ** 2 + VALUE_PART**2 * norms
+    return norms

@@ -9,6 +9,8 @@ from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.generators import Glyphs, Warp
 from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.pretrained.descent import Batch
+from lightning_wgt.evolution.pretrained.targets import Target
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.queries import Query, query_from_message, query_to_message
 from lightning_wgt.privacy.events import Event, GaussianEvent, LaplaceEvent, event_to_json
@@ -23,6 +25,7 @@ class Worker:
 
     def __init__(self, group: Group, candidates: CandidateSource, voters: Voters | None) -> None:
         self._group, self._candidates, self._voters = group, candidates, voters
+        self.ranks = group.size
 
     def serve(self) -> None:
         while (request := self._group.broadcast(None)) is not None:
@@ -58,6 +61,15 @@ class Worker:
             if self._voters is None:
                 raise UsageError("A query was refused: this rank has no private images.")
             return self._voters.answer(*_question_in(arguments))
+        if task == "descend":
+            seed, batches = arguments
+            if self._group.rank >= len(batches):
+                return None
+            # A message turns named tuples into plain ones.
+            images, labels, targets, steps = batches[self._group.rank]
+            batch = Batch(images, labels, {view: Target(*fields) for view, fields in targets.items()}, steps)
+            with seeded(seed + self._group.rank):
+                return self._candidates.descend([batch])[0]
         seed, rows, *rest = arguments
         mine = rows.tensor_split(self._group.size)[self._group.rank]
         if not len(mine):
@@ -72,13 +84,17 @@ class SharedCandidates(CandidateSource):
     """The candidates of `own`, with the work split between the ranks. Only public images are sent.
 
     The built-in generators and embedders stay on rank 0, because they take less time than sending their images.
+    Sites, whose links may be slow, share only the gradient steps, which take far longer than that.
     """
 
-    def __init__(self, own: CandidateSource, worker: Worker, method: Method) -> None:
+    def __init__(self, own: CandidateSource, worker: Worker, method: Method, *, among_sites: bool = False) -> None:
         vars(self).update(vars(own))  # The generator and the embedder are loaded once, and used by both.
-        self._worker = worker
-        self._shares_generator = type(method.generator) not in (Warp, Glyphs)
-        self._shares_embedder = method.embedder not in ("dct", "pixels")
+        self._worker, self.ranks = worker, worker.ranks
+        self._shares_generator = not among_sites and type(method.generator) not in (Warp, Glyphs)
+        self._shares_embedder = not among_sites and (bool(own.networks) or method.embedder not in ("dct", "pixels"))
+
+    def descend(self, batches: list[Batch]) -> list[torch.Tensor]:
+        return self._worker.request("descend", _public_seed(), batches)
 
     def random(self, label: int, n: int) -> torch.Tensor:
         if not self._shares_generator:

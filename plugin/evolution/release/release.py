@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ from safetensors.numpy import load, save
 
 from lightning_wgt.common.files import make_folder, write_file, write_folder
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.errors import UsageError
+from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
+from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.release import export, statement
+from lightning_wgt.evolution.release.combine import Part, combined
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, _IMAGES, _LEDGER, _CARD = "release.json", "images.safetensors", "ledger.jsonl", "DATACARD.md"
+_SAMPLES_SHOWN = 8
 
 
 class Release(ImageSet):
@@ -58,8 +61,33 @@ class Release(ImageSet):
             raise UsageError(f"{folder} holds no release, as it has no {MANIFEST}. Check the path.")
         return cls._from_files({name: Path(folder, name) for name in (MANIFEST, _IMAGES, _LEDGER)}, str(folder))
 
+    @classmethod
+    def combine(cls, releases: Iterable["Release"], *, disjoint: bool = False) -> "Release":
+        """One release with the images of all. Classes are matched by name, and no budget is spent.
+
+        Args:
+            releases: Releases with one image shape.
+            disjoint: True if you know that no patient is in the data of two of them. The largest of their ε then
+                holds. Otherwise their budgets are composed, which is right whatever they share.
+        """
+        given = [] if isinstance(releases, Release) or not isinstance(releases, Iterable) else list(releases)
+        if not given or not all(isinstance(release, Release) for release in given):
+            raise UsageError("combine takes a list of releases. Open a saved one with Release.load(folder).")
+        if not isinstance(disjoint, bool):
+            raise UsageError(f"disjoint must be True or False, not {disjoint!r}.")
+        if len(given) == 1:
+            return given[0]
+        images, facts, ledger = combined([Part(one, one._facts, one._ledger) for one in given], disjoint=disjoint)
+        _notify_of_unmatched_classes(given, images.classes)
+        return cls(images, [], facts, ledger)
+
+    def _networks(self) -> list[str]:
+        """The names of the pretrained networks in whose features the images were made."""
+        return list(dict.fromkeys(_networks_in(self._facts)))
+
     def _documents(self) -> dict[str, bytes]:
-        return {_LEDGER: self._ledger.encode(), _CARD: statement.data_card(self._facts, self).encode()}
+        card, samples = statement.data_card(self._facts, self), contact_sheet(examples_by_class(self, _SAMPLES_SHOWN))
+        return {_LEDGER: self._ledger.encode(), _CARD: card.encode(), statement.SAMPLES: as_png(samples)}
 
     def _files(self) -> dict[str, bytes]:
         arrays: dict[str, np.ndarray] = {}
@@ -102,6 +130,19 @@ class Release(ImageSet):
             raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
 
 
+def _networks_in(facts: Mapping[str, Any]) -> list[str]:
+    of_parts = [name for part in facts.get("parts", ()) for name in _networks_in(part)]
+    return [*facts.get("method", {}).get("pretrained", ()), *of_parts]
+
+
+def _notify_of_unmatched_classes(releases: Sequence[Release], classes: Sequence[str]) -> None:
+    if unmatched := [name for name in classes if not all(name in release.classes for release in releases)]:
+        notify(
+            f"Only some of the releases have the classes {unmatched}. Classes are matched by their exact names, so "
+            "two spellings of one class stay apart."
+        )
+
+
 def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapping[str, bytes] | None = None) -> None:
     """Refuse a folder in which a file would be overwritten, unless a killed save left the content in `writing`."""
     if (folder / MANIFEST).exists():
@@ -111,7 +152,7 @@ def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapp
         )
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Choose a folder.")
-    for name in (_IMAGES, _LEDGER, _CARD):
+    for name in (_IMAGES, _LEDGER, _CARD, statement.SAMPLES):
         if (folder / name).exists() and not (writing and (folder / name).read_bytes() == writing[name]):
             raise UsageError(f"{folder} already has a file {name}, and nothing was changed. Choose another folder.")
     if create:

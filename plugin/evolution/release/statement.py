@@ -1,11 +1,14 @@
-"""A release's guarantee, in words."""
+"""A release's guarantee in words, and its data card."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.inferred import inferred_in_words
+
+SAMPLES = "samples.png"
 
 
 def guarantee(facts: Mapping[str, Any]) -> str:
@@ -23,6 +26,12 @@ def guarantee(facts: Mapping[str, Any]) -> str:
         sentences.append(
             f"Of these, the following were read off the private files: {inferred_in_words(facts['inferred'])}."
         )
+    if models := facts.get("public_models"):
+        sentences.append(
+            f"The images were made with {' and '.join(models)}. Those weights are treated as public, which holds only "
+            "if they were not trained on the private images."
+        )
+    sentences += _about_the_parts(facts)
     if facts["unit"] == "image":
         sentences.append("A person with several images is protected less.")
     if facts["sites"] > 1:
@@ -32,20 +41,41 @@ def guarantee(facts: Mapping[str, Any]) -> str:
     return " ".join(sentences)
 
 
+def _about_the_parts(facts: Mapping[str, Any]) -> list[str]:
+    if not (parts := facts.get("parts")):
+        return []
+    if not facts["disjoint"]:
+        sentence = f"They combine {len(parts)} releases, and the guarantee holds even if those share their patients."
+    else:
+        sentence = (
+            f"They combine {len(parts)} releases that were declared to share no patient, which was not checked. For "
+            f"one who is in all of them, ε = {facts['if_in_all']['epsilon']:g} at δ = {facts['if_in_all']['delta']:g}."
+        )
+    return [sentence, *(["Some of those were combined before, and declared to share no patient."] * _declared(parts))]
+
+
+def _declared(parts: Sequence[Mapping[str, Any]]) -> bool:
+    return any(part.get("disjoint") or _declared(part.get("parts", ())) for part in parts)
+
+
 def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
     channels, height, width = images.image_shape
     # As indented JSON, names cannot turn into markup.
-    details = json.dumps(
-        {"classes": images.classes, "method": facts["method"], "plan": facts["plan"]}, indent=2, ensure_ascii=False
-    )
+    described = {name: facts[name] for name in ("method", "plan", "parts") if name in facts}
+    details = json.dumps({"classes": images.classes, **described}, indent=2, ensure_ascii=False)
     return "\n\n".join(
         [
             "# Synthetic images",
             f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels in "
-            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt. Their numbers come from "
-            "noisy counts.",
+            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt.",
+            "**These images are not for diagnosis.** They are made to train classifiers. They show no real person, "
+            "and their anatomy and findings are invented. Their numbers say nothing reliable about how common a "
+            "class is.",
+            "## Samples",
+            f"![Some of the synthetic images]({SAMPLES})",
+            "Each row is one class, in the order under Details. At most 20 classes are shown.",
             "## Guarantee",
-            guarantee(facts),
+            re.sub(r"([\\`*\[\]<>])", r"\\\1", guarantee(facts)),  # A model's name may come from another hospital.
             "Every use of the private images is listed in `ledger.jsonl`. Anything else that is published from the "
             "same images adds to ε. Accuracy on real data, FID against real data, attack results and tuning are not "
             "covered.",

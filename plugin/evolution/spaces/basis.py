@@ -35,7 +35,7 @@ class Basis:
         self.high_band_sizes = self.high_bands.bincount()
 
     def low(self, images: torch.Tensor) -> torch.Tensor:
-        return _apply(images, self._corner).flatten(1)[:, self._low_in_corner]
+        return _apply(images, [matrix.to(images) for matrix in self._corner]).flatten(1)[:, self._low_in_corner]
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """The low coefficients, and then the norm of each high band. Lengths are kept."""

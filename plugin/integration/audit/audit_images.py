@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from lightning_wgt.audit.membership import Labelled
+from lightning_wgt.common.public_network import PublicNetwork, name_of
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet, sites_of, whole_of
 from lightning_wgt.data.readers.datasets import image_and_label
@@ -22,6 +23,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.patches import patched
+from lightning_wgt.integration.pe_datamodule import PEDataModule
 from lightning_wgt.integration.trainers import changes_undone
 
 _BATCH = 64
@@ -39,6 +41,17 @@ class _Loaded:
 def synthetic_images(trainer: L.Trainer) -> Release | None:
     """The release that is being trained on, if any."""
     return _release_in(getattr(trainer.datamodule, "release", None) or trainer.train_dataloader)  # type: ignore[attr-defined]
+
+
+def network_that_made(release: Release, trainer: L.Trainer) -> PublicNetwork | None:
+    """The first network of a release that was made with any. Only the data module knows of a local file for it."""
+    module = trainer.datamodule  # type: ignore[attr-defined]
+    chosen = module._job.method.pretrained if isinstance(module, PEDataModule) else ()
+    for name in release._networks()[:1]:
+        with seeded(0):
+            own = next((one for one in chosen if name_of(one) == name), name)
+            return PublicNetwork(own, release.image_shape, trainer.strategy.root_device)
+    return None
 
 
 def _release_in(data: Any) -> Release | None:

@@ -1,0 +1,90 @@
+"""Balanced accuracy of three learners on releases that are made with public networks, and the time to make one."""
+
+import argparse
+import hashlib
+import resource
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from lightning_wgt import Diffusion, Release, synthesize
+from lightning_wgt.common import console
+from lightning_wgt.common.public_network import PublicNetwork
+from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.metrics import log_probabilities, scores
+from lightning_wgt.comparison.run import for_a_pretrained_model
+from lightning_wgt.comparison.settings import Settings
+from lightning_wgt.comparison.splits import with_val_in_training
+from lightning_wgt.comparison.training import Task, fit_arm
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.privacy.events import Budget
+
+LEARNERS = {"DINOv2-S": ("cnn", True), "ResNet-50": ("resnet50.a1_in1k", True), "CNN from scratch": ("cnn", False)}
+
+
+def remembering(embed: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Only the first release then pays for embedding the private images, so only its time is a user's."""
+    known: dict[tuple[str, bytes], torch.Tensor] = {}
+
+    def once(network: PublicNetwork, images: torch.Tensor) -> torch.Tensor:
+        key = network.name, hashlib.sha256(images.detach().contiguous().numpy()).digest()
+        if key not in known:
+            known[key] = embed(network, images)
+        return known[key]
+
+    return once
+
+
+def balanced_accuracy(release: Release, splits: Splits, model: str, *, pretrained: bool) -> float:
+    """By the recipe of `pe_wgt`, on one rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = Settings(Path(folder), [1], model=model, pretrained=pretrained)
+        task = Task("pe_wgt", 0, Budget(release.epsilon, release.delta), ARMS["pe_wgt"].recipe, 1, "cpu", settings)
+        trained, _ = fit_arm(for_a_pretrained_model(task, splits.train) if pretrained else task, splits, release, [])
+    return 100 * scores(log_probabilities(trained, splits.test), splits.test)["balanced_accuracy"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 8], help="repeat a value for another run")
+    parser.add_argument("--diffusion", type=int, metavar="POOL", help="start from a pool of google/ddpm-cifar10-32")
+    parser.add_argument("--no-networks", action="store_true", help="make the releases without pretrained=")
+    parser.add_argument("--test-images", type=int, help="score on only this many")
+    parser.add_argument("--validation", action="store_true", help="score on a fifth of the training split, for tuning")
+    parser.add_argument("--keep", type=Path, help="a folder for the releases")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    console.quiet_lightning()
+    splits = with_val_in_training(Splits.read(options.data, ReadOptions(), 0.0, 0.2))
+    train, test = hold_out(splits.train, 0.2, "tuning") if options.validation else (splits.train, splits.test)
+    splits = Splits(
+        train, test.subset([]), test.subset(np.random.default_rng(0).permutation(len(test))[: options.test_images])
+    )
+    generator = Diffusion("google/ddpm-cifar10-32", pool=options.diffusion) if options.diffusion else None
+    embed_once = remembering(PublicNetwork.__call__)
+    for number, epsilon in enumerate(options.epsilon):
+        start = time.monotonic()
+        with patch.object(PublicNetwork, "__call__", embed_once):
+            release = synthesize(train, epsilon, pretrained=not options.no_networks, generator=generator)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(
+            f"ε = {epsilon:g}: {len(release)} images in {time.monotonic() - start:.0f} s, peak {peak:.1f} GB",
+            flush=True,
+        )
+        if options.keep:
+            release.save(options.keep / f"release{number}")
+        for name, (model, pretrained) in LEARNERS.items():
+            print(f"  {name}: {balanced_accuracy(release, splits, model, pretrained=pretrained):.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Private Evolution in the features of public networks."""

@@ -1,0 +1,105 @@
+"""One release from several, and the guarantee that holds for all of them together."""
+
+import json
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.errors import UsageError
+from lightning_wgt.privacy.accounting import gaussian_epsilon, gaussian_mu
+from lightning_wgt.privacy.events import Budget
+
+
+class Part(NamedTuple):
+    images: ImageSet
+    facts: Mapping[str, Any]
+    ledger: str
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return json.loads(self.ledger.partition("\n")[0])
+
+    @property
+    def entries(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.ledger.splitlines()[1:]]
+
+    @property
+    def is_gaussian(self) -> bool:
+        return all(entry["event"]["kind"] == "gaussian" for entry in self.entries)
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.facts["epsilon"], self.facts["delta"])
+
+
+def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
+    """Guarantee: the result's ε holds for any overlap of the parts' data. `disjoint` assumes that there is none."""
+    identities = [identity for part in parts for identity in part.header.get("combines", [part.header["id"]])]
+    if len(set(identities)) < len(identities):
+        raise UsageError("One release is given twice, or is already a part of another. Give each release once.")
+    if len(shapes := {part.images.image_shape for part in parts}) > 1:
+        raise UsageError(
+            f"The releases have the image shapes {sorted(shapes)}. Make them all with the same size= and channels=."
+        )
+    for_all = composed(parts)
+    largest = Budget(max(part.budget.epsilon for part in parts), max(part.budget.delta for part in parts))
+    budget, private = largest if disjoint else for_all, all(part.facts["private"] for part in parts)
+    facts = {
+        **vars(budget),
+        "private": private,
+        "unit": _common_unit(parts),
+        "sites": max(part.facts["sites"] for part in parts),
+        "inferred": sorted({name for part in parts for name in part.facts["inferred"]}),
+        "public_models": sorted({name for part in parts for name in part.facts.get("public_models", ())}),
+        "disjoint": disjoint,
+        "if_in_all": vars(for_all),
+        "parts": [{"images": len(part.images), **part.facts} for part in parts],
+    }
+    header = parts[0].header | {"id": secrets.token_hex(8), **vars(budget), "secure": private, "combines": identities}
+    entries = [
+        entry | {"name": f"release {number}: {entry['name']}"}
+        for number, part in enumerate(parts, 1)
+        for entry in part.entries
+    ]
+    ledger = "".join(json.dumps(line) + "\n" for line in (header, *entries))
+    return Part(_joined([part.images for part in parts]), facts, ledger)
+
+
+def composed(parts: Sequence[Part]) -> Budget:
+    """What holds for someone who is in every part, and so for everyone.
+
+    A run with Gaussian noise stays within the μ of its budget, and the squares of those add up exactly. A run with
+    Laplace noise promises only its (ε, δ), so those are added.
+    """
+    budgets = [part.budget for part in parts if not part.is_gaussian]
+    if gaussian := [part.budget for part in parts if part.is_gaussian]:
+        delta = max(budget.delta for budget in gaussian)
+        budgets.append(Budget(gaussian_epsilon(math.hypot(*map(gaussian_mu, gaussian)), delta), delta))
+    epsilon = sum(budget.epsilon for budget in budgets)
+    unit = 10.0 ** (math.floor(math.log10(epsilon)) - 3)  # A statement prints few digits, so they are rounded up.
+    return Budget(float(f"{math.ceil(epsilon / unit) * unit:.6g}"), math.fsum(budget.delta for budget in budgets))
+
+
+def _common_unit(parts: Sequence[Part]) -> str:
+    if all(part.facts["unit"] == "patient" for part in parts):
+        return "patient"
+    # Clipping in the L2 norm never moves two sums further apart, so a guarantee for patients holds for their single
+    # images too. Clipping in the L1 norm can.
+    if any(part.facts["unit"] == "patient" and not part.is_gaussian for part in parts):
+        raise UsageError(
+            "A release for patients with Laplace noise cannot be combined with one for single images, as no one "
+            "guarantee holds for both. Combine only releases that name their patients."
+        )
+    return "image"
+
+
+def _joined(sets: Sequence[ImageSet]) -> ImageSet:
+    classes = list(dict.fromkeys(name for images in sets for name in images.classes))
+    labels = np.concatenate([np.array(list(map(classes.index, images.classes)))[images.labels] for images in sets])
+    # A data module validates on the first images, so they must come from all parts.
+    order = np.random.default_rng(0).permutation(len(labels))
+    return ImageSet(np.concatenate([np.asarray(images._pixels) for images in sets])[order], labels[order], classes)
