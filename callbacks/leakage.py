@@ -143,9 +143,10 @@ class Leakage(L.Callback):
     def _look_for_copies(self, trainer: L.Trainer, release: Any, members: ImageSet, outsiders: ImageSet) -> None:
         found, rows = audit_release(release, members, outsiders)
         self.results["release"], self.pictures["closest_pairs"] = found, contact_sheet(rows)
-        if (network := audit_images.network_that_made(release, trainer)) is not None:
-            found["in_features"] = audit_features(release, members, outsiders, network.quickly)
-            found["copied"] |= found["in_features"]["copied"]
+        with _left_out_if_it_fails("the search for copies in features"):
+            if (network := audit_images.network_that_made(release, trainer)) is not None:
+                found["in_features"] = audit_features(release, members, outsiders, network.quickly)
+                found["copied"] |= found["in_features"]["copied"]
 
     def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
         if self._held_out is not None:

@@ -24,6 +24,7 @@ ON_ONE_MACHINE = {
     "num_nodes=4": "num_nodes=1",
     "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
     "Leakage()": "Leakage(seconds=1)",
+    "pretrained=True, cache_dir": "pretrained='test_resnet=test_resnet.safetensors', steps=2, cache_dir",
     "Classifier(pretrained=True)": "Classifier('test_resnet', pretrained='test_resnet.safetensors')",
 }
 
@@ -36,6 +37,7 @@ def script_of(page):
     images = bars()
     images.classes = ["benign", "malignant"]
     write_folders("scans", images)
+    write_folders("other-scans", images)
     weights_of("test_resnet", ".")
     script = "".join(blocks(page, "python"))
     for printed, used in ON_ONE_MACHINE.items():

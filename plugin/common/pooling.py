@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
-SMALLEST_SIDE, _LARGEST_SIDE, _ENLARGEMENT = 112, 224, 2
+_SMALLEST_SIDE, _LARGEST_SIDE, _ENLARGEMENT = 112, 224, 2
 _MOST_STAGES = 5
 
 
@@ -38,7 +38,7 @@ def _central_mean(maps: torch.Tensor) -> torch.Tensor:
 
 def fitted_side(network: Any, own_side: int, image_side: int) -> int:
     """Enlarging small images further adds cost and little detail. A network that can take a smaller input gets one."""
-    side = min(own_side, max(SMALLEST_SIDE, min(_ENLARGEMENT * image_side, _LARGEST_SIDE)))
+    side = min(own_side, max(_SMALLEST_SIDE, min(_ENLARGEMENT * image_side, _LARGEST_SIDE)))
     if not network.pretrained_cfg.get("fixed_input_size"):
         return side
     if not (hasattr(network, "set_input_size") and hasattr(network, "pos_embed")):

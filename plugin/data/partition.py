@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, joined, sites_of
-from lightning_wgt.data.readers.catalog import in_natural_order
+from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.errors import UsageError, notify
 
 PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")

@@ -13,7 +13,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.generators import Diffusion
 from lightning_wgt.evolution.generators.base import conform
 from lightning_wgt.evolution.pretrained.descent import Batch, descend
-from lightning_wgt.evolution.pretrained.targets import DETAIL, LAYOUT, LAYOUT_COEFFICIENTS
+from lightning_wgt.evolution.pretrained.targets import DETAIL, LAYOUT, LAYOUT_COEFFICIENTS, Target
 from lightning_wgt.evolution.spaces import detail, tones
 from lightning_wgt.evolution.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.evolution.spaces.basis import Basis
@@ -22,6 +22,7 @@ from lightning_wgt.evolution.spaces.embedders import Embedder, build_embedder
 _VALUES_AT_A_TIME = 2**20
 _OVERSHOOT = 0.1
 _DENOISING = 0.05
+_PIXELS_MOVED_AT_A_TIME, _MOST_MOVED_AT_A_TIME = 8 * 224**2, 32
 # A view's name may come from a peer. These bounds lie a little above the largest views that a run plans.
 _MOST_COEFFICIENTS, _MOST_CELLS = 1024, 8
 
@@ -63,6 +64,12 @@ class CandidateSource:
         self._embedder = self._joined_features if pretrained else build_embedder(embedder, shape, device)
 
     @property
+    def moved_at_a_time(self) -> int:
+        """The images in one batch of `descend`, which then takes about the same memory at any size."""
+        side = max(network.side for network in self.networks.values())
+        return min(_PIXELS_MOVED_AT_A_TIME // side**2, _MOST_MOVED_AT_A_TIME)
+
+    @property
     def public_models(self) -> list[str]:
         """The pretrained weights that the run rests on, as a statement names them."""
         named = [with_checksum(network.name, network.checksum) for network in self.networks.values()]
@@ -87,19 +94,24 @@ class CandidateSource:
             raise UsageError(f"The generator failed in a trial before any budget was spent: {error!r}.") from error
 
     def _try_the_networks(self, *, moving: bool) -> None:
-        for network in self.networks.values():
-            try:
-                images = torch.rand(2, *self.shape, device=self._device, requires_grad=True)
-                outputs = [network(images)]
-                with torch.enable_grad():
-                    outputs += torch.autograd.grad(network.quickly(images).sum(), images) if moving else ()
-                if not all(output.isfinite().all() and output.any() for output in outputs):
-                    raise ValueError("its features or gradients are zero or not finite")
-            except Exception as error:
-                raise UsageError(
-                    f"{network.name} failed on images of shape {tuple(self.shape)}, in a trial before any budget was "
-                    f"spent: {error!r}. Choose another model."
-                ) from error
+        """With `moving`, also one gradient step on a whole batch, so that too little memory shows early."""
+        if not self.networks:
+            return
+        try:
+            images = torch.rand(2, *self.shape)
+            if not all((rows := network(images)).isfinite().all() and rows.any() for network in self.networks.values()):
+                raise ValueError("the features are zero or not finite")
+            if moving:
+                views = self.quick_views(images)
+                targets = {name: Target(rows[:1], 1.0, 1.0, rows[:0]) for name, rows in views.items()}
+                whole = torch.rand(1, self.moved_at_a_time, *self.shape, device=self._device)
+                descend(Batch(whole, [0], targets, 1), self._views())
+        except Exception as error:
+            names = " or ".join(network.name for network in self.networks.values())
+            raise UsageError(
+                f"{names} failed on images of shape {tuple(self.shape)}, in a trial before any budget was spent: "
+                f"{error!r}. Choose another model, or a smaller one if memory ran out."
+            ) from error
 
     def random(self, label: int, n: int) -> torch.Tensor:
         return torch.as_tensor(self.generator.random(label, n)).cpu()

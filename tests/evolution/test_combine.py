@@ -1,12 +1,14 @@
 """One release from those of several hospitals."""
 
+import re
+
 import numpy as np
 import pytest
 from support import bars
 from test_release import contents
 from test_synthesis import independent_epsilon
 
-from lightning_wgt import Notice, Release, UsageError, synthesize
+from lightning_wgt import Notice, Pool, Release, UsageError, synthesize
 
 
 def made(epsilon=1.0, delta=1e-5, classes="ab", side=8, **options):
@@ -20,7 +22,7 @@ def records(*releases):
 
 
 def test_classes_are_matched_by_name_and_every_image_is_kept(tmp_path):
-    parts = [made(classes="ab"), made(classes="bc")]
+    parts = [made(classes="bc"), made(classes="ab")]
     with pytest.warns(Notice, match=r"\['a', 'c'\]"):
         release = Release.combine(parts)
     assert (release.classes, records(release)) == (["a", "b", "c"], records(*parts))
@@ -49,7 +51,23 @@ def test_for_disjoint_patients_the_weakest_guarantee_holds_and_the_assumption_is
     assert (release.epsilon, release.delta) == (2, 1e-5)
     assert "declared to share no patient" in release.statement
     assert f"in all of them, ε = {Release.combine(parts).epsilon:g}" in release.statement
-    assert "declared to share no patient" in Release.combine([release, made()]).statement
+
+
+def test_hospitals_that_join_one_by_one_get_the_guarantee_of_joining_at_once():
+    parts = [made() for _ in range(4)]
+    pool, in_all = parts[0], Release.combine(parts).epsilon
+    for part in parts[1:3]:
+        pool = Release.combine([pool, part], disjoint=True)
+    assert Release.combine([pool, parts[3]]).epsilon == pytest.approx(in_all, abs=0.005)
+    release = Release.combine([pool, parts[3]], disjoint=True)
+    assert (release.epsilon, "combine 4 releases" in release.statement) == (1, True)
+    assert in_all <= float(re.search(r"all of them, ε = ([\d.]+)", release.statement)[1]) < in_all + 0.005
+
+
+def test_the_card_says_when_a_part_holds_images_of_a_pool():
+    plain, pooled = made(), made(generator=Pool(bars(seed=5)))
+    assert b"public pool" not in plain._documents()["DATACARD.md"]
+    assert b"public pool" in Release.combine([plain, pooled])._documents()["DATACARD.md"]
 
 
 def test_the_unit_and_the_privacy_are_those_of_the_weakest_part():

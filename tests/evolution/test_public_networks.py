@@ -21,7 +21,7 @@ from lightning_wgt.audit.copying import audit_features
 from lightning_wgt.cli.main import main
 from lightning_wgt.common.public_network import DEFAULT_NETWORKS, PublicNetwork, chosen_networks
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution import candidates
+from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.pretrained import targets
 from lightning_wgt.evolution.queries import CONSTANT_PART, FEATURE_PART
 
@@ -64,8 +64,8 @@ def test_two_networks_make_a_balanced_release_that_names_them_and_no_path(tmp_pa
     card = (tmp_path / "release/DATACARD.md").read_text()
     for name, file in (network.split("=") for network in networks):
         assert f"{name} (SHA-256 {hashlib.sha256(Path(file).read_bytes()).hexdigest()})" in card
-    assert all(words in card for words in ("not for diagnosis", "](samples.png)"))
-    assert np.asarray(Image.open(tmp_path / "release/samples.png")).std() > 0
+    assert all(words in card for words in ("not for diagnosis", "](DATACARD.png)"))
+    assert np.asarray(Image.open(tmp_path / "release/DATACARD.png")).std() > 0
     assert str(tmp_path) not in card + (tmp_path / "release/release.json").read_text()
 
 
@@ -141,7 +141,7 @@ def test_a_model_that_cannot_serve_is_refused_before_any_budget_is_spent(options
 
 
 def move_until_killed(rank, folder, network, batches):
-    descend, moved = candidates.descend, []
+    descend, moved = CandidateSource.descend, []
 
     def counted(*arguments):
         if len(moved) == batches:
@@ -149,7 +149,7 @@ def move_until_killed(rank, folder, network, batches):
         moved.append(None)
         return descend(*arguments)
 
-    candidates.descend = counted
+    CandidateSource.descend = counted
     release = synthesize(bars(), 5.0, pretrained=network, population=48, steps=1, cache_dir=folder)
     return pixels(release), len(moved)
 
@@ -158,7 +158,8 @@ def test_a_killed_run_keeps_its_answers_and_its_finished_batches(tmp_path):
     cache, network = tmp_path / "cache", tiny(tmp_path)
     assert on_ranks(1, move_until_killed, cache, network, 2, may_fail=True) == ["no result"]
     ledger, afresh = (cache / "ledger.jsonl").read_bytes(), shutil.copytree(cache, tmp_path / "afresh")
-    shutil.rmtree(afresh / "kept")
+    for file in (afresh / "kept").iterdir():
+        file.rename(file.with_name(f"the user's own {file.name}"))
 
     save_file({name: 2 * w for name, w in load_file(network.split("=")[1]).items()}, tmp_path / "other.safetensors")
     with pytest.raises(UsageError, match="public models"):
@@ -167,6 +168,7 @@ def test_a_killed_run_keeps_its_answers_and_its_finished_batches(tmp_path):
         )
 
     ((resumed, few),), ((whole, all_),) = (on_ranks(1, move_until_killed, f, network, None) for f in (cache, afresh))
+    assert len(list((afresh / "kept").iterdir())) == 2
     assert (few, all_, np.array_equal(resumed, whole)) == (1, 3, True)
     assert ((cache / "ledger.jsonl").read_bytes(), (cache / "kept").exists()) == (ledger, False)
 
@@ -178,8 +180,8 @@ def test_a_cache_of_the_first_release_is_not_continued_with_networks(tmp_path):
 
 
 def fit_together(rank, folder, networks, as_sites):
-    descend, moved = candidates.descend, []
-    candidates.descend = lambda *arguments: moved.append(None) or descend(*arguments)
+    descend, moved = CandidateSource.descend, []
+    CandidateSource.descend = lambda *arguments: moved.append(None) or descend(*arguments)
     images = bars((200, 0) if rank else (0, 200), seed=rank) if as_sites else bars((200, 200))
     data = PEDataModule(
         images, 8.0, cache_dir=folder, sites=as_sites, pretrained=networks[rank], method={"population": 48, "steps": 2}

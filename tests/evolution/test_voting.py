@@ -1,5 +1,7 @@
 """Sensitivities, noise and the mathematics around the votes."""
 
+import math
+
 import numpy as np
 import ot
 import pytest
@@ -11,9 +13,11 @@ from scipy.optimize import linprog, minimize
 from scipy.spatial.distance import cdist
 from support import assert_noise_level
 
+from lightning_wgt.common.exact import on_grid
 from lightning_wgt.common.nearest import nearest
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.evolution import distributions, queries
+from lightning_wgt.evolution.private.sums import Sums
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
@@ -61,6 +65,38 @@ def test_one_image_or_one_patient_moves_no_answer_past_its_sensitivity(seed, sca
             assert change.abs().sum() <= query.sensitivity(l1=True) + 1e-6
 
 
+@pytest.mark.parametrize("columns", [81, 225])
+def test_removing_the_first_image_flips_no_other_vote_at_a_tie(columns):
+    """All later rows move up by one, where an ordinary matrix product rounds them differently."""
+    rows, twins = torch.randn(600, columns), torch.randn(2, columns).repeat_interleave(3, dim=0)[:5]
+    head = 1e25 * torch.randn(1, columns + 1).expand(9, -1)
+    # These rows lie at right angles to the projection, so that only rounding is left of their product with it.
+    flat = torch.cat([rows[:, :40], -rows[:, :40].flip(1), torch.zeros(600, columns - 80)], dim=1)
+    weights = 1e25 * torch.randn(40, 3).double()
+    projection, origin = torch.cat([weights, weights.flip(0), weights.new_zeros(columns - 80, 3)]), 0 * twins[:1]
+    for own, query in [
+        (rows, queries.Votes("", [twins], False)),
+        (rows, queries.Votes("", [twins], False, top_k=2)),
+        (rows, queries.GuidedVotes("", [twins], False, [1.0])),
+        (rows, queries.ErrorVotes("", [origin] * 9, True, head)),
+        (flat, queries.GuidedVotes("", [origin], False, [1.0], projection=projection)),
+        (flat, queries.SecondMoments("", [origin], False, [projection])),
+    ]:
+        whole, rest = (
+            Sums(query, part, torch.zeros(len(part)).long()).weighted(torch.ones(len(part)).double())
+            for part in (own, own[1:].clone())
+        )
+        assert (whole - rest).norm() <= query.sensitivity(l1=False) + 1e-9
+
+
+@given(st.sampled_from([1, 7, 1000, 70_000]), st.sampled_from([1e-40, 1.0, 1e37]))
+def test_products_on_the_grid_are_those_of_exact_arithmetic(columns, scale):
+    rows = scale * (1 + torch.rand(2, columns))
+    first, second = on_grid(rows)
+    torch.testing.assert_close(first, rows[0].double(), rtol=1e-5, atol=0)
+    assert float(first @ second) == math.fsum((first * second).tolist()) == float((first * second).cumsum(0)[-1])
+
+
 def test_the_sensitivities_are_reached():
     outlier = voters(np.full((1, 6), 1e3), [0])
     for query in every_query(4):
@@ -89,7 +125,8 @@ def test_error_votes_are_the_clipped_gradients_of_cross_entropy():
     assert each.norm(dim=1).min() < 1 < each.norm(dim=1).max()
     query = queries.ErrorVotes("pixels", [torch.full((1, 6), 0.5)] * 3, True, head)
     found = voters(pixels.numpy(), labels.numpy())._exact_sums(query).float()
-    torch.testing.assert_close(found, -(each / each.norm(dim=1, keepdim=True).clamp_min(1)).sum(dim=0))
+    expected = -(each / each.norm(dim=1, keepdim=True).clamp_min(1)).sum(dim=0)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("k", [1, 3])

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_wgt.data import limits
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Records, class_name, in_natural_order
+from lightning_wgt.data.ordering import in_natural_order
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Records, class_name
 from lightning_wgt.data.readers.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -83,13 +83,3 @@ def spelling_key(text: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text
     whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
     return whole[1] if whole else text.casefold()
-
-
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Distinct names, sorted so that 2 comes before 10 and letter case does not matter."""
-
-    def key(name: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"(\d+)", name.casefold())
-        return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
-
-    return sorted(set(names), key=key)

@@ -12,8 +12,9 @@ from PIL import Image
 from torch.utils.data import IterableDataset, Subset
 
 from lightning_wgt.common.progress import progress
+from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.data.readers.arrays import label_names
-from lightning_wgt.data.readers.catalog import Catalog, Records, in_natural_order, opened
+from lightning_wgt.data.readers.catalog import Catalog, Records, opened
 from lightning_wgt.data.readers.draws import UNREPEATABLE, Read, Record, read_secretly
 from lightning_wgt.data.readers.image_files import decode_picture
 from lightning_wgt.data.readers.stored import Stored, channels_first

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_wgt.data import limits
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, class_name, in_natural_order, opened
+from lightning_wgt.data.ordering import in_natural_order
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, class_name, opened
 from lightning_wgt.data.readers.image_files import why_not_an_image
 from lightning_wgt.errors import UsageError, notify
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.data.readers.catalog import (
     SPLITS,
     Catalog,
     FileRecords,
     class_name,
-    in_natural_order,
     opened,
     spelling_key,
 )

@@ -1,7 +1,8 @@
 """The variation of this kind of evolution: gradient steps on public images, towards noisy targets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,18 @@ class Batch(NamedTuple):
     steps: int
 
 
+@contextmanager
+def _with_any_kernels() -> Iterator[None]:
+    """On a GPU, resizing and pooling have no deterministic gradient, which `Trainer(deterministic=True)` refuses."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+@_with_any_kernels()
 @torch.enable_grad()
 def descend(
     batch: Batch, views: Mapping[str, Embedder], denoise: Callable[[torch.Tensor], torch.Tensor] | None = None

@@ -7,20 +7,19 @@ from functools import partial
 
 import torch
 
-from lightning_wgt.common.pooling import SMALLEST_SIDE
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.pretrained.descent import Batch, jittered
+from lightning_wgt.evolution.pretrained.copies import varied_copies
+from lightning_wgt.evolution.pretrained.descent import Batch
 from lightning_wgt.evolution.pretrained.targets import LAYOUT, LAYOUT_COEFFICIENTS, find_targets
 from lightning_wgt.evolution.spaces.basis import Basis
 
 _STEPS, _COPIES = 36, 6
 _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED, _MOST_MOVED = 28, 32, 200
-_BATCH_AT_SMALLEST_SIDE, _SMALLEST_BATCH = 32, 8
-_START_CONTRAST, _COPY_BRIGHTNESS = 0.7, 0.15
+_START_CONTRAST = 0.7
 
 Kept = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
 """Gives the public tensor that an interrupted run stored under a name, or else makes and stores it."""
@@ -60,7 +59,7 @@ class PretrainedEvolution:
         candidates = self._candidates
         self._start = [candidates.render(candidates.random(label, 2)) for label in range(len(self._sizes))]
         yield
-        starts = candidates.quick_views(torch.cat(self._start)[:_SMALLEST_BATCH])
+        starts = candidates.quick_views(torch.cat(self._start)[: candidates.moved_at_a_time])
         self._targets = find_targets(self._queries, self._sizes, starts, self.plan.rounds)
         seed, jobs = int(torch.randint(2**40, ())), self._jobs()
         for first in progress(range(0, len(jobs), candidates.ranks), "Moving the images"):
@@ -76,17 +75,14 @@ class PretrainedEvolution:
         return torch.cat(self._population[label] or [self._start[label]])[:count]
 
     def draw(self, label: int, count: int) -> torch.Tensor:
-        """First the moved images, and then copies that are jittered and a little brighter or darker."""
-        population, numbers = torch.cat(self._population[label]), self._drawn[label] + torch.arange(count)
+        """Varied copies of the class's moved images, taken in turn."""
+        populations, numbers = list(map(torch.cat, self._population)), self._drawn[label] + torch.arange(count)
         self._drawn[label] += count
-        images = population[numbers % len(population)]
-        copies = jittered(images) * (_COPY_BRIGHTNESS * torch.randn(count, 1, 1, 1)).exp()
-        return torch.where(numbers.view(-1, 1, 1, 1) < len(population), images, copies.clamp(0, 1))
+        return varied_copies(populations, label, numbers % len(populations[label]))
 
     def _jobs(self) -> list[tuple[list[int], int]]:
-        """The classes of each batch, and its images of each. Its memory is about the same at any image size."""
-        side = max(SMALLEST_SIDE, *(network.side for network in self._candidates.networks.values()))
-        most = max(round(_BATCH_AT_SMALLEST_SIDE * (SMALLEST_SIDE / side) ** 2), _SMALLEST_BATCH)
+        """The classes of each batch, and its images of each."""
+        most = self._candidates.moved_at_a_time
         groups = torch.arange(len(self._sizes)).tensor_split(math.ceil(2 * len(self._sizes) / most))
         passes = math.ceil(self.plan.population / (most // len(groups[0])))
         counts = map(len, torch.arange(self.plan.population).tensor_split(passes))

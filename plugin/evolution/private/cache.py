@@ -3,9 +3,8 @@
 import hashlib
 import json
 import secrets
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +129,10 @@ class Cache:
     def store(self, release: Release) -> None:
         if self._folder is not None and not (self._folder / "release" / MANIFEST).exists():
             release.save(self._folder / "release")
-            shutil.rmtree(self._folder / _KEPT, ignore_errors=True)
+            for file in (self._folder / _KEPT).glob(f"{self.seed} *.safetensors"):
+                file.unlink()
+            with suppress(OSError):  # It is missing, or holds files of the user's.
+                (self._folder / _KEPT).rmdir()
 
     def kept(self, name: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Keep slow public work, so that a killed run need not repeat it."""

@@ -52,7 +52,9 @@ def _evolve(
     with group.failing_together(private=private):
         candidates = settings.candidates_for(facts[0])
         voters = None if site is None else site.voters(candidates, group.rank)
-    if any(theirs != candidates.public_models for theirs in group.all_gather(candidates.public_models)):
+    # One site may load a model by its name and another from a folder, so only the checksums must agree.
+    checksums = [named.rpartition(" ")[2] for named in candidates.public_models]
+    if any(theirs != checksums for theirs in group.all_gather(checksums)):
         raise UsageError("The ranks loaded different weights for a public model. Give them all the same files.")
     if len(facts) > 1 and site is not None:
         with group.failing_together(private=True):

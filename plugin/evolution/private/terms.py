@@ -1,6 +1,7 @@
 """What one image adds to the answer of each kind of query. This is where it is clipped to the query's sensitivity.
 
-An image's term is computed from its own row alone, and is within the bound whatever that row holds, even NaN.
+An image's term is computed from its own row alone, and is within the bound whatever that row holds, even NaN. Its
+matrix products are exact, because a query could amplify their rounding, which depends on the other rows.
 """
 
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from lightning_wgt.common.exact import exact_product, on_grid
 from lightning_wgt.common.nearest import nearest
 from lightning_wgt.evolution import queries
 from lightning_wgt.evolution.queries import COUNT_PART, DISTANCE_PART, OFFSET_PART, VALUE_PART, Query
@@ -41,11 +43,11 @@ def terms_of(query: Query, label: int, rows: torch.Tensor) -> Terms:
     if isinstance(query, queries.ErrorVotes):
         return Terms(torch.zeros_like(chosen), _error_votes(query, label, offsets))
     assert isinstance(query, queries.SecondMoments)
-    return Terms(chosen, _within_unit_ball(offsets @ query.projections[label].double()))
+    return Terms(chosen, _within_unit_ball(exact_product(offsets, query.projections[label])))
 
 
 def _guided_votes(query: queries.GuidedVotes, label: int, offsets: torch.Tensor) -> torch.Tensor:
-    offsets = offsets if query.projection is None else offsets @ query.projection.double()
+    offsets = offsets if query.projection is None else exact_product(offsets, query.projection)
     offsets = (offsets.abs() if query.absolute else offsets) / query.clips[label]
     distances = (offsets.norm(dim=1, keepdim=True) / queries.DISTANCE_CAP).nan_to_num().clamp(0, 1)
     counts = torch.full_like(distances, COUNT_PART)
@@ -59,11 +61,12 @@ def _log_distances(query: queries.LogDistances, offsets: torch.Tensor) -> torch.
 
 
 def _error_votes(query: queries.ErrorVotes, label: int, offsets: torch.Tensor) -> torch.Tensor:
-    directions = _within_unit_ball(offsets / offsets.norm(dim=1, keepdim=True))
+    offsets = on_grid(offsets)  # Their squares then add up exactly too.
+    directions = (offsets / offsets.square().sum(dim=1, keepdim=True).sqrt()).nan_to_num(0.0)
     inputs = pad(queries.FEATURE_PART * directions, (0, 1), value=queries.CONSTANT_PART)
-    errors = -(inputs @ query.head.double().T).softmax(dim=1)
+    errors = -exact_product(inputs, query.head.T).softmax(dim=1)
     errors[:, label] += 1
-    return torch.cat([_within_unit_ball(errors / queries.ERROR_CLIP), inputs], dim=1)
+    return torch.cat([_within_unit_ball(errors / queries.ERROR_CLIP), _within_unit_ball(inputs)], dim=1)
 
 
 def _factors(query: Query, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.accounting import gaussian_epsilon, gaussian_mu
 from lightning_wgt.privacy.events import Budget
@@ -35,6 +36,11 @@ class Part(NamedTuple):
     def budget(self) -> Budget:
         return Budget(self.facts["epsilon"], self.facts["delta"])
 
+    @property
+    def budget_if_in_all(self) -> Budget:
+        """What holds even if this part was combined before, from releases that were wrongly declared disjoint."""
+        return Budget(**self.facts["if_in_all"]) if "if_in_all" in self.facts else self.budget
+
 
 def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
     """Guarantee: the result's ε holds for any overlap of the parts' data. `disjoint` assumes that there is none."""
@@ -48,15 +54,16 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
     for_all = composed(parts)
     largest = Budget(max(part.budget.epsilon for part in parts), max(part.budget.delta for part in parts))
     budget, private = largest if disjoint else for_all, all(part.facts["private"] for part in parts)
+    assumption = {"disjoint": disjoint, "if_in_all": vars(for_all)}
     facts = {
         **vars(budget),
         "private": private,
         "unit": _common_unit(parts),
-        "sites": max(part.facts["sites"] for part in parts),
+        "sites": 1,
         "inferred": sorted({name for part in parts for name in part.facts["inferred"]}),
         "public_models": sorted({name for part in parts for name in part.facts.get("public_models", ())}),
-        "disjoint": disjoint,
-        "if_in_all": vars(for_all),
+        **assumption,
+        "releases": len(identities),
         "parts": [{"images": len(part.images), **part.facts} for part in parts],
     }
     header = parts[0].header | {"id": secrets.token_hex(8), **vars(budget), "secure": private, "combines": identities}
@@ -65,7 +72,7 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
         for number, part in enumerate(parts, 1)
         for entry in part.entries
     ]
-    ledger = "".join(json.dumps(line) + "\n" for line in (header, *entries))
+    ledger = "".join(json.dumps(line) + "\n" for line in (header | assumption, *entries))
     return Part(_joined([part.images for part in parts]), facts, ledger)
 
 
@@ -75,8 +82,8 @@ def composed(parts: Sequence[Part]) -> Budget:
     A run with Gaussian noise stays within the μ of its budget, and the squares of those add up exactly. A run with
     Laplace noise promises only its (ε, δ), so those are added.
     """
-    budgets = [part.budget for part in parts if not part.is_gaussian]
-    if gaussian := [part.budget for part in parts if part.is_gaussian]:
+    budgets = [part.budget_if_in_all for part in parts if not part.is_gaussian]
+    if gaussian := [part.budget_if_in_all for part in parts if part.is_gaussian]:
         delta = max(budget.delta for budget in gaussian)
         budgets.append(Budget(gaussian_epsilon(math.hypot(*map(gaussian_mu, gaussian)), delta), delta))
     epsilon = sum(budget.epsilon for budget in budgets)
@@ -98,7 +105,9 @@ def _common_unit(parts: Sequence[Part]) -> str:
 
 
 def _joined(sets: Sequence[ImageSet]) -> ImageSet:
-    classes = list(dict.fromkeys(name for images in sets for name in images.classes))
+    classes = list(sets[0].classes)
+    if any(list(images.classes) != classes for images in sets):  # Folders of real images are read in this order.
+        classes = in_natural_order(name for images in sets for name in images.classes)
     labels = np.concatenate([np.array(list(map(classes.index, images.classes)))[images.labels] for images in sets])
     # A data module validates on the first images, so they must come from all parts.
     order = np.random.default_rng(0).permutation(len(labels))

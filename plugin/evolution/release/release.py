@@ -83,7 +83,8 @@ class Release(ImageSet):
 
     def _networks(self) -> list[str]:
         """The names of the pretrained networks in whose features the images were made."""
-        return list(dict.fromkeys(_networks_in(self._facts)))
+        methods = statement.methods_in(self._facts)
+        return list(dict.fromkeys(name for method in methods for name in method.get("pretrained", ())))
 
     def _documents(self) -> dict[str, bytes]:
         card, samples = statement.data_card(self._facts, self), contact_sheet(examples_by_class(self, _SAMPLES_SHOWN))
@@ -128,11 +129,6 @@ class Release(ImageSet):
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
             raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
-
-
-def _networks_in(facts: Mapping[str, Any]) -> list[str]:
-    of_parts = [name for part in facts.get("parts", ()) for name in _networks_in(part)]
-    return [*facts.get("method", {}).get("pretrained", ()), *of_parts]
 
 
 def _notify_of_unmatched_classes(releases: Sequence[Release], classes: Sequence[str]) -> None:

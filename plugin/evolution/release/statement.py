@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.inferred import inferred_in_words
 
-SAMPLES = "samples.png"
+SAMPLES = "DATACARD.png"
 
 
 def guarantee(facts: Mapping[str, Any]) -> str:
@@ -42,24 +42,25 @@ def guarantee(facts: Mapping[str, Any]) -> str:
 
 
 def _about_the_parts(facts: Mapping[str, Any]) -> list[str]:
-    if not (parts := facts.get("parts")):
+    if "parts" not in facts:
         return []
+    start, in_all = f"They combine {facts['releases']} releases", facts["if_in_all"]
     if not facts["disjoint"]:
-        sentence = f"They combine {len(parts)} releases, and the guarantee holds even if those share their patients."
-    else:
-        sentence = (
-            f"They combine {len(parts)} releases that were declared to share no patient, which was not checked. For "
-            f"one who is in all of them, ε = {facts['if_in_all']['epsilon']:g} at δ = {facts['if_in_all']['delta']:g}."
-        )
-    return [sentence, *(["Some of those were combined before, and declared to share no patient."] * _declared(parts))]
+        return [f"{start}, and the guarantee holds even if those share their patients."]
+    return [
+        f"{start} that were declared to share no patient, which was not checked. For one {facts['unit']} that is in "
+        f"all of them, ε = {in_all['epsilon']:g} at δ = {in_all['delta']:g}."
+    ]
 
 
-def _declared(parts: Sequence[Mapping[str, Any]]) -> bool:
-    return any(part.get("disjoint") or _declared(part.get("parts", ())) for part in parts)
+def methods_in(facts: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """How the release was made, or each of those that it combines."""
+    return [facts["method"]] if "method" in facts else [m for part in facts.get("parts", ()) for m in methods_in(part)]
 
 
 def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
     channels, height, width = images.image_shape
+    from_a_pool = any(method["generator"] == "Pool" for method in methods_in(facts))
     # As indented JSON, names cannot turn into markup.
     described = {name: facts[name] for name in ("method", "plan", "parts") if name in facts}
     details = json.dumps({"classes": images.classes, **described}, indent=2, ensure_ascii=False)
@@ -68,9 +69,10 @@ def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
             "# Synthetic images",
             f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels in "
             f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt.",
-            "**These images are not for diagnosis.** They are made to train classifiers. They show no real person, "
-            "and their anatomy and findings are invented. Their numbers say nothing reliable about how common a "
-            "class is.",
+            "**These images are not for diagnosis.** They are made to train classifiers. Do not rely on their anatomy "
+            "or findings, or on their numbers for how common a class is."
+            + " They are copies or variations of images in a public pool."
+            * from_a_pool,
             "## Samples",
             f"![Some of the synthetic images]({SAMPLES})",
             "Each row is one class, in the order under Details. At most 20 classes are shown.",

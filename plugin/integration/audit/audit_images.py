@@ -50,7 +50,10 @@ def network_that_made(release: Release, trainer: L.Trainer) -> PublicNetwork | N
     for name in release._networks()[:1]:
         with seeded(0):
             own = next((one for one in chosen if name_of(one) == name), name)
-            return PublicNetwork(own, release.image_shape, trainer.strategy.root_device)
+            network = PublicNetwork(own, release.image_shape, trainer.strategy.root_device)
+        if network.checksum not in " ".join(release._facts["public_models"]):
+            raise UsageError(f"The release was made with other weights of {name} than those that could be loaded.")
+        return network
     return None
 
 
