@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import Net, flat, loader, on_ranks, trainer
 
-from lightning_wgt import ImageDataModule, Release, synthesize
+from lightning_wgt import ImageDataModule, Release, UsageError, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison import results
@@ -30,6 +30,17 @@ def test_a_release(stored):
     assert (release.epsilon, release.delta, release.private, release.classes) == (4, 1e-5, True, ["0", "1"])
     assert (len(release), release.image_shape, len(release.rounds)) == (40, (1, 8, 8), 2)
     assert "ε = 4" in release.statement
+
+
+def test_a_combined_release_with_a_public_model(stored):
+    """It is of format 2, and combines the release of format 1 with one that a tiny network made."""
+    release = Release.load(Path(__file__).with_name("formats") / "version2/combined")
+    assert (release.epsilon, release.classes, len(release), release._networks()) == (4, ["0", "1"], 44, ["test_resnet"])
+    assert all(
+        words in release.statement for words in ("test_resnet (SHA-256", "combine 2 releases that were declared")
+    )
+    with pytest.raises(UsageError, match="twice"):
+        Release.combine([release, Release.load(stored / "comparison/release")])
 
 
 def test_a_cache_gives_its_release_and_spends_nothing(stored):

@@ -87,7 +87,7 @@ def _closest(images: ImageSet, release: ImageSet, thumbnails: torch.Tensor) -> t
     The nearest is looked for among thumbnails.
     """
     distances, matches, blank = [], [], []
-    for batch in progress(images.batches(), "Looking for copies"):
+    for batch in images._batches_with_progress("Looking for copies"):
         matches.append(nearest(_thumbnails(batch), thumbnails)[:, 0])
         distances.append((batch - release.take(matches[-1])).square().flatten(1).mean(dim=1).sqrt())
         blank.append(batch.flatten(2).std(dim=2, correction=0).amax(dim=1) < _BLANK)

@@ -192,7 +192,7 @@ def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None
     model = task.classifier(splits.train)
     for head in [] if ARMS[task.arm].dpsgd else heads_in(model):  # DP-SGD measures them with noise instead.
         images = splits.train if release is None else release
-        features = inputs_of(head, model, progress(images.batches(), "Measuring the features"))
+        features = inputs_of(head, model, images._batches_with_progress("Measuring the features"))
         set_exact_statistics(head, Units(features, torch.tensor(images.labels)[:, None]))
         if release is not None and release._networks():
             # Such images are few and vary unlike real ones. Whitening by them would shrink the real images' logits

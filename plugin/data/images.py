@@ -12,6 +12,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset
 
+from lightning_wgt.common.progress import progress
+
 Shape = tuple[int, int, int]
 Pixels = NDArray[np.uint8] | NDArray[np.float32]
 """Channels first. Bytes run from 0 to 255, floats from 0 to 1."""
@@ -106,9 +108,14 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
 
     def batches(self) -> Iterator[torch.Tensor]:
         """All images in order, a few megabytes at a time."""
+        return map(self.take, self._batch_indices())
+
+    def _batches_with_progress(self, title: str) -> Iterator[torch.Tensor]:
+        return map(self.take, progress(self._batch_indices(), title))
+
+    def _batch_indices(self) -> list[NDArray[np.int64]]:
         step = max(1, _VALUES_IN_A_BATCH // int(np.prod(self.image_shape)))
-        for start in range(0, len(self), step):
-            yield self.take(np.arange(start, min(start + step, len(self))))
+        return [np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step)]
 
     def subset(self, indices: ArrayLike) -> "ImageSet":
         """A view of the records at `indices`, or where a mask is true."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded
 from lightning_wgt.data.images import ImageSet, groups_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
@@ -97,7 +96,7 @@ class Voters:
             embed = embedder.one_by_one if isinstance(embedder, OwnEmbedder) else embedder
             rows, start = torch.empty(len(self._images), self._columns_of(view)), 0
             with secretly_seeded(self._noise.for_purpose(1).key(), generators_in(embedder)):
-                for batch in progress(self._images.batches(), "Embedding private images"):
+                for batch in self._images._batches_with_progress("Embedding private images"):
                     rows[start : start + len(batch)] = embed(batch)
                     start += len(batch)
             self._view = (view, rows)
