@@ -49,7 +49,7 @@ def test_every_arm_learns_and_is_measured_for_each_class(out):
 
 def test_the_release_is_made_with_the_same_weights_and_searched_in_their_features(out):
     (run,) = (run for run in json.loads((out / "results.json").read_text())["runs"] if run["arm"] == "pe_wgt")
-    assert f"made with {run['pretrained']}" in run["statement"]
+    assert f"made with {run['pretrained'][0]}" in run["statement"]
     assert run["leakage"]["release"]["in_features"]["copied"] is False
     assert "In the features of the network that made the release: 0 of" in (out / "report.html").read_text()
 
