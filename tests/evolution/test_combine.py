@@ -77,6 +77,15 @@ def test_the_unit_and_the_privacy_are_those_of_the_weakest_part():
     assert not Release.combine([made(), made(insecure_seed=0)]).private
 
 
+def test_a_part_from_several_sites_keeps_its_caveat():
+    joint = made()
+    alone = joint.statement
+    joint._facts["sites"] = 3
+    caveat = joint.statement.removeprefix(alone)
+    assert "3 sites" in caveat
+    assert caveat in Release.combine([made(), joint]).statement
+
+
 def test_mistakes_are_named():
     one, other = made(), made()
     for releases, message in [

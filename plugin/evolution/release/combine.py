@@ -59,7 +59,7 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
         **vars(budget),
         "private": private,
         "unit": _common_unit(parts),
-        "sites": 1,
+        "sites": max(part.facts["sites"] for part in parts),
         "inferred": sorted({name for part in parts for name in part.facts["inferred"]}),
         "public_models": sorted({name for part in parts for name in part.facts.get("public_models", ())}),
         **assumption,
