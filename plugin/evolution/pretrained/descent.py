@@ -12,7 +12,7 @@ from lightning_wgt.evolution.spaces.embedders import Embedder
 
 _RATE, _MOMENTUM, _LONGEST_STEP = 0.028, 0.7, 3.0
 _COARSEST_SIDE = 7
-_JITTER = 0.03
+_JITTER, _BRIGHTNESS_JITTER = 0.03, 0.06
 _OUT_OF_RANGE_WEIGHT, _TOTAL_VARIATION_WEIGHT = 10.0, 2.0
 _DENOISED_AFTER = 0.7
 
@@ -87,13 +87,14 @@ def _loss(unbounded: torch.Tensor, batch: Batch, views: Mapping[str, Embedder]) 
 
 
 def jittered(images: torch.Tensor) -> torch.Tensor:
-    """Each image slightly shifted and stretched. Nothing is mirrored, since left and right may matter."""
+    """Each image slightly shifted, stretched and brightened or darkened. None is mirrored, since sides may matter."""
     matrices = []
     for side in images.shape[2:]:
         stretch, shift = _JITTER * torch.randn(2, len(images), 1, 1)
         places = (torch.linspace(-1, 1, side) * stretch.exp() + shift).clamp(-1, 1)
         matrices.append(_cubic((places + 1) / 2 * (side - 1), side).to(images))
-    return matrices[0] @ images @ matrices[1].mT
+    brightness = (_BRIGHTNESS_JITTER * torch.randn(len(images), 1, 1, 1)).exp().to(images)
+    return brightness * (matrices[0] @ images @ matrices[1].mT)
 
 
 def _levels(images: torch.Tensor) -> list[torch.Tensor]:

@@ -12,14 +12,14 @@ from lightning_wgt.common.randomness import seeded
 from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.pretrained.copies import varied_copies
-from lightning_wgt.evolution.pretrained.descent import Batch
-from lightning_wgt.evolution.pretrained.targets import LAYOUT, LAYOUT_COEFFICIENTS, find_targets
+from lightning_wgt.evolution.pretrained.descent import Batch, jittered
+from lightning_wgt.evolution.pretrained.targets import LAYOUT, LAYOUT_COEFFICIENTS, Target, find_targets
 from lightning_wgt.evolution.spaces.basis import Basis
 
 _STEPS, _COPIES = 36, 6
 _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED, _MOST_MOVED = 28, 32, 200
 _START_CONTRAST = 0.7
+_LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
 
 Kept = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
 """Gives the public tensor that an interrupted run stored under a name, or else makes and stores it."""
@@ -61,6 +61,7 @@ class PretrainedEvolution:
         yield
         starts = candidates.quick_views(torch.cat(self._start)[: candidates.moved_at_a_time])
         self._targets = find_targets(self._queries, self._sizes, starts, self.plan.rounds)
+        self._targets[LAYOUT] = self._exaggerated(self._targets[LAYOUT])
         seed, jobs = int(torch.randint(2**40, ())), self._jobs()
         for first in progress(range(0, len(jobs), candidates.ranks), "Moving the images"):
             together = jobs[first : first + candidates.ranks]
@@ -75,10 +76,19 @@ class PretrainedEvolution:
         return torch.cat(self._population[label] or [self._start[label]])[:count]
 
     def draw(self, label: int, count: int) -> torch.Tensor:
-        """Varied copies of the class's moved images, taken in turn."""
-        populations, numbers = list(map(torch.cat, self._population)), self._drawn[label] + torch.arange(count)
+        """Jittered copies of the class's moved images, taken in turn."""
+        moved, numbers = torch.cat(self._population[label]), self._drawn[label] + torch.arange(count)
         self._drawn[label] += count
-        return varied_copies(populations, label, numbers % len(populations[label]))
+        return jittered(moved[numbers % len(moved)]).clamp(0, 1)
+
+    def _exaggerated(self, layout: Target) -> Target:
+        """The networks' targets exaggerate how the classes' textures differ, and a learner would ignore their layouts.
+
+        So the layouts are moved apart too. That is done by a factor, which leaves a black background black.
+        """
+        pictures = self._basis.images(layout.means).clamp_min(0)
+        factors = ((pictures + _DARKEST) / (pictures.mean(dim=0) + _DARKEST)) ** _LAYOUT_EXPONENT
+        return layout._replace(means=self._basis.low((pictures * factors).clamp_max(1)))
 
     def _jobs(self) -> list[tuple[list[int], int]]:
         """The classes of each batch, and its images of each."""
