@@ -16,7 +16,7 @@ from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.callbacks.dpsgd import DPSGD
 from lightning_wgt.common.copying import copy_of
 from lightning_wgt.common.randomness import seeded
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, is_multilabel
 from lightning_wgt.data.pictures import contact_sheet
 from lightning_wgt.data.reading import read_images
 from lightning_wgt.errors import UsageError, notify, require_count
@@ -36,7 +36,7 @@ class Leakage(L.Callback):
     it would have been. A failed attack is no guarantee, and `results` and `pictures` are private.
 
     The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy, which for a single
-    logit is binary.
+    logit is binary. Where a label is a vector of 0 and 1, it is binary for each class, and summed over them.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
@@ -94,7 +94,12 @@ class Leakage(L.Callback):
     ) -> None:
         if not self._checked:
             self._checked = True
-            images = split_batch(batch)[0]
+            images, labels = split_batch(batch)
+            if labels.ndim == 2 and (labels.sum(dim=1) == 1).all() and not _says_multilabel(trainer):
+                raise UsageError(
+                    "Leakage needs batches of (images, labels) with class numbers, and these are one-hot. If they are "
+                    "multi-label, give the module the attribute multilabel = True."
+                )
             with changes_undone(trainer):
                 _require_logits(_twin(pl_module), images)
             if self._held_out is not None and not audit_images.has_batch_hooks(trainer):
@@ -205,6 +210,10 @@ def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
             f"The images of held_out= have the shape {form}, and the training images {tuple(images.shape[1:])}. "
             "Give them the same transforms."
         )
+
+
+def _says_multilabel(trainer: L.Trainer) -> bool:
+    return any(map(is_multilabel, (trainer.lightning_module, trainer.datamodule, trainer.train_dataloader)))  # type: ignore[attr-defined]
 
 
 def _twin(pl_module: L.LightningModule) -> nn.Module:

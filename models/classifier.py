@@ -15,7 +15,9 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
 from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.common.losses import classification_loss, probabilities
 from lightning_wgt.common.pretrained import backbone_for
+from lightning_wgt.data.images import is_multilabel
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.trainers import training_loader
 from lightning_wgt.models.backbone import TUNE, Backbone
@@ -40,6 +42,8 @@ class Classifier(L.LightningModule):
         tune: What is trained of a pretrained model: a new `"head"`, that and low-rank `"adapters"`, or `"all"`. Under
             `"head"` each image passes the backbone only once.
         num_classes: By default taken from the data module.
+        multilabel: Labels are vectors of 0 and 1, and the loss is binary cross-entropy, summed over the classes. By
+            default taken from the data.
         image_shape: (channels, height, width). By default taken from the data module.
         optimizer: `"adam"`, `"momentum"` or `"sgd"`.
         lr: The peak learning rate. By default one that suits the optimiser. If a backbone is tuned, this is its rate,
@@ -65,6 +69,7 @@ class Classifier(L.LightningModule):
         group_norm: bool = False,
         pretrained: bool | str | os.PathLike[str] = False,
         tune: str = "head",
+        multilabel: bool | None = None,
     ) -> None:
         super().__init__()
         find_library(architecture)
@@ -90,6 +95,16 @@ class Classifier(L.LightningModule):
         if num_classes is not None and image_shape is not None:
             self._build(num_classes, image_shape, has_weights=_has_checkpoint.get())
 
+    @property
+    def multilabel(self) -> bool:
+        return bool(self.hparams["multilabel"])
+
+    def _become_multilabel(self) -> None:
+        self.hparams["multilabel"] = True
+        for layer in self.modules():
+            if isinstance(layer, LinearHead):
+                layer.multilabel = True
+
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """A checkpoint holds the backbone too, so the pretrained weights are not fetched again."""
@@ -106,7 +121,7 @@ class Classifier(L.LightningModule):
         if pretrained := self.hparams["pretrained"]:
             weights = False if has_weights else pretrained
             backbone = Backbone(backbone_for(name), weights, image_shape, self.hparams["tune"])
-            head = LinearHead(backbone.width, num_classes)
+            head = LinearHead(backbone.width, num_classes, multilabel=self.multilabel)
             self.network = nn.Sequential(OrderedDict(backbone=backbone, head=head)).train()
         else:
             self.network = build_network(name, image_shape, num_classes)
@@ -121,9 +136,13 @@ class Classifier(L.LightningModule):
             destination[f"{prefix}dimensions"] = torch.tensor(
                 [self.hparams["num_classes"], *self.hparams["image_shape"]]
             )
+        if self.multilabel:
+            destination[f"{prefix}is_multilabel"] = torch.tensor(True)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict.pop(f"{prefix}dimensions", None)
+        if state_dict.pop(f"{prefix}is_multilabel", False):
+            self._become_multilabel()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -159,6 +178,11 @@ class Classifier(L.LightningModule):
             classes = [str(name) for name in classes]
             self._require_same_labels(classes)
             self._classes = classes if stage == "fit" else self._classes or classes
+        if self.hparams["multilabel"] is None:
+            given = training_loader(self.trainer) if data is None and stage == "fit" else data
+            if is_multilabel(given):
+                self._become_multilabel()
+        self._require_same_kind(data)
         if self.network is not None:
             return
         num_classes = self.hparams["num_classes"] or getattr(data, "num_classes", None)
@@ -168,6 +192,8 @@ class Classifier(L.LightningModule):
             dataset = getattr(loader, "dataset", None)
             while isinstance(dataset, torch.utils.data.Subset):
                 dataset = dataset.dataset
+            if self.hparams["multilabel"] is None and is_multilabel(dataset):
+                self._become_multilabel()
             num_classes = num_classes or len(getattr(dataset, "classes", ()))
             image_shape = image_shape or next(iter(loader))[0].shape[1:]
         if not (num_classes and image_shape):
@@ -187,10 +213,23 @@ class Classifier(L.LightningModule):
             raise UsageError("This Classifier has no shape yet. Fit it first, or pass num_classes= and image_shape=.")
         return self.network(images)
 
+    def on_train_start(self) -> None:
+        self._require_same_kind(self.trainer.train_dataloader)
+
+    def _require_same_kind(self, data: Any) -> None:
+        if is_multilabel(data) and not self.multilabel:
+            # Cross-entropy would take the vectors for soft labels, and train without a word.
+            raise UsageError("The data is multi-label, but this Classifier is not. Pass multilabel=True.")
+
     def training_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> torch.Tensor:
-        loss = nn.functional.cross_entropy(self(batch[0]), batch[1], label_smoothing=self.hparams["label_smoothing"])
+        loss = self._loss(self(batch[0]), batch[1], self.hparams["label_smoothing"])
         self.log("train_loss", loss, prog_bar=True)
         return loss
+
+    def _loss(self, logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+        if self.multilabel and labels.shape != logits.shape:
+            raise UsageError("A multi-label Classifier needs a 0 or 1 for each class. Read with multilabel=True.")
+        return classification_loss(logits, labels, multilabel=self.multilabel, smoothing=smoothing)
 
     def validation_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> None:
         self._evaluate("val", batch[0], batch[1])
@@ -199,14 +238,13 @@ class Classifier(L.LightningModule):
         self._evaluate("test", batch[0], batch[1])
 
     def predict_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return self(batch if isinstance(batch, torch.Tensor) else batch[0]).softmax(dim=1)
+        return probabilities(self(batch if isinstance(batch, torch.Tensor) else batch[0]), multilabel=self.multilabel)
 
     def _evaluate(self, split: str, images: torch.Tensor, labels: torch.Tensor) -> None:
         logits = self(images)
-        scores = {
-            f"{split}_loss": nn.functional.cross_entropy(logits, labels),
-            f"{split}_accuracy": (logits.argmax(dim=1) == labels).float().mean(),
-        }
+        loss = self._loss(logits, labels)
+        is_right = (logits > 0) == (labels > 0.5) if self.multilabel else logits.argmax(dim=1) == labels
+        scores = {f"{split}_loss": loss, f"{split}_accuracy": is_right.float().mean()}
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(labels))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

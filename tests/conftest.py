@@ -37,6 +37,7 @@ def _repeatable_noise(request, monkeypatch):
 def _own_folder_and_seed(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     seed_global_generators(0)
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):

@@ -136,6 +136,16 @@ def bars(counts=(40, 40), side=12, channels=1, seed=0):
     return ImageSet(pixels, labels, [f"class{label}" for label in range(len(counts))])
 
 
+def bars_for_findings(count, seed=0):
+    """Multi-label images, with a bright bar for each of three findings that they have."""
+    generator = np.random.default_rng(seed)
+    has = generator.random((count, 3)) < 0.35
+    pixels = generator.integers(0, 60, (count, 1, 12, 12), dtype=np.uint8)
+    for index, label in np.argwhere(has):
+        pixels[index, :, 1 + 4 * label : 3 + 4 * label] += 180
+    return ImageSet(pixels, has, [f"class{label}" for label in range(3)])
+
+
 def write_folders(root, images):
     for index in range(len(images)):
         image, label = images[index]

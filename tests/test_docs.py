@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import layouts
 import pytest
 from support import bars, on_ranks, weights_of, write_folders
 
@@ -23,6 +24,7 @@ ON_ONE_MACHINE = {
     "devices=4": "devices=2, accelerator='cpu'",
     "num_nodes=4": "num_nodes=1",
     "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
+    "size=224": "size=16",
     "Leakage()": "Leakage(seconds=1)",
     "pretrained=True, cache_dir": "pretrained='test_resnet=test_resnet.safetensors', steps=2, cache_dir",
     "Classifier(pretrained=True)": "Classifier('test_resnet', pretrained='test_resnet.safetensors')",
@@ -38,6 +40,7 @@ def script_of(page):
     images.classes = ["benign", "malignant"]
     write_folders("scans", images)
     write_folders("other-scans", images)
+    layouts.nih(".")
     weights_of("test_resnet", ".")
     script = "".join(blocks(page, "python"))
     for printed, used in ON_ONE_MACHINE.items():

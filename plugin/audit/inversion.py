@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.common.losses import classification_loss, probabilities
 from lightning_wgt.common.replacing import replaced
 
 _ITERATIONS = 400
@@ -19,7 +21,7 @@ _DLG_STARTS, _DLG_ROUNDS = 8, 300
 
 @dataclass(frozen=True)
 class Task:
-    """What an attacker knows without the transcript: the architecture, that the loss is cross-entropy, the format."""
+    """What an attacker knows without the transcript: the architecture, the kind of loss, and the format."""
 
     network: nn.Module
     """A disposable copy. The attack overwrites its parameters."""
@@ -27,6 +29,7 @@ class Task:
     value_range: tuple[float, float]
     images: int
     seconds: float
+    multilabel: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class _Search:
         return torch.cat([named[name].flatten() for name in self._names]).to(self.like)
 
     def gradient(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        loss = nn.functional.cross_entropy(self.task.network(images), labels)
+        loss = classification_loss(self.task.network(images), labels, multilabel=self.task.multilabel)
         parts = torch.autograd.grad(loss, self._parameters, create_graph=True, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
@@ -112,7 +115,8 @@ class _Search:
         _, images, labels = self._best
         images = images.nan_to_num().clamp(*self.task.value_range)
         match = torch.cosine_similarity(self.gradient(images, labels).detach(), self.target, dim=0, eps=1e-30)
-        labels = labels.argmax(dim=1) if labels.ndim == 2 else labels
+        if labels.ndim == 2:
+            labels = labels.float().round() if self.task.multilabel else labels.argmax(dim=1)
         return Reconstruction(images.float().cpu(), labels.cpu(), float(match.nan_to_num()))
 
 
@@ -156,7 +160,7 @@ def soft_dlg(task: Task, transcript: Transcript) -> Reconstruction:
             logits = torch.randn_like(task.network(images)).requires_grad_()
 
         def closure() -> torch.Tensor:
-            labels = logits.softmax(dim=1)
+            labels = probabilities(logits, multilabel=task.multilabel)
             loss = (search.gradient(images, labels) - search.target).square().sum()
             return search.descend(loss, [images, logits], images, labels)
 
@@ -220,14 +224,18 @@ def _recover_labels(
 ) -> torch.Tensor:
     """The last layer's bias has the gradient (mean prediction − share of each label), up to the unknown scale."""
     with torch.no_grad():
-        predicted = search.task.network(images).softmax(dim=1).mean(dim=0).double().cpu()
+        chances = probabilities(search.task.network(images), multilabel=search.task.multilabel)
+    predicted = chances.mean(dim=0).double().cpu()
     last = [
         values for values in transcript.gradient.values() if values.ndim <= 2 and values.shape[:1] == predicted.shape
     ]
+    if search.task.multilabel:
+        slope = _bias_slope(search.task.network, last[-1]) if last else torch.zeros_like(predicted)
+        return _recover_findings(slope, predicted, len(images)).to(images.detach())
     if not last or (transcript.span and len(images) == 1):
         alone = [torch.full((len(images),), label, device=images.device) for label in range(len(predicted))]
         return min(alone, key=lambda labels: float(mismatch(images, labels).detach()))
-    slope = last[-1].double().reshape(len(predicted), -1).sum(dim=1)
+    slope = _bias_slope(search.task.network, last[-1])
     if len(images) == 1:
         return slope.argmin()[None].to(images.device)
     # The scale is the one at which the class with the steepest slope is absent.
@@ -238,6 +246,21 @@ def _recover_labels(
         labels.append(int(wanted.argmax()))
         wanted[labels[-1]] -= 1
     return torch.tensor(labels, device=images.device)
+
+
+def _bias_slope(network: nn.Module, gradient: torch.Tensor) -> torch.Tensor:
+    """Of a layer without a bias, the rows' sums stand in for it. A `LinearHead` keeps its bias in the last column."""
+    rows = gradient.double().reshape(len(gradient), -1)
+    return rows[:, -1] if any(isinstance(layer, LinearHead) for layer in network.modules()) else rows.sum(dim=1)
+
+
+def _recover_findings(slope: torch.Tensor, predicted: torch.Tensor, images: int) -> torch.Tensor:
+    """Of one image, the slope is negative for just the findings that it has. Of several, it tells their shares."""
+    if images == 1:
+        return (slope < 0)[None]
+    # The scale is the largest at which every share lies between 0 and 1.
+    scale = (torch.where(slope > 0, predicted, 1 - predicted) / slope.abs().clamp_min(1e-300)).min()
+    return torch.rand(images, len(slope)).argsort(dim=0) < ((predicted - scale * slope) * images).round()
 
 
 ATTACKS = {"dlg": dlg, "soft_dlg": soft_dlg, "scale_free": scale_free}

@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_wgt.audit.membership import Labelled, Scores, confidence
 from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.common.losses import classification_loss
 from lightning_wgt.common.progress import progress
 
 Network = Callable[[torch.Tensor], torch.Tensor]
@@ -66,7 +67,8 @@ def train_reference(network: nn.Module, data: Labelled, epochs: float, seconds: 
         for group, peak in zip(optimizer.param_groups, (_LEARNING_RATE, _HEAD_RATE), strict=True):
             group["lr"] = peak * min(20 * done + 0.1, 1, 2 * (1 - done))
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(data[0][chosen].to(like)), data[1][chosen].to(like.device)).backward()
+        logits, labels = network(data[0][chosen].to(like)), data[1][chosen].to(like.device)
+        classification_loss(logits, labels, multilabel=labels.ndim == 2).backward()
         optimizer.step()
     network.eval()
     return lambda images: network(images.to(like))

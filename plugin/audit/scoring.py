@@ -42,7 +42,10 @@ def similarity(reconstructed: torch.Tensor, originals: torch.Tensor) -> dict[str
 
 
 def label_accuracy(guessed: torch.Tensor, true: torch.Tensor) -> float:
-    """The overlap of the two multisets of labels."""
+    """The overlap of the two multisets of labels. For multi-label images those are their findings."""
+    if true.ndim == 2:
+        found, present = guessed.mean(dim=0), true.mean(dim=0)
+        return float(found.minimum(present).sum() / most) if (most := max(found.sum(), present.sum())) else 1.0
     classes = int(max(guessed.max(), true.max())) + 1
     common = torch.minimum(guessed.bincount(minlength=classes), true.bincount(minlength=classes)).sum()
     return float(common / min(len(guessed), len(true)))

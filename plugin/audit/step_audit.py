@@ -11,6 +11,7 @@ from lightning_wgt.audit import scoring
 from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task, twice_differentiable
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.common.losses import classification_loss
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
@@ -28,6 +29,10 @@ class RecordedStep:
     parameters: Named
     transcripts: list[Transcript] = field(default_factory=list)
     decay: float | None = None
+
+    @property
+    def multilabel(self) -> bool:
+        return self.labels.ndim == 2
 
 
 @dataclass
@@ -51,7 +56,9 @@ def audit_step(
     jobs = [(transcript, name) for transcript in recorded.transcripts for name in ATTACKS]
     for transcript, name in progress(jobs, "Gradient inversion"):
         allowed = seconds * SHARES_OF_TIME[name] / len(recorded.transcripts)
-        task = Task(network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed)
+        task = Task(
+            network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed, recorded.multilabel
+        )
         with seeded(0), torch.enable_grad(), twice_differentiable():
             found = ATTACKS[name](task, transcript)
         scores, rows = _score(found, recorded, controls, low, high)
@@ -87,7 +94,9 @@ def _gradient_cosine(transcript: Transcript, recorded: RecordedStep, network: nn
     with seeded(0), torch.enable_grad():
         for images, labels in zip(recorded.images.split(64), recorded.labels.split(64), strict=True):
             logits = torch.func.functional_call(network, true, images.to(like))
-            nn.functional.cross_entropy(logits, labels.to(like.device), reduction="sum").backward()
+            (
+                len(labels) * classification_loss(logits, labels.to(like.device), multilabel=recorded.multilabel)
+            ).backward()
     slopes = {name: torch.zeros_like(values) if values.grad is None else values.grad for name, values in true.items()}
 
     def joined(named: Named) -> torch.Tensor:
@@ -136,7 +145,8 @@ def _against_stand_ins(
 ) -> torch.Tensor:
     """The scores against held-out batches with the attacked batch's labels."""
     generator = torch.Generator().manual_seed(0)
-    chances = (wanted[:, None] == labels).float() + 1e-9
+    is_same = wanted[:, None] == labels
+    chances = (is_same.all(dim=2) if labels.ndim == 2 else is_same).float() + 1e-9
     scores = []
     for _ in range(20):
         stand_ins = images[torch.multinomial(chances, 1, generator=generator)[:, 0]]

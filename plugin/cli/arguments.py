@@ -7,7 +7,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,10 +16,8 @@ import jsonargparse
 
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import OFF, ON, ReadOptions
 from lightning_wgt.errors import UsageError
-
-_ON, _OFF = ("true", "yes", "on"), ("false", "no", "off")
 
 
 class _Parser(jsonargparse.ArgumentParser):
@@ -46,13 +44,18 @@ class _Parser(jsonargparse.ArgumentParser):
         (group or self).add_argument(f"--{name.replace('_', '-')}", **parsing)
 
     def add_fields(self, options: type, title: str | None = None, only: Collection[str] = ()) -> None:
-        """Add the flags that the fields of a dataclass declare."""
+        """Add the flags that the fields of a dataclass declare. A field that is a dataclass gets `--field.name`."""
         group = title and self.add_argument_group(title)
         for field in fields(options):
-            if hasattr(field.type, "__metadata__") and (not only or field.name in only):
-                default = field.default if field.default_factory is MISSING else field.default_factory()
-                if_absent = {"required": True} if default is MISSING else {"default": default}
-                self.add(field.name, group, **field.type.__metadata__[0], **if_absent)
+            if not hasattr(field.type, "__metadata__") or (only and field.name not in only):
+                continue
+            if is_dataclass(parsing := field.type.__metadata__[0]):
+                for inner in fields(parsing):
+                    self.add(f"{field.name}.{inner.name}", group, **inner.type.__metadata__[0], default=None)  # type: ignore[union-attr]
+                continue
+            default = field.default if field.default_factory is MISSING else field.default_factory()
+            if_absent = {"required": True} if default is MISSING else {"default": default}
+            self.add(field.name, group, **field.type.__metadata__[0], **if_absent)
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -72,6 +75,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 def _config(file: str, command: str, parser: _Parser) -> dict[str, Any]:
     """A config's settings under the names of the flags. jsonargparse then converts, checks and merges them."""
     config = {str(key).strip().lower().replace("-", "_"): v for key, v in read_config(file, as_text=True).items()}
+    if isinstance(config.get("columns"), dict):
+        config |= {f"columns.{str(role).strip().lower()}": headers for role, headers in config.pop("columns").items()}
     if command == "inspect" and "epsilon" in config:  # It is another command's, whose `out` must stay untouched.
         config = {name: value for name, value in config.items() if name in parser.declared and name != "out"}
     values = {name: _value(name, value, parser.declared.get(name, {})) for name, value in config.items()}
@@ -81,11 +86,11 @@ def _config(file: str, command: str, parser: _Parser) -> dict[str, Any]:
 def _value(name: str, value: Any, parsing: dict[str, Any]) -> Any:
     """Accept what people type for a switch or a list, such as `Yes` or `64x48`. None leaves the flag unset."""
     if parsing.get("nargs") == "?" and isinstance(value, str):  # It is a switch that may also name a file.
-        return value if value.lower() not in _ON + _OFF else value.lower() in _ON or None
+        return value if value.lower() not in ON + OFF else value.lower() in ON or None
     if name in ("resume", "unlabelled") or parsing.get("action") == "store_true":
-        if value is not None and str(value).lower() not in _ON + _OFF:
+        if value is not None and str(value).lower() not in ON + OFF:
             raise UsageError(f"{name} must be true or false, not {value!r}.")
-        return str(value).lower() in _ON or None
+        return str(value).lower() in ON or None
     if value is None or (isinstance(value, dict) and (not parsing or parsing.get("type") is dict)):
         return value
     if name == "epsilon" and isinstance(value, str) and re.search(r"\d,\d", value):
@@ -156,11 +161,12 @@ def _commands() -> dict[str, _Parser]:
         help="make the release with DINOv2-S and ResNet-18, or with these timm models, each NAME or NAME=FILE",
     )  # fmt: skip
     synthesize.add("device", default="cpu", help="where generators and embedders run their models")
-    inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet")
+    inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet and the list of problems")
 
     predict.add("model", type=Path, required=True, help="a folder under models/ in a comparison's output")
     predict.add("data", required=True, help="the images, which need no labels")
     predict.add("out", type=Path, required=True, help="the CSV file to write")
+    predict.add_fields(ReadOptions, "reading images", only=("columns", "image_root"))
 
     audit.add("epsilon", type=float, default=1.0, help="the claim to test")
     audit.add_fields(Settings, only=("delta",))

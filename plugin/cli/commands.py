@@ -40,22 +40,21 @@ def synthesize(flags: Namespace) -> None:
 
 
 def predict(flags: Namespace) -> None:
+    reading = _reading(flags)
     from lightning_wgt.comparison.published import predict
 
-    count = predict.predict(flags.model, flags.data, flags.out)
+    count = predict.predict(flags.model, flags.data, flags.out, reading)
     print(f"Wrote the predictions for {count} images to {flags.out}.")
 
 
 def inspect(flags: Namespace) -> None:
     reading = _reading(flags)
-    from lightning_wgt.data.inspection import SHEET, Inspection, printable
+    from lightning_wgt.data.inspection import Inspection, printable
 
     inspection = Inspection(flags.data, reading)
     for title, lines in inspection.run(flags.out):
         if lines:
             print(title, *(f"  {printable(line)}" for line in lines), sep="\n")
-    if inspection.examples:
-        print(f"\nContact sheet, with private images: {flags.out / SHEET}")
     cures = inspection.cures()
     print(f"Before training, {' and '.join(cures)}." if cures else "Ready for training.", "No budget was spent.")
 

@@ -1,6 +1,7 @@
 """Finding and reading YAML configs."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -11,14 +12,14 @@ import yaml
 from lightning_wgt.data.readers.table import read_text
 from lightning_wgt.errors import UsageError
 
-_MOST_BYTES, _MOST_VALUES = 2**20, 100_000
+_MOST_BYTES, _MOST_KEYS, _MOST_VALUES = 2**20, 2000, 100_000
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuse a repeated key. YAML would silently keep the last of two `epsilon:` lines."""
         keys = [key.value.lower().replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is set twice")
         for key, value in node.value:
             if key.value == "classes" and isinstance(value, yaml.SequenceNode):
@@ -49,9 +50,10 @@ def read_config(name: str, *, as_text: bool = False) -> dict[str, Any]:
         raise UsageError(f"The config {name!r} is not a file. Check the path, or use a ready one: {', '.join(close)}.")
     try:
         with as_file(file) as path:
-            content = yaml.load(
-                read_text(path, _MOST_BYTES).replace("\u00a0", " ").expandtabs(2), _TextLoader if as_text else _Loader
-            )
+            text = read_text(path, _MOST_BYTES).replace("\u00a0", " ").expandtabs(2)
+        if text.count(":") > _MOST_KEYS:  # Parsing so many would take seconds.
+            raise yaml.YAMLError(f"it passes the limit of {_MOST_KEYS:,} keys")
+        content = yaml.load(text, _TextLoader if as_text else _Loader)
         _count_values(content, iter(range(_MOST_VALUES)))
     except UsageError:
         raise

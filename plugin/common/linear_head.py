@@ -22,12 +22,14 @@ class LinearHead(nn.Module):
     Args:
         features: The width of its input.
         classes: The number of logits.
+        multilabel: Each logit answers for its own class, and trains as if half of all records had that class.
     """
 
-    def __init__(self, features: int, classes: int) -> None:
+    def __init__(self, features: int, classes: int, *, multilabel: bool = False) -> None:
         super().__init__()
         require_count("features", features)
         require_count("classes", classes)
+        self.multilabel = multilabel
         self.linear = nn.Linear(features + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
         # These are frozen parameters and not buffers, because WGT sends buffers to its neighbours at every step.

@@ -1,11 +1,9 @@
 """Running the arms, each on the ranks that it needs."""
 
-import multiprocessing
 import os
 import socket
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 from lightning_wgt.common import console
+from lightning_wgt.common.processes import end_with_parent
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.training import Task, train
 from lightning_wgt.data.splits import Splits
@@ -49,14 +48,6 @@ def _on_ranks(tasks: list[Task], splits: Splits, scratch: Path) -> None:
             process.join()
 
 
-def _end_with_parent() -> None:
-    """Exit when the parent is killed. torch only sends SIGINT then, which a background job ignores."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
 def _train(task: Task, splits: Splits) -> None:
     console.quiet_lightning()
     if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -66,7 +57,7 @@ def _train(task: Task, splits: Splits) -> None:
 
 def _rank(rank: int, tasks: list[Task], splits: Splits, scratch: Path, features: dict[bytes, Any]) -> None:
     feature_cache.remembered.update(features)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     ranks, on_gpus = tasks[0].ranks, tasks[0].accelerator == "cuda"
     os.environ["LOCAL_RANK"] = str(rank)
     # A file for the rendezvous and loopback for the links keep gradients of private images off the network.

@@ -97,7 +97,7 @@ class OpacusSGD(L.Callback):
         # Samples, noise and dropout all come from the global generators, whose seed is known up to here.
         self._session.enter_context(secretly_seeded(secrets.randbits(256)))
 
-    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: Any, optimizer: Any) -> None:
         """Leave the noisy mean of the sample's clipped gradients in each parameter's `grad`."""
         from opacus.utils.batch_memory_manager import BatchMemoryManager
 
@@ -112,7 +112,7 @@ class OpacusSGD(L.Callback):
                 private.zero_grad()
                 if rows:
                     logits = self._network(images[rows])
-                    cross_entropy(logits, labels[rows], label_smoothing=pl_module.hparams["label_smoothing"]).backward()
+                    pl_module._loss(logits, labels[rows], pl_module.hparams["label_smoothing"]).backward()
                 else:  # Not every layer can take an empty sample, whose step is noise alone.
                     for parameter in private.params:
                         parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)

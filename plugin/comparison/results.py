@@ -18,7 +18,8 @@ from lightning_wgt.data.splits import Splits
 FORMAT = 1
 MOST_CLASSES_SHOWN = 20
 Run = dict[str, Any]
-_CLASS_SCORES = ("balanced_accuracy", "balanced_accuracy_interval", "auroc", "recall", "recall_interval", "confusion")
+_WITH_INTERVALS = ("balanced_accuracy", "auroc", "recall", "specificity", "class_auroc")
+_CLASS_SCORES = (*_WITH_INTERVALS, *(f"{score}_interval" for score in _WITH_INTERVALS), "confusion")
 
 
 def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -> dict[str, Any]:
@@ -47,6 +48,8 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
         "classes": splits.train.classes,
         "image_shape": splits.train.image_shape,
         "inferred": inferred_settings(splits.train),
+        "multilabel": splits.train.multilabel,
+        "hygiene": splits.findings,
     }
     devices = max(task.ranks for task in tasks)
     setup = {
@@ -65,6 +68,7 @@ class Row:
 
     runs: list[Run]
     test_images: int
+    multilabel: bool = False
 
     @property
     def arm(self) -> str:
@@ -107,16 +111,24 @@ class Row:
         return {name: found for name, path in paths.items() if (found := self.values("leakage", *path))}
 
     @property
-    def accuracy(self) -> float:
-        return fmean(self.values("accuracy"))
+    def score_name(self) -> str:
+        """Most findings are rare, so a multi-label model that never finds any would have a high accuracy."""
+        return "AUROC" if self.multilabel else "accuracy"
+
+    @property
+    def score(self) -> float:
+        """The figure by which the rows are compared."""
+        return fmean(self.values(self.score_name.lower()))
 
     @property
     def margin(self) -> float:
-        """Half of the accuracy's 95% interval, from the size of the test set and the spread of any repeats."""
-        values = self.values("accuracy")
-        # The Agresti-Coull interval adds two hits and two misses, so that even a perfect score has a margin.
-        share = (self.accuracy * self.test_images + 2) / (self.test_images + 4)
-        sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
+        """Half of the score's 95% interval, from the size of the test set and the spread of any repeats."""
+        values = self.values(self.score_name.lower())
+        if self.multilabel:
+            sampling = fmean(high - low for low, high in self.values("auroc_interval")) / 2
+        else:  # The Agresti-Coull interval adds two hits and two misses, so that even a perfect score has a margin.
+            share = (self.score * self.test_images + 2) / (self.test_images + 4)
+            sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
         training = (
             stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
         )
@@ -131,11 +143,12 @@ def percent(row: Row, score: str, *name: str) -> str:
     return f"{100 * value:.1f} ({100 * low:.0f}–{100 * high:.0f})"
 
 
-def table_of_recalls(outcome: dict[str, Any]) -> list[list[str]]:
+def table_of_classes(outcome: dict[str, Any], score: str) -> list[list[str]]:
     """The header, then a line for each class."""
-    measured = [row for row in rows(outcome) if row.values("recall")]
-    lines = [[name, *(percent(row, "recall", name) for row in measured)] for name in outcome["data"]["classes"]]
-    return [["Recall %", *(row.label for row in measured)], *lines] if measured else []
+    measured = [row for row in rows(outcome) if row.values(score)]
+    lines = [[name, *(percent(row, score, name) for row in measured)] for name in outcome["data"]["classes"]]
+    title = {"recall": "Recall %", "specificity": "Specificity %", "class_auroc": "AUROC %"}[score]
+    return [[title, *(row.label for row in measured)], *lines] if measured else []
 
 
 def confusion_matrix(row: Row, classes: list[str]) -> list[list[str]]:
@@ -151,7 +164,8 @@ def rows(outcome: dict[str, Any]) -> list[Row]:
     grouped: dict[tuple[str, float | None], list[Run]] = {}
     for run in outcome["runs"]:
         grouped.setdefault((run["arm"], run["epsilon"]), []).append(run)
-    return [Row(runs, outcome["data"]["test_images"]) for runs in grouped.values()]
+    data = outcome["data"]
+    return [Row(runs, data["test_images"], data.get("multilabel", False)) for runs in grouped.values()]
 
 
 def number(value: float | None, digits: int = 1) -> str:
@@ -176,7 +190,7 @@ def table(outcome: dict[str, Any]) -> list[list[str]]:
     features = next((f" ({run['fid']['features']})" for run in outcome["runs"] if run["fid"]), "")
     columns: dict[str, Callable[[Row], str]] = {
         "Arm": lambda row: row.arm,
-        "Accuracy %": lambda row: f"{100 * row.accuracy:.2f} ± {100 * row.margin:.2f}",
+        "Accuracy %": lambda row: f"{100 * row.score:.2f} ± {100 * row.margin:.2f}",
         "Balanced %": lambda row: percent(row, "balanced_accuracy"),
         "AUROC": lambda row: number(row.mean("auroc"), 3),
         "ε": lambda row: f"{row.epsilon:g}" if ARMS[row.arm].is_private else "none",
@@ -184,6 +198,9 @@ def table(outcome: dict[str, Any]) -> list[list[str]]:
         "Seconds": lambda row: number(row.mean("seconds"), 0),
         **_LEAKAGE_COLUMNS,
     }
+    if outcome["data"].get("multilabel"):
+        del columns["Accuracy %"]
+        columns["AUROC"] = lambda row: f"{row.score:.3f} ± {row.margin:.3f}"
     return [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
 
 
@@ -219,10 +236,16 @@ def _aligned(lines: list[list[str]]) -> list[str]:
 
 
 def as_text(outcome: dict[str, Any]) -> str:
-    recalls = table_of_recalls(outcome) if len(outcome["data"]["classes"]) <= MOST_CLASSES_SHOWN else []
-    body = [*_aligned(table(outcome)), *[""] * bool(recalls), *_aligned(recalls)]
+    is_multilabel, has_few = outcome["data"].get("multilabel"), len(outcome["data"]["classes"]) <= MOST_CLASSES_SHOWN
+    classes = table_of_classes(outcome, "class_auroc" if is_multilabel else "recall") if has_few else []
+    body = [*_aligned(table(outcome)), *[""] * bool(classes), *_aligned(classes)]
+    scores = (
+        "AUROC: how often an image with a finding scores above one without. Balanced: mean of recall and specificity."
+        if is_multilabel
+        else "Recall: the share of a class that is recognised. Balanced: its mean over the classes."
+    )
     legend = (
-        "Recall: the share of a class that is recognised. Balanced: its mean over the classes. Intervals are at 95%.\n"
+        f"{scores} Intervals are at 95%.\n"
         "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance.\n"
         "dB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
     )

@@ -59,7 +59,7 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
                 "folder, or choose another --out."
             )
     require_apart(settings.out, settings.data, settings.reading)
-    splits = _read(settings)
+    splits = _read(settings).without_overlaps() if settings.reading.drop_overlaps else _read(settings)
     if settings.pretrained:
         tasks = [for_a_pretrained_model(task, splits.train) for task in tasks]
     elif len(splits.train) < _FEW_IMAGES and settings.data != EMBEDDED_DIGITS:
@@ -170,6 +170,7 @@ def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
     Description(
         images.classes, list(images.image_shape), list(settings.reading.intensity_range or ()) or None, architecture,
         bool(settings.pretrained), task.recipe.tune, run["epsilon"], run["delta"], unit_of(images), statement,
+        images.multilabel,
     ).write(task.folder)  # fmt: skip
     if task.model_folder:
         publish(task.folder, task.model_folder)
@@ -182,6 +183,8 @@ def _check_data(splits: Splits, tasks: list[Task]) -> None:
             f"{len(splits.train)} training and {len(splits.test)} test images are too few to compare anything on "
             f"{ranks} devices. Add images, or lower --devices."
         )
+    if splits.test.multilabel and not np.ptp(splits.test.labels, axis=0).any():
+        raise UsageError("No finding has test images both with and without it, so none can be scored. Add images.")
     if len(np.unique(splits.train.labels)) < 2:
         raise UsageError("Only one class has training images, and a classifier needs at least two. Add another class.")
     for task in {task.arm: task for task in tasks}.values():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lightning_wgt.evolution.method import Method
 
 _MAY_CHANGE_ON_RESUME = {"arms", "epsilon", "repeats", "resume", "out", "accelerator"}
-_MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images"}
+_MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_root", "pixel_cache"}
 
 
 @dataclass(frozen=True)

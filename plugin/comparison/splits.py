@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, joined, sites_of
+from lightning_wgt.data.hygiene import records_of
+from lightning_wgt.data.images import ImageSet, groups_of, joined
 from lightning_wgt.data.splits import Splits
 
 
@@ -25,9 +26,9 @@ def with_val_in_training(splits: Splits) -> Splits:
     Only a record's own copies, or its own patient, decide whether it is added. So one more image in the source
     changes the result by at most one image, and one more patient by that patient alone.
     """
-    listed = {*_records(splits.train), *_records(splits.test)}
+    listed = {*records_of(splits.train), *records_of(splits.test)}
     wanted = np.zeros(len(splits.val), dtype=bool)
-    for index, record in enumerate(_records(splits.val)):
+    for index, record in enumerate(records_of(splits.val)):
         wanted[index] = record not in listed
         listed.add(record)
     if (patients := groups_of(splits.val)) is not None and (tested := groups_of(splits.test)) is not None:
@@ -35,8 +36,3 @@ def with_val_in_training(splits: Splits) -> Splits:
     if not wanted.any():
         return splits
     return replace(splits, train=joined(splits.train, splits.val.subset(wanted)), val=splits.val.subset(~wanted))
-
-
-def _records(images: ImageSet) -> list[tuple[object, ...]]:
-    columns = fingerprints_of(images), images.labels, groups_of(images), sites_of(images)
-    return list(zip(*(column.tolist() for column in columns if column is not None), strict=True))

@@ -78,7 +78,7 @@ class Task:
         return Classifier(
             self.settings.model, num_classes=len(images.classes), image_shape=images.image_shape,
             optimizer=recipe.optimizer, lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
-            pretrained=self.settings.pretrained, tune=recipe.tune,
+            pretrained=self.settings.pretrained, tune=recipe.tune, multilabel=images.multilabel,
         )  # fmt: skip
 
 

@@ -1,108 +1,163 @@
 """Decoding every image of a split once, so that whatever is wrong shows before any budget is spent."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_wgt.common.processes import cores, in_parallel
 from lightning_wgt.common.progress import progress
-from lightning_wgt.data.images import LazyPixels, Pixels, as_floats, fingerprint
+from lightning_wgt.data.decoder import Decoder, Facts
+from lightning_wgt.data.images import LazyPixels, Pixels, RoundedPixels, as_floats
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.pixels import standardize
-from lightning_wgt.data.readers.catalog import Records
-from lightning_wgt.data.readers.stored import Stored
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.data.pixel_cache import FEWEST_FILES, Entry, MappedImages, PixelCache, key_of
+from lightning_wgt.data.problems import Problem
+from lightning_wgt.data.readers.catalog import FileRecords, Records
+from lightning_wgt.errors import UsageError
 
 BYTES_KEPT_IN_MEMORY = 2**30
+_BYTES_IN_A_JOB, _FEWEST_IN_A_JOB, _MOST_IN_A_JOB, _JOBS_FOR_EACH_CORE = 2**25, 16, 256, 16
+
+Origin = tuple[Path, str]
+"""The source and the split, by which a pixel cache is named."""
+Outcome = tuple[Facts | Problem, Pixels | Entry | None]
+"""What became of a record, and its pixels or their place in the cache."""
 
 
-@dataclass(frozen=True)
-class Decoder:
-    records: Records
-    options: ReadOptions
-
-    def __call__(self, index: int) -> Pixels:
-        return self.with_source(index)[0]
-
-    def with_source(self, index: int) -> tuple[Pixels, Stored]:
-        try:
-            stored = self.records.load(index)
-            return standardize(stored, self.options), stored
-        except UsageError as error:
-            raise UsageError(f"Cannot use {self.records.describe(index)}: {error}.") from error
+class _Job(NamedTuple):
+    decoder: Decoder
+    indices: Sequence[int]
+    sides: tuple[int, int] | None
+    """Only images of this height and width are kept, so a few huge ones among small ones take no room."""
+    cache: PixelCache | None
+    keys: Sequence[str]
 
 
-@dataclass
-class Observations:
-    """What was seen while decoding that is worth a notice. None of it changes how any image is read."""
-
-    fingerprints: list[int] = field(default_factory=list)
-    patients: Counter[str] = field(default_factory=Counter)
-    _darkest: float = 1.0
-    _brightest: float = 0.0
-    _ranges: set[tuple[float, float]] = field(default_factory=set)
-    _with_more_frames: int = 0
-    _translucent: int = 0
-
-    def add(self, pixels: Pixels, stored: Stored) -> None:
-        floats = as_floats(pixels)
-        self.fingerprints.append(fingerprint(floats))
-        self.patients.update([stored.patient] if stored.patient else [])
-        self._with_more_frames += stored.frames > 1
-        self._translucent += len(stored.values) in (2, 4) and bool(stored.values[-1].min() < stored.values[-1].max())
-        if stored.values.itemsize > 1 and (stored.full_range or stored.values.dtype.kind in "iu"):
-            self._darkest, self._brightest = min(self._darkest, floats.min()), max(self._brightest, floats.max())
-            self._ranges.update([stored.full_range] if stored.full_range else [])
-
-    def report(self, origin: str, options: ReadOptions, *, grouped: bool) -> None:
-        if repeats := len(self.fingerprints) - len(set(self.fingerprints)):
-            notify(
-                f"{repeats} of {origin} repeat another one exactly. A privacy guarantee covers one image, so it is "
-                "weaker for a person who is there twice."
-            )
-        if not grouped and (most := max(self.patients.values(), default=0)) > 1:
-            notify(
-                f"Up to {most} of {origin} have one DICOM PatientID. A privacy guarantee covers one image, unless "
-                "patients are named by groups= or by a CSV's patient column."
-            )
-        if self._with_more_frames:
-            notify(f"{self._with_more_frames} of {origin} have several frames, of which only the first is read.")
-        if self._translucent:
-            notify(
-                f"The last channel of {self._translucent} of {origin} is read as transparency, on a black background."
-            )
-        cure = "Set intensity_range=(black, white) (--intensity-range), for example (0, 4095) for 12-bit images."
-        if options.intensity_range is None and 0 <= (used := self._brightest - self._darkest) < 0.25:
-            notify(f"The images use only {used:.1%} of their pixel type's range, so they will look flat. {cure}")
-        elif options.intensity_range is None and len(self._ranges) > 1:
-            notify(
-                f"The files declare {len(self._ranges)} different ranges, so one value is not always one grey. {cure}"
-            )
+def _run(job: _Job) -> list[Outcome]:
+    outcomes: list[Outcome] = [
+        (found, pixels if pixels is not None and pixels.shape[1:] == job.sides else None)
+        for found, pixels in map(job.decoder.examine, job.indices)
+    ]
+    if job.cache is None:
+        return outcomes
+    keyed: list[Any] = [(key, *outcome) for key, outcome in zip(job.keys, outcomes, strict=True)]
+    entries = job.cache.add([image for image in keyed if image[2] is not None])
+    return [(found, entries.get(key)) for key, found, _ in keyed]
 
 
-def decode_all(records: Records, options: ReadOptions) -> tuple[Pixels | LazyPixels, Observations]:
-    decoder, seen, count = Decoder(records, options), Observations(), len(records.labels)
-    first = decoder(0)
-    keep = count * first.nbytes <= BYTES_KEPT_IN_MEMORY
-    kept: NDArray = np.zeros((count if keep else 0, *first.shape), first.dtype)
-    for index in progress(range(count), "Checking images"):
-        pixels, stored = decoder.with_source(index)
+def decode_each(
+    decoder: Decoder, origin: Origin | None, *, in_memory: bool
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Every record once: those that the cache holds, and then the others in their order. Close it when done."""
+    records, count = decoder.records, len(decoder.records.labels)
+    for index in range(count):  # The first usable image tells how much room all will take.
+        first, sample = decoder.examine(index)
+        if sample is not None:
+            break
+        yield index, (first, None)
+    else:
+        return
+    cache, keys, wanted = None, dict[int, str](), range(index, count)
+    if isinstance(records, FileRecords) and origin is not None:
+        cache = PixelCache.open(*origin, decoder.options, count, sample.nbytes)
+        keys = {index: key_of(records.paths[index]) for index in wanted} if cache else {}
+    is_kept = cache is not None or (in_memory and count * sample.nbytes <= BYTES_KEPT_IN_MEMORY)
+    with cache.locked() if cache else nullcontext():
+        stored = cache.entries(list(keys.values())) if cache else {}
+        yield from ((index, (stored[key].facts, stored[key])) for index, key in keys.items() if key in stored)
+        missing = [index for index in wanted if keys.get(index) not in stored]
+        step = min(max(len(missing) // (_JOBS_FOR_EACH_CORE * cores()), _FEWEST_IN_A_JOB), _MOST_IN_A_JOB)
+        step = max(min(step, _BYTES_IN_A_JOB // sample.nbytes), 1)
+        sides = (sample.shape[1], sample.shape[2]) if is_kept else None
+        jobs = [
+            _Job(*_only(decoder, part), sides, cache, [keys.get(index, "") for index in part])
+            for part in (missing[start : start + step] for start in range(0, len(missing), step))
+        ]
+        is_slow = isinstance(records, FileRecords) and len(missing) >= FEWEST_FILES
+        with in_parallel(_run, jobs) if is_slow else nullcontext(map(_run, jobs)) as results:
+            yield from zip(missing, progress(_flat(results), "Reading images", len(missing)), strict=True)
+
+
+def _only(decoder: Decoder, indices: list[int]) -> tuple[Decoder, Sequence[int]]:
+    """A job may travel to another process, so it carries the paths of its own files alone."""
+    if not isinstance(records := decoder.records, FileRecords):
+        return decoder, indices
+    return replace(decoder, records=FileRecords([records.paths[index] for index in indices])), range(len(indices))
+
+
+def _flat(results: Iterator[list[Outcome]]) -> Iterator[Outcome]:
+    try:
+        yield from chain.from_iterable(results)
+    except BrokenExecutor as error:
+        raise UsageError(
+            "A process died while it decoded images, for lack of memory or on a damaged file. What is cached is kept, "
+            "so try again."
+        ) from error
+
+
+def decode_all(
+    records: Records, options: ReadOptions, origin: Origin | None = None
+) -> tuple[Pixels | LazyPixels, list[Facts]]:
+    """The pixels and the facts of a split, all of whose images must be usable and of one form."""
+    decoder, count = Decoder(records, options), len(records.labels)
+    facts: dict[int, Facts] = {}
+    entries: dict[int, Entry] = {}
+    memory = _Memory(count)
+    with closing(decode_each(decoder, origin, in_memory=True)) as outcomes:
+        for index, (found, pixels) in outcomes:
+            if isinstance(found, Problem):
+                raise UsageError(f"Cannot use {found} `lightning-wgt inspect` lists all such faults.")
+            if not facts:
+                first_index, first = index, found
+            if found.shape[1:] != first.shape[1:] or (found.channels != first.channels and options.size is None):
+                raise UsageError(
+                    f"{records.describe(index)} is {found.form}, but {records.describe(first_index)} is {first.form}. "
+                    "Give all images one form with size= and channels= (--size, --channels)."
+                )
+            if found.channels != first.channels:
+                break
+            facts[index] = found
+            if isinstance(pixels, Entry):
+                entries[index] = pixels
+            else:
+                memory.add(index, pixels)
+    if len(facts) < count:
         # With size= the user has asked for one form, so a colour image among grey ones makes them all colour.
-        if pixels.shape[1:] != first.shape[1:] or (len(pixels) != len(first) and options.size is None):
-            raise UsageError(
-                f"{records.describe(index)} is {form_of(pixels)}, but {records.describe(0)} is {form_of(first)}. "
-                "Give all images one form with size= and channels= (--size, --channels)."
-            )
-        if len(pixels) != len(first):
-            return decode_all(records, replace(options, channels=3))
-        seen.add(pixels, stored)
-        if keep:
-            if pixels.dtype != kept.dtype and kept.dtype == np.uint8:
-                kept = as_floats(kept)
-            kept[index] = pixels if pixels.dtype == kept.dtype else as_floats(pixels)
-    return kept if keep else LazyPixels(decoder, count, (len(first), first.shape[1], first.shape[2])), seen
+        del memory
+        return decode_all(records, replace(options, channels=3), origin)
+    load = MappedImages([entries[index] for index in range(count)], decoder) if entries else decoder
+    held = LazyPixels(load, count, first.shape) if memory.pixels is None else memory.pixels
+    ordered = [facts[index] for index in range(count)]
+    was_rounded = np.array([image.was_rounded for image in ordered])
+    return RoundedPixels(held, was_rounded, decoder.unrounded) if was_rounded.any() else held, ordered
 
 
-def form_of(pixels: Pixels) -> str:
-    return f"{pixels.shape[1]}×{pixels.shape[2]} {'grey' if len(pixels) == 1 else 'colour'}"
+class _Memory:
+    """Holds a split's images in the widest of their types, and gives up if that would pass the limit."""
+
+    def __init__(self, count: int) -> None:
+        self.pixels: NDArray[Any] | None = None
+        self._count, self._has_given_up = count, False
+
+    def add(self, index: int, image: Pixels | None) -> None:
+        if image is None or self._has_given_up or self._count * image.nbytes > BYTES_KEPT_IN_MEMORY:
+            self.pixels, self._has_given_up = None, True
+            return
+        if self.pixels is None:
+            self.pixels = np.zeros((self._count, *image.shape), image.dtype)
+        if image.itemsize > self.pixels.itemsize:
+            self.pixels = _widened(self.pixels, image.dtype)
+        self.pixels[index] = _widened(image, self.pixels.dtype)
+
+
+def _widened(pixels: NDArray[Any], dtype: np.dtype[Any]) -> Pixels:
+    """The same greys exactly, since 255 times 257 is 65,535."""
+    if pixels.dtype == dtype:
+        return pixels
+    return as_floats(pixels) if dtype.kind == "f" else pixels * np.uint16(257)

@@ -15,14 +15,15 @@ from torch.utils.data import Dataset
 from lightning_wgt.common.progress import progress
 
 Shape = tuple[int, int, int]
-Pixels = NDArray[np.uint8] | NDArray[np.float32]
-"""Channels first. Bytes run from 0 to 255, floats from 0 to 1."""
+Pixels = NDArray[np.uint8] | NDArray[np.uint16] | NDArray[np.float32]
+"""Channels first. Integers run over the whole range of their type, and floats from 0 to 1."""
 
 _VALUES_IN_A_BATCH = 2**22
 
 # A Dataset that is being read may wrap an `ImageSet` in any way. Context variables let the reader pass a request to
 # that inner set, and hear back from it, without knowing the wrappers.
 _identifying: ContextVar[bool] = ContextVar("identifying", default=False)
+_unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
 _random_sets: ContextVar[set["ImageSet"] | None] = ContextVar("random_sets", default=None)
 
 
@@ -32,23 +33,39 @@ def fingerprint(content: Pixels | str) -> int:
 
 
 class LazyPixels:
-    """Images that are too many to keep in memory, decoded again at each use."""
+    """Images that are not held in memory. Each is loaded when it is used."""
 
     def __init__(self, load: Callable[[int], Pixels], count: int, shape: Shape) -> None:
         self._load = load
         self.shape = (count, *shape)
 
-    def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    def __getitem__(self, rows: NDArray[np.int64]) -> Pixels:
         return np.stack([as_floats(self._load(int(row))) for row in rows])
 
 
+class RoundedPixels(LazyPixels):
+    """Images that are held as integers. Those that `was_rounded` marks can be had from `load` as they were before."""
+
+    def __init__(
+        self, held: Pixels | LazyPixels, was_rounded: NDArray[np.bool_], load: Callable[[int], Pixels]
+    ) -> None:
+        super().__init__(load, held.shape[0], (held.shape[1], held.shape[2], held.shape[3]))
+        self._held, self._was_rounded = held, was_rounded
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> Pixels:
+        return super().__getitem__(rows) if _unrounded.get() and self._was_rounded[rows].any() else self._held[rows]
+
+
 def as_floats(pixels: Pixels) -> NDArray[np.float32]:
-    floats = pixels.astype(np.float32)
-    return np.divide(floats, np.float32(255), out=floats) if pixels.dtype == np.uint8 else floats
+    if pixels.dtype.kind != "u":
+        return pixels.astype(np.float32)
+    return np.divide(pixels, np.float32(256**pixels.itemsize - 1), dtype=np.float32)
 
 
-class ImageSet(Dataset[tuple[torch.Tensor, int]]):
+class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
     """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`.
+
+    If the set is `multilabel`, a label is instead a float32 vector with a 0 or a 1 for each class.
 
     A source with a random transform gives other pixels at each read. `twins` then holds each record as it is under a
     fixed seed, and serves only to recognise the record in a later read. `repeatable` is False if nothing can.
@@ -70,7 +87,8 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
         twins: Pixels | LazyPixels | None = None,
         repeatable: bool = True,
     ) -> None:
-        self.labels = np.asarray(labels, dtype=np.int64)
+        self.multilabel = np.ndim(labels) == 2
+        self.labels: NDArray[Any] = np.asarray(labels, dtype=np.float32 if self.multilabel else np.int64)
         self.classes = list(classes)
         self.image_shape: Shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
         self._inferred = tuple(inferred)
@@ -87,11 +105,13 @@ class ImageSet(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.take([index])[0], int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
+        return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, int]]:
-        return list(zip(self.take(indices), self.labels[indices].tolist(), strict=True))
+    def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, Any]]:
+        labels = self.labels[np.asarray(indices, dtype=np.int64)]
+        targets = torch.from_numpy(labels) if self.multilabel else labels.tolist()
+        return list(zip(self.take(indices), targets, strict=True))
 
     def take(self, indices: ArrayLike) -> torch.Tensor:
         """The images at `indices`, as one tensor."""
@@ -145,6 +165,19 @@ def identifying() -> Iterator[None]:
         yield
     finally:
         _identifying.reset(token)
+
+
+@contextmanager
+def unrounded() -> Iterator[None]:
+    """In the body, an `ImageSet` of files gives its pixels as they were before they were rounded to integers.
+
+    Hold-outs and stored caches know an image by a hash of those, also when a `Dataset` wraps its set.
+    """
+    token = _unrounded.set(True)
+    try:
+        yield
+    finally:
+        _unrounded.reset(token)
 
 
 @contextmanager
@@ -207,6 +240,34 @@ def pixel_hashes(images: ImageSet) -> NDArray[np.uint64]:
     return np.array([fingerprint(image) for batch in images.batches() for image in batch.numpy()], dtype=np.uint64)
 
 
+def label_keys(images: ImageSet) -> NDArray[np.uint64]:
+    """A number for each image that is equal where their labels are."""
+    if not images.multilabel:
+        return images.labels.astype(np.uint64)
+    return np.array([fingerprint(row) for row in images.labels], dtype=np.uint64)
+
+
+def in_class(images: ImageSet, label: int) -> NDArray[np.bool_]:
+    return images.labels[:, label] > 0 if images.multilabel else images.labels == label
+
+
+def class_sizes(images: ImageSet) -> NDArray[np.int64]:
+    if images.multilabel:
+        return np.count_nonzero(images.labels, axis=0)
+    return np.bincount(images.labels, minlength=len(images.classes))
+
+
+def is_multilabel(dataset: Any) -> bool:
+    """Whether a data set says that it is multi-label, or wraps one that does."""
+    if hasattr(dataset, "multilabel"):
+        return dataset.multilabel is True
+    return any(map(is_multilabel, _wrapped(dataset)))
+
+
+def _wrapped(dataset: Any) -> Sequence[Any]:
+    return [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
+
+
 def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
     """A hash of each image's patient, if patients were given."""
     return images._groups
@@ -226,7 +287,7 @@ def has_groups(dataset: Any) -> bool:
     """Whether patients were given for an `ImageSet`, or for one inside torch's or our own wrappers."""
     if isinstance(dataset, ImageSet):
         return dataset._groups is not None
-    return any(map(has_groups, [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())))
+    return any(map(has_groups, _wrapped(dataset)))
 
 
 def inferred_settings(images: ImageSet) -> tuple[str, ...]:

@@ -1,26 +1,29 @@
 """What a source holds, and all that is wrong with it. Unlike reading, this goes on past a bad file."""
 
 import io
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from lightning_wgt.common.files import make_folder, write_file
-from lightning_wgt.common.progress import progress
-from lightning_wgt.data.decoding import Decoder, Observations, form_of
-from lightning_wgt.data.images import as_floats
+from lightning_wgt.data import hygiene
+from lightning_wgt.data.decoder import Decoder, Facts, report
+from lightning_wgt.data.decoding import decode_each
+from lightning_wgt.data.images import ImageSet, LazyPixels, as_floats, class_sizes, in_class
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.pictures import contact_sheet
 from lightning_wgt.data.pixels import standardize
+from lightning_wgt.data.problems import EXAMPLES_SHOWN, Problem, by_cause, some_of
 from lightning_wgt.data.readers.stored import Stored
 from lightning_wgt.data.reading import Reader, Source
-from lightning_wgt.errors import UsageError
 
-SHEET = "PRIVATE-contact-sheet.png"
-_EXAMPLES, _CLASSES_SHOWN, _SIDE = 10, 30, 96
+SHEET, LIST = "PRIVATE-contact-sheet.png", "PRIVATE-problems.txt"
+_EXAMPLES, _CLASSES_SHOWN, _FORMS_SHOWN, _SIDE = 10, 30, 5, 96
 _THUMBNAIL = ReadOptions(size=(_SIDE, _SIDE), channels=3)
 Section = tuple[str, list[str]]
 """A title, and the findings under it."""
@@ -29,30 +32,38 @@ Section = tuple[str, list[str]]
 class Inspection:
     def __init__(self, source: Source, options: ReadOptions) -> None:
         self._reader = Reader(source, options, inspecting=True)
-        self._unreadable = list(self._reader.catalog.missing)
+        self._unusable = list(self._reader.catalog.faults)
         self._forms = Counter[str]()
-        self._seen = defaultdict[str, Observations](Observations)
+        self._usable: dict[str, ImageSet] = {}
+        self._patients: dict[str, set[str]] = {}
         self._splits_in_colour: set[str] = set()
-        self.examples = defaultdict[str, list[torch.Tensor]](list)
+        self._has_overlaps = False
+        self._examples = defaultdict[str, list[torch.Tensor]](list)
 
     def run(self, out: Path) -> Iterator[Section]:
-        """Yield the findings as they are made, and then write the contact sheet into `out`."""
+        """Yield the findings as they are made, and write the contact sheet and a long list of problems into `out`."""
         make_folder(out)
         yield from map(self._split, self._reader.splits)
-        yield "Forms", [f"{form}: {count}" for form, count in self._forms.most_common()]
-        yield "Skipped", [f"{path}: {reason}" for path, reason in self._reader.catalog.skipped]
-        yield "Unreadable", self._unreadable
-        train, test = self._seen["train"], self._seen["test"]
-        copies = len(set(train.fingerprints) & set(test.fingerprints))
-        patients = [f"patient {patient}" for patient in sorted(train.patients.keys() & test.patients.keys())]
-        yield "In both train and test", [f"{copies} identical images"] * bool(copies) + patients
-        if self.examples:
-            write_file(out / SHEET, _sheet(self.examples))
+        forms = [f"{form}: {count}" for form, count in self._forms.most_common(_FORMS_SHOWN)]
+        if others := [count for _, count in self._forms.most_common()[_FORMS_SHOWN:]]:
+            forms.append(f"{len(others):,} other forms: {sum(others)}")
+        yield "Forms", forms
+        yield "Skipped", by_cause(self._reader.catalog.skipped)
+        yield "Unusable", by_cause(self._unusable)
+        yield "Hygiene", self._hygiene()
+        written = []
+        if self._examples:
+            write_file(out / SHEET, _sheet(self._examples))
+            written.append(f"{out / SHEET}: a contact sheet, with private images")
+        if len(problems := [*self._unusable, *self._reader.catalog.skipped]) > EXAMPLES_SHOWN:
+            write_file(out / LIST, "".join(f"{printable(str(problem))}\n" for problem in problems).encode())
+            written.append(f"{out / LIST}: every file and line that is unusable or skipped")
+        yield "Written", written
 
     def cures(self) -> list[str]:
         """What the user must do before training."""
         reader, options = self._reader, self._reader.options
-        cures = ["repair or remove the unreadable files"] if self._unreadable else []
+        cures = ["repair or remove what is unusable"] if self._unusable else []
         # With a size, one colour image makes its whole split colour, so only whole splits can still differ.
         if len(self._forms) > 1 and (options.size is None or 0 < len(self._splits_in_colour) < len(reader.splits)):
             cures.append("give all images one form with --size and --channels")
@@ -60,31 +71,57 @@ class Inspection:
             cures.append("add a second class")
         if "train" not in reader.splits:
             cures.append("add a train split")
+        if self._has_overlaps and not options.drop_overlaps:
+            cures.append("drop the duplicates and overlaps with --drop-overlaps")
         return cures
 
     def _split(self, split: str) -> Section:
-        records = self._reader.catalog.splits[split]()
-        classes, labels = self._reader.labels_of(records)
-        decoder, counts, seen = Decoder(records, self._reader.options), Counter[int](), self._seen[split]
-        for index, label in enumerate(progress(labels, f"Checking {split}")):
-            try:
-                pixels, stored = decoder.with_source(index)
-            except UsageError as error:
-                self._unreadable.append(str(error))
-                continue
-            seen.add(pixels, stored)
-            counts[label] += 1
-            self._forms[form_of(pixels)] += 1
-            if len(pixels) > 1:
-                self._splits_in_colour.add(split)
-            title = f"{label}: {classes[label]}"  # The number helps where the font lacks the name's letters.
-            if label < _CLASSES_SHOWN and len(shown := self.examples[title]) < _EXAMPLES:
-                shown.append(torch.from_numpy(as_floats(standardize(Stored(pixels), _THUMBNAIL))))
-        seen.report(f"the {split} images", self._reader.options, grouped=bool(len(records.groups)))
-        seen.patients.update(records.groups)
-        sizes = {"images": counts.total(), "patients": len(set(records.groups)), "sites": len(set(records.sites))}
+        reader = self._reader
+        records = reader.catalog.splits[split]()
+        facts = self._facts(decoder := Decoder(records, reader.options), split)
+        classes, labels = reader.labels_of(records)
+        in_headers = [facts[index].patient if index in facts else "" for index in range(len(labels))]
+        named = reader.patients_of(records, in_headers)
+        self._unusable += [own for index, own in enumerate(named) if isinstance(own, Problem) and index in facts]
+        patients = {own for own in named if isinstance(own, str)}
+        self._patients[split] = patients or set(filter(None, in_headers))
+        report(list(facts.values()), f"the {split} images", reader.options, grouped=bool(named))
+        self._forms.update(image.form for image in facts.values())
+        if any(image.channels > 1 for image in facts.values()):
+            self._splits_in_colour.add(split)
+
+        rows = np.array(sorted(facts), dtype=np.int64)
+        # The images may differ in form, so this set serves only to count.
+        usable = self._usable[split] = ImageSet(
+            LazyPixels(decoder, len(labels), (1, 1, 1)), labels[rows], classes, rows=rows,
+            fingerprints=np.array([facts[row].fingerprint for row in rows], np.uint64),
+        )  # fmt: skip
+        for label, name in enumerate(classes[:_CLASSES_SHOWN]):
+            title = f"{label}: {name}"  # The number helps where the font lacks the name's letters.
+            for row in rows[in_class(usable, label)][: _EXAMPLES - len(self._examples.get(title, ()))].tolist():
+                thumbnail = standardize(Stored(decoder(row)), _THUMBNAIL)
+                self._examples[title].append(torch.from_numpy(as_floats(thumbnail)))
+        sizes = {"images": len(rows), "patients": len(patients), "sites": len(set(records.sites))}
         extent = ", ".join(f"{number} {name}" for name, number in sizes.items() if number or name == "images")
-        return f"{split}: {extent}", [f"{name}: {counts[label]}" for label, name in enumerate(classes)]
+        lines = [f"{name}: {size}" for name, size in zip(classes, class_sizes(usable), strict=True)]
+        more = [f"{len(lines) - _CLASSES_SHOWN:,} more classes"] * (len(lines) > _CLASSES_SHOWN)
+        return f"{split}: {extent}", lines[:_CLASSES_SHOWN] + more
+
+    def _facts(self, decoder: Decoder, split: str) -> dict[int, Facts]:
+        """Of the usable images, by their index."""
+        with closing(decode_each(decoder, self._reader.origin(split), in_memory=False)) as outcomes:
+            found = {index: own for index, (own, _) in outcomes}
+        self._unusable += [own for own in found.values() if isinstance(own, Problem)]
+        return {index: own for index, own in found.items() if isinstance(own, Facts)}
+
+    def _hygiene(self) -> list[str]:
+        findings = hygiene.examine(self._usable, self._reader.catalog.cells)
+        lines, self._has_overlaps = hygiene.in_words(findings), hygiene.has_overlaps(findings)
+        for (one, own), (other, theirs) in itertools.combinations(self._patients.items(), 2):
+            if shared := [f"patient {name}" for name in sorted(own & theirs)]:
+                lines.append(f"{len(shared):,} patients are in both {one} and {other}: {some_of(shared)}.")
+                self._has_overlaps = True
+        return lines
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,9 @@ SIDE_AFTER_RESIZING = 4096
 CLASSES = 10_000
 ARRAY_BYTES = 2**35
 TEXT_BYTES = 2**29
+ARRAY_HEADER_BYTES = 10_000
+FOLDER_DEPTH = 100
+LINES_ABOVE_A_HEADER = 1000
 # A large array may unpack to 200 times its stored size. Real images compress by a factor of a few, and masks by a few
 # dozen, while a file that is made to exhaust memory reaches a thousand.
 _HARMLESS_BYTES, _EXPANSION = 2**28, 200

@@ -5,9 +5,11 @@ pick it up with `ReadOptions.among(locals())`, and the commands make its flag fr
 """
 
 import math
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from lightning_wgt.common.options import Options, flag
 from lightning_wgt.data import limits
@@ -15,6 +17,26 @@ from lightning_wgt.errors import UsageError, require_count
 
 EMBEDDED_DIGITS = "embedded:digits"
 """The source that stands for the 5,000 digits which are installed with this package."""
+
+DICOM = "dicom"
+"""As `patients`, it stands for each file's PatientID."""
+UNCERTAIN = ("negative", "positive", "drop")
+ON, OFF = ("true", "yes", "on"), ("false", "no", "off")
+
+ColumnNames = Mapping[str, str | Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A manifest's own headers. Where one is None, the usual spellings are looked for."""
+
+    path: Annotated[str | None, flag("the manifest's column of file names", metavar="HEADER")] = None
+    label: Annotated[
+        tuple[str, ...] | None, flag("its column of labels, or one column for each class", nargs="+", metavar="HEADER")
+    ] = None
+    patient: Annotated[str | None, flag("its column of patients", metavar="HEADER")] = None
+    site: Annotated[str | None, flag("its column of sites", metavar="HEADER")] = None
+    split: Annotated[str | None, flag("its column that says train, val or test", metavar="HEADER")] = None
 
 
 @dataclass(frozen=True)
@@ -30,13 +52,35 @@ class ReadOptions(Options):
         tuple[float, float] | None,
         flag("the stored values that mean black and white", type=float, nargs=2, metavar=("BLACK", "WHITE")),
     ] = None
+    columns: Annotated[Columns | None, Columns] = None
+    image_root: Annotated[
+        str | None, flag("the folder below which a manifest's images lie (default: its own)", metavar="FOLDER")
+    ] = None
+    multilabel: Annotated[bool, flag("an image may have any number of the classes", action="store_true")] = False
+    uncertain: Annotated[str | None, flag("what -1 means in a column of findings", choices=UNCERTAIN)] = None
+    patients: Annotated[
+        str | None, flag("dicom for PatientID, or a regular expression that finds the patient in a path")
+    ] = None
+    drop_overlaps: Annotated[
+        bool, flag("drop repeated images, and held-out ones that overlap with training", action="store_true")
+    ] = False
+    pixel_cache: Annotated[
+        bool | str | None, flag("the folder for the private copy of the decoded images, or off", metavar="FOLDER")
+    ] = None
     labelled: bool = True
 
     def __post_init__(self) -> None:
         if self.channels not in (None, 1, 3):
             raise UsageError(f"channels must be 1 (grey) or 3 (colour), not {self.channels!r}.")
-        for name, checked in (("size", _size), ("classes", _classes), ("intensity_range", _intensity_range)):
-            if (value := getattr(self, name)) is not None:
+        if self.uncertain not in (None, *UNCERTAIN):
+            raise UsageError(f"uncertain must be one of {', '.join(UNCERTAIN)}, not {self.uncertain!r}.")
+        for name in ("multilabel", "drop_overlaps"):
+            if not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.multilabel and not self.labelled:
+            raise UsageError("Images without labels cannot be multi-label. Leave out one of the two options.")
+        for checked in (_size, _classes, _intensity_range, _columns, _image_root, _patients, _pixel_cache):
+            if (value := getattr(self, name := checked.__name__[1:])) is not None:
                 object.__setattr__(self, name, checked(value))
 
 
@@ -62,3 +106,44 @@ def _intensity_range(bounds: Sequence[float]) -> tuple[float, float]:
     if not isinstance(bounds, Sequence) or len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
         raise UsageError(f"intensity_range must be (black, white) with black below white, not {bounds!r}.")
     return float(bounds[0]), float(bounds[1])
+
+
+def _columns(columns: Any) -> Columns | None:
+    given, roles = vars(columns) if isinstance(columns, Columns) else columns, Columns.__dataclass_fields__
+    if not isinstance(given, Mapping) or not given.keys() <= roles.keys():
+        raise UsageError(f"columns must map some of {', '.join(roles)} to a manifest's headers, not {columns!r}.")
+    checked: dict[str, Any] = {}
+    for role, value in given.items():
+        is_list = role == "label" and isinstance(value, Iterable) and not isinstance(value, str)
+        headers = tuple(value) if is_list else (value,)
+        if value is None:
+            continue
+        if not headers or not all(isinstance(name, str) and name.strip() for name in headers):
+            raise UsageError(f"The {role} in columns must be a header, not {value!r}. Only label may be a list.")
+        if len(set(headers)) < len(headers):
+            raise UsageError(f"The label in columns names a header twice: {value!r}. Give each once.")
+        checked[role] = headers if role == "label" else value
+    return Columns(**checked) if checked else None
+
+
+def _image_root(folder: Any) -> str:
+    if not isinstance(folder, str | os.PathLike):
+        raise UsageError(f"image_root must be a folder, not {folder!r}.")
+    return os.fspath(folder)
+
+
+def _patients(pattern: Any) -> str:
+    try:
+        return DICOM if pattern.lower() == DICOM else re.compile(pattern).pattern
+    except (re.error, AttributeError) as error:
+        raise UsageError(
+            f"patients must be 'dicom', or a regular expression that finds the patient in a path, not {pattern!r}."
+        ) from error
+
+
+def _pixel_cache(place: Any) -> bool | str:
+    if isinstance(place, bool | str) and str(place).lower() in ON + OFF:
+        return str(place).lower() in ON
+    if not isinstance(place, str | os.PathLike) or not os.fspath(place):
+        raise UsageError(f"pixel_cache must be a folder, True or False, not {place!r}.")
+    return os.fspath(place)

@@ -62,6 +62,8 @@ def split_across_sites(
         return _by_name(images, sites)
     if partition != "shuffled" and groups_of(images) is not None:
         raise UsageError(f"partition={partition!r} goes by label, which would split patients. Use 'shuffled'.")
+    if partition != "shuffled" and images.multilabel:
+        raise UsageError(f"partition={partition!r} needs one label for each image. Use 'shuffled' or 'site'.")
     hashes = _uniform_hashes(images, "site", seed)
     if partition == "shuffled":
         site = hashes * sites

@@ -5,7 +5,7 @@ import io
 import torch
 from PIL import Image
 
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import ImageSet, in_class
 
 _LARGEST_SIDE = 128
 
@@ -26,7 +26,7 @@ def examples_by_class(images: ImageSet, count: int, most_classes: int = 20) -> t
     """A row of `count` images for each class, left grey where it has fewer."""
     rows = torch.full((min(len(images.classes), most_classes), count, *images.image_shape), 0.5)
     for label, row in enumerate(rows):
-        chosen = images.take((images.labels == label).nonzero()[0][:count])
+        chosen = images.take(in_class(images, label).nonzero()[0][:count])
         row[: len(chosen)] = chosen
     return rows
 

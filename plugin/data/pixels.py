@@ -21,6 +21,11 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
     has_alpha = len(values) in (2, 4)
     if has_alpha and values.dtype.kind in "iu" and values.itemsize > 1:
         raise UsageError(f"it has {len(values)} deep channels. Only grey and colour are read, so choose one or three")
+    if stored.lost_depth and options.intensity_range is not None and options.intensity_range[1] > 255:
+        raise UsageError(
+            "it is a 16-bit colour image, of which only the upper 8 bits are read. Save it as 16-bit grey, or leave "
+            "out intensity_range"
+        )
     pixels = _scaled(values[:-1] if has_alpha else values, options.intensity_range or stored.full_range)
     if stored.low_is_white:
         pixels = 1 - as_floats(pixels)
@@ -35,6 +40,14 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
     if options.channels == 3 and len(pixels) == 1:
         pixels = pixels.repeat(3, axis=0)
     return pixels
+
+
+def as_integers(pixels: Pixels, stored: Stored) -> Pixels:
+    """16 bits if the image was stored with more than 8. Its own file decides, and no other image."""
+    if pixels.dtype.kind == "u":
+        return pixels
+    dtype = np.uint16 if stored.values.itemsize > 1 else np.uint8
+    return np.rint(pixels * np.float32(np.iinfo(dtype).max)).astype(dtype)
 
 
 def _range_of(dtype: np.dtype[Any]) -> tuple[float, float]:

@@ -1,7 +1,8 @@
 """The train, validation and test images of a private source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from lightning_wgt.data import hygiene
 from lightning_wgt.data.images import ImageSet, groups_of, one_for_each_patient
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out, hold_out_with
@@ -24,6 +25,8 @@ class Splits:
     train: ImageSet
     val: ImageSet
     test: ImageSet
+    findings: hygiene.Findings = field(default_factory=dict)
+    """About the splits as they were read, before anything was dropped or moved."""
 
     @classmethod
     def read(
@@ -35,7 +38,10 @@ class Splits:
         groups: Groups | None = None,
         insecure_seed: int | None = None,
     ) -> "Splits":
-        """Use the source's own splits, and hold out from its training images any that it lacks."""
+        """Use the source's own splits, and hold out from its training images any that it lacks.
+
+        Overlaps stay, whatever the options say, until `without_overlaps` drops them.
+        """
         reader = Reader(source, options, insecure_seed=insecure_seed)
         train = listed = reader.read("train", groups)
         if options.labelled:
@@ -55,7 +61,29 @@ class Splits:
                 train, held[split] = hold_out_with(train, held[split], fraction, split)
         if not len(train):
             raise UsageError(f"{reader.name} has no images left for training after the hold-outs. Add images.")
-        return cls(train, held["val"], held["test"])
+        findings = hygiene.examine({"train": train, **held}, reader.catalog.cells)
+        if not options.drop_overlaps:
+            # A manifest's reader has named the patients that it lists in two splits.
+            for kind in ("images", "patients") if options.patients else ("images",):
+                for pair, count in findings[f"{kind}_in_two_splits"].items():
+                    notify(f"{count:,} {kind} of {reader.name} are in both {pair}. {hygiene.CURE} drops them.")
+        return cls(train, held["val"], held["test"], findings)
+
+    def without_overlaps(self) -> "Splits":
+        """Training loses only its own repeats, so what is held out has no say in it and the guarantee stands.
+
+        This must be the last step. A split that was judged by its size afterwards would depend on the training images.
+        """
+        test, val = (
+            hygiene.without_overlap(self.test, self.train),
+            hygiene.without_overlap(self.val, self.train, self.test),
+        )
+        kept = replace(self, train=hygiene.without_repeats(self.train), val=val, test=test)
+        dropped = {name: len(getattr(self, name)) - len(getattr(kept, name)) for name in ("train", "val", "test")}
+        if any(dropped.values()):
+            listing = ", ".join(f"{count:,} {name}" for name, count in dropped.items() if count)
+            notify(f"Dropped as repeats or overlaps: {listing} images.")
+        return replace(kept, findings=self.findings | {"dropped": {name: n for name, n in dropped.items() if n}})
 
 
 def _joins_the_hold_out(name: str, split: str, own: ImageSet, train: ImageSet, fraction: float) -> bool:

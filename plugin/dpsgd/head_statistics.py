@@ -37,7 +37,7 @@ class Units(NamedTuple):
     features: torch.Tensor
     """(units, rows, width)"""
     labels: torch.Tensor | None
-    """(units, records), or None if the batch has no class numbers."""
+    """(units, records), with a last axis of classes for a multi-label head. None if the batch has no such labels."""
 
 
 def events_for(budget: Budget) -> dict[str, GaussianEvent]:
@@ -68,7 +68,7 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME) if part.numel()]
     for _, labels in stacks:
         if labels is not None:
-            counts += (labels[..., None] == torch.arange(classes)).double().mean(dim=1).sum(dim=0)
+            counts += _class_shares(labels, classes).sum(dim=0)
     for part in parts:
         total += _unit_length(part).mean(dim=1).sum(dim=0)
     shares, shares_noise = measure("class sizes", counts)
@@ -83,9 +83,20 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     floor = noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
     head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
     head.centre.copy_(centre)
+    least = max(shares_noise, 1e-6)
+    if head.multilabel:
+        head.log_shares.copy_(shares.logit(min(least, 0.5)))
+        return
     # The noisy sizes themselves tell whether the batches had class numbers to count.
-    logarithms = shares.clamp_min(max(shares_noise, 1e-6)).log()
+    logarithms = shares.clamp_min(least).log()
     head.log_shares.copy_((logarithms - logarithms.mean()) * (shares.sum() > 0.5))
+
+
+def _class_shares(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    """For each unit, the share of its records in each class, scaled down if that vector is longer than 1."""
+    is_in = labels > 0.5 if labels.ndim == 3 else labels[..., None] == torch.arange(classes)
+    shares = is_in.double().mean(dim=1)
+    return shares / shares.norm(dim=1, keepdim=True).clamp_min(1.0)
 
 
 def set_exact_statistics(head: LinearHead, units: Units) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.data import reading
 from lightning_wgt.data.images import ImageSet, groups_of, has_groups, inferred_settings
+from lightning_wgt.data.patients import hashed
 from lightning_wgt.data.sampler import SiteSampler
 from lightning_wgt.errors import UsageError, notify
 
@@ -17,7 +17,7 @@ from lightning_wgt.errors import UsageError, notify
 def patient_keys(groups: Any) -> NDArray[np.uint64]:
     if not isinstance(groups, Sized):
         raise UsageError("groups must list the patient of each record of the training data set, in their order.")
-    return reading._patients(groups, len(groups), None)  # type: ignore[arg-type]
+    return hashed(groups, len(groups), None)  # type: ignore[arg-type]
 
 
 def units_of(loader: Any, groups: NDArray[np.uint64] | None) -> tuple[list[NDArray[np.int64]], str]:

@@ -14,7 +14,8 @@ from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.counts import CountEvolution
 from lightning_wgt.evolution.guided.kmeans import GuidedEvolution
 from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.noisy_queries import NoisyQueries
+from lightning_wgt.evolution.multilabel import with_label_vectors
+from lightning_wgt.evolution.noisy_queries import COUNTS_SHARE, NoisyQueries
 from lightning_wgt.evolution.pretrained.evolution import Kept, PretrainedEvolution
 
 _MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
@@ -30,9 +31,16 @@ class Outcome:
 
 
 def evolve(
-    method: Method, candidates: CandidateSource, queries: NoisyQueries, kept: Kept = lambda name, make: make()
+    method: Method,
+    candidates: CandidateSource,
+    queries: NoisyQueries,
+    kept: Kept = lambda name, make: make(),
+    *,
+    multilabel: bool = False,
 ) -> Outcome:
     sizes, wanted = queries.class_counts(), method.images
+    # Where every image has a finding, the class of those without one evolves from noise, and must teach nothing.
+    is_last_empty = multilabel and float(sizes[-1]) < max(3 * queries.noise_std(queries.event(COUNTS_SHARE)), 1.5)
     evolution: GuidedEvolution | CountEvolution | PretrainedEvolution
     if method.moves_by_gradients:
         evolution = PretrainedEvolution(method, candidates, queries, sizes, kept)
@@ -53,11 +61,13 @@ def evolve(
     total = wanted or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
     jobs = [
         (label, len(part))
-        for label, count in enumerate(_apportion(sizes, total))
+        for label, count in enumerate(_apportion(sizes[:-1] if is_last_empty else sizes, total))
         for part in torch.arange(count).tensor_split(math.ceil(count / candidates.chunk / 4))
     ]
     parts = [(label, _as_bytes(evolution.draw(label, count))) for label, count in progress(jobs, "Drawing the release")]
-    return Outcome(_image_set(parts, candidates), previews, asdict(evolution.plan))
+    sets = [_image_set(parts, candidates), *previews]
+    images, *previews = map(with_label_vectors, sets) if multilabel else sets
+    return Outcome(images, previews, asdict(evolution.plan))
 
 
 def _apportion(sizes: torch.Tensor, total: int) -> list[int]:

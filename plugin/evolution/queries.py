@@ -1,7 +1,7 @@
 """Every question that Private Evolution can ask of the private images. A query is public data and reads no image.
 
 Its exact answer is a sum with one term for each image, made in `private/terms.py`. The classes' sums are joined into
-one vector, and an image is in one class.
+one vector. An image that is in several classes has a term in each, and `private/sums.py` clips those together.
 
 Guarantee: whatever a query's fields hold, adding or removing one image moves that vector by at most `sensitivity`.
 Assumptions: an image's embedding depends on no other image, and the fields come from public data and noisy answers.

@@ -1,5 +1,6 @@
 """`ImageDataModule`: the real images of a private source, as Lightning's loaders."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_wgt.data.images import ImageSet, Shape, is_repeatable
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.partition import check_partition, split_across_sites
 from lightning_wgt.data.readers.draws import UNREPEATABLE
 from lightning_wgt.data.reading import Groups, Source
@@ -17,7 +18,7 @@ from lightning_wgt.data.splits import Splits, check_fraction
 from lightning_wgt.errors import UsageError, require_count
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
-AsItem = Callable[[torch.Tensor, int], Any]
+AsItem = Callable[[torch.Tensor, Any], Any]
 
 
 class _Transformed(Dataset[Any]):
@@ -38,12 +39,8 @@ class ImageDataModule(L.LightningDataModule):
     """Real images for training, validation and test.
 
     Args:
-        source: Anything that `read_images` reads.
+        source: Anything that `read_images` reads. `size` to `pixel_cache` are its options.
         batch_size: Images in a batch on each rank.
-        size: As in `read_images`.
-        channels: As in `read_images`.
-        classes: As in `read_images`.
-        intensity_range: As in `read_images`.
         val_fraction: The share held out for validation if the source has no such split.
         test_fraction: The share held out for testing if the source has no such split.
         partition: Assign the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
@@ -64,6 +61,13 @@ class ImageDataModule(L.LightningDataModule):
         channels: int | None = None,
         classes: Sequence[str | int] | None = None,
         intensity_range: Sequence[float] | None = None,
+        columns: ColumnNames | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        multilabel: bool = False,
+        uncertain: str | None = None,
+        patients: str | None = None,
+        drop_overlaps: bool = False,
+        pixel_cache: bool | str | os.PathLike[str] | None = None,
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         partition: str | None = None,
@@ -98,6 +102,10 @@ class ImageDataModule(L.LightningDataModule):
     @property
     def num_classes(self) -> int:
         return len(self.classes)
+
+    @property
+    def multilabel(self) -> bool:
+        return self._training_images().multilabel
 
     @property
     def image_shape(self) -> Shape:
@@ -138,7 +146,8 @@ class ImageDataModule(L.LightningDataModule):
 
     def _private(self) -> Splits:
         if self._splits is None:
-            self._splits = Splits.read(self._source, self._options, *self._fractions, self._groups, self._insecure_seed)
+            splits = Splits.read(self._source, self._options, *self._fractions, self._groups, self._insecure_seed)
+            self._splits = splits.without_overlaps() if self._options.drop_overlaps else splits
         return self._splits
 
     def _training_images(self) -> ImageSet:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt.common.public_network import Choice
 from lightning_wgt.data.images import ImageSet, is_repeatable
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import Groups, Source
 from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
@@ -61,6 +61,13 @@ class PEDataModule(ImageDataModule):
         channels: int | None = None,
         classes: Sequence[str | int] | None = None,
         intensity_range: Sequence[float] | None = None,
+        columns: ColumnNames | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        multilabel: bool = False,
+        uncertain: str | None = None,
+        patients: str | None = None,
+        drop_overlaps: bool = False,
+        pixel_cache: bool | str | os.PathLike[str] | None = None,
         groups: Groups | None = None,
         pretrained: Choice = False,
         generator: Any = None,

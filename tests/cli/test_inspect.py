@@ -2,13 +2,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from layouts import save
 from PIL import Image
 from support import bars, write_folders
 
 from lightning_wgt import UsageError, read_images
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.cli.main import main
-from lightning_wgt.data.inspection import SHEET
+from lightning_wgt.data.inspection import LIST, SHEET
 
 
 def test_it_lists_all_that_is_wrong_and_spends_nothing(tmp_path, capsys):
@@ -23,7 +24,8 @@ def test_it_lists_all_that_is_wrong_and_spends_nothing(tmp_path, capsys):
     Image.new("RGB", (9, 7)).save(train / "other.png")
     assert main(["inspect", "--data", str(tmp_path / "data")]) == 0
     printed = capsys.readouterr().out
-    assert printed.count(": not an image") == 25
+    assert "25 × not an image" in printed
+    assert Path(LIST).read_text().count(": not an image") == 25
     for words in (
         "train: 6 images",
         "half.jpg",
@@ -35,8 +37,17 @@ def test_it_lists_all_that_is_wrong_and_spends_nothing(tmp_path, capsys):
     ):
         assert words in printed
     assert "\x1b" not in printed
-    assert [file.name for file in Path().iterdir()] == [SHEET]
+    assert {file.name for file in Path().iterdir()} == {SHEET, LIST}
     assert Image.open(SHEET).width > 900
+
+
+def test_many_sizes_take_a_few_lines(capsys):
+    for number in range(200):
+        save(Path(f"data/class{number % 2}/{number}.png"), number, size=(10 + number, 12))
+    assert main(["inspect", "--data", "data"]) == 0
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) < 25
+    assert all(words in printed for words in ("train: 200 images", "195 other forms: 195", "--size"))
 
 
 def test_a_good_manifest_is_ready(tmp_path, capsys):

@@ -2,6 +2,7 @@ import contextlib
 import io
 import shutil
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from support import bars, write_folders
 
 from lightning_wgt import Notice, UsageError, read_images
 
+ROUNDING = 0.51 / 65_535  # Pixels of over 8 bits are kept as 16-bit integers.
 SHIPPED = Path(pydicom.__file__).parent / "data" / "test_files"
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 
@@ -114,16 +116,16 @@ def test_a_damaged_file_is_read_in_range_or_named(tmp_path_factory, kind, at, da
 def test_ct_is_in_hounsfield_units(folder):
     shutil.copy(SHIPPED / "CT_small.dcm", folder / "IM0001")
     hounsfield = pydicom.dcmread(SHIPPED / "CT_small.dcm").pixel_array - 1024.0
-    np.testing.assert_allclose(first(folder)[0], (hounsfield + 1024) / 4095, atol=1e-6)
+    np.testing.assert_allclose(first(folder)[0], (hounsfield + 1024) / 4095, atol=ROUNDING)
     windowed = first(folder, intensity_range=(-160, 240))[0]
-    np.testing.assert_allclose(windowed, ((hounsfield + 160) / 400).clip(0, 1), atol=1e-6)
+    np.testing.assert_allclose(windowed, ((hounsfield + 160) / 400).clip(0, 1), atol=ROUNDING)
 
 
 def test_monochrome1_is_inverted_and_the_stored_bits_set_the_range(folder):
     file = pydicom.dcmread(SHIPPED / "examples_overlay.dcm")
     file.PhotometricInterpretation = "MONOCHROME1"
     file.save_as(folder / "scan.dcm")
-    np.testing.assert_allclose(first(folder)[0], 1 - file.pixel_array / 4095, atol=1e-6)
+    np.testing.assert_allclose(first(folder)[0], 1 - file.pixel_array / 4095, atol=ROUNDING)
 
 
 def test_transfer_syntaxes_agree_and_a_shared_patient_gets_a_notice(folder):
@@ -155,7 +157,7 @@ def test_every_file_that_pydicom_ships_is_read_or_named(folder):
             refused[file.name] = str(error)
     assert read >= 48
     assert all("scan.dcm" in message for message in refused.values())
-    assert "passed over" in refused["rtplan.dcm"]
+    assert "Passed over" in refused["rtplan.dcm"]
     assert "cannot be read" in refused["MR_truncated.dcm"]
 
 
@@ -172,3 +174,40 @@ def test_splits_with_longer_names_are_splits_and_flat_ones_get_a_notice(tmp_path
 def test_four_deep_channels_are_not_taken_for_transparency():
     with pytest.raises(UsageError, match="4 deep channels"):
         read_images([(np.ones((8, 8, 4), "u2"), 0)], intensity_range=(0, 4095))
+
+
+def test_a_palette_of_8_bit_entries_in_16_bit_words_keeps_its_colours(folder):
+    file = pydicom.dcmread(SHIPPED / "examples_palette.dcm")
+    expected = apply_color_lut(file.pixel_array, file) // 256
+    for colour in ("Red", "Green", "Blue"):
+        table = file[f"{colour}PaletteColorLookupTableData"]
+        table.value = (np.frombuffer(table.value, "<u2") // 256).astype("<u2").tobytes()
+    file.save_as(folder / "scan.dcm")
+    np.testing.assert_allclose(first(folder).transpose(1, 2, 0), expected / 255, atol=1e-6)
+
+
+def test_dicom_needs_neither_preamble_nor_suffix(folder):
+    content = (SHIPPED / "MR_small.dcm").read_bytes()
+    (folder / "IM0001").write_bytes(content)
+    expected = first(folder)
+    (folder / "IM0001").write_bytes(content[132:])
+    assert np.array_equal(first(folder), expected)
+
+
+def test_volumes_are_named_with_the_cure(folder):
+    (folder / "brain.nii.gz").write_bytes(b"\x1f\x8b")
+    for source in (folder.parent, folder, folder / "brain.nii.gz"):
+        with pytest.raises(UsageError, match=r"3-D volume.*slices"):
+            read_images(source)
+
+
+def test_16_bit_colour_is_refused_with_a_range_that_its_upper_bytes_would_miss(folder):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, 65_535, 4000, 0)
+    parts = b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"
+    (folder / "scan.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    np.testing.assert_allclose(first(folder).flatten(), [1, 4000 / 65_535, 0], atol=1 / 255)
+    with pytest.raises(UsageError, match=r"scan\.png.*16"):
+        first(folder, intensity_range=(0, 4095))

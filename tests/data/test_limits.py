@@ -36,6 +36,18 @@ def png(folder, side):
     return folder
 
 
+def deep(folder):
+    (folder / "/".join("a" * 150)).mkdir(parents=True)
+    return folder
+
+
+def long_header(folder):
+    np.savez(folder / "a.npz", train_labels=np.arange(4) % 2)
+    with zipfile.ZipFile(folder / "a.npz", "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("train_images.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 1_500_000_000) + bytes(2**20))
+    return folder / "a.npz"
+
+
 def dicom(folder):
     file = pydicom.dcmread(Path(pydicom.__file__).parent / "data/test_files/MR_small_RLE.dcm")
     file.Rows = file.Columns = 60_000
@@ -76,6 +88,8 @@ def a_class_for_each_image(folder):
         lambda folder: npz(folder, (4, 10_240, 10_240), 400),
         lambda folder: npz(folder, (10**6, 1024, 1024), 1),
         idx,
+        deep,
+        long_header,
         a_class_for_each_image,
     ],
 )
@@ -87,6 +101,12 @@ def test_a_config_cannot_expand_without_end(tmp_path):
     lines = ["l0: &l0 [x, x]", *(f"l{n}: &l{n} [*l{n - 1}, *l{n - 1}]" for n in range(1, 40))]
     (tmp_path / "laughs.yaml").write_text("\n".join(lines))
     assert_all_refused(on_ranks(1, under_a_cap, read_config, tmp_path / "laughs.yaml", may_fail=True), "limit")
+
+
+def test_a_config_with_very_many_keys_is_refused():
+    Path("long.yaml").write_text("".join(f"k{number}: 1\n" for number in range(90_000)))
+    with pytest.raises(UsageError, match="limit"):
+        read_config("long.yaml")
 
 
 def test_an_ordinary_source_passes_under_the_same_cap(tmp_path):

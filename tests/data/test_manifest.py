@@ -112,7 +112,8 @@ def test_what_the_csv_module_writes_is_read_back(folder, label, delimiter, encod
     rows = [["note", "label", "path"], [label, label, "class0/0000.png"], ["", "other", "class1/0001.png"]]
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
     (folder / "list.csv").write_bytes(text.getvalue().encode(encoding))
-    images = read_images(folder / "list.csv")
+    # A bar separates several labels, unless the class is listed.
+    images = read_images(folder / "list.csv", classes=[label, "other"] if "|" in label else None)
     assert [images.classes[number] for number in images.labels] == [label, "other"]
 
 

@@ -184,7 +184,7 @@ def test_litter_is_ignored_and_other_files_are_listed(tmp_path):
     ):
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_bytes(b"litter")
-    with pytest.warns(Notice, match=r"data: class1/notes\.txt \(not an image\)\.$"):
+    with pytest.warns(Notice, match=r"data: 1 × not an image: class1/notes\.txt\.$"):
         assert_same(read_images(root))
 
 

@@ -41,7 +41,7 @@ def arrays(folder, files, split, count):
 
 def members(source, **options):
     splits = ImageDataModule(source, **options)._private()
-    return {name: set(pixel_hashes(images).tolist()) for name, images in vars(splits).items()}
+    return {name: set(pixel_hashes(getattr(splits, name)).tolist()) for name in ("train", "val", "test")}
 
 
 @pytest.mark.parametrize("split", ["test", "val"])

@@ -16,7 +16,7 @@ from lightning import Callback
 from sklearn.covariance import empirical_covariance
 from support import Net, assert_noise_level, loader, trainer
 from torch import nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 from torch.utils.data import TensorDataset
 
 from lightning_wgt import UsageError
@@ -63,6 +63,20 @@ def test_one_more_patient_moves_each_sum_by_at_most_one(seed, images, value):
     moved = exact_sums(module(), extra + records, ["new"] * images + groups)
     assert without.keys() == SHARES.keys()
     assert all(np.linalg.norm(moved[name] - without[name]) <= 1 + 1e-5 for name in SHARES)
+    assert np.linalg.norm(moved["class sizes"] - without["class sizes"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("findings", [[1.0, 0.0, 0.0], [1.0, 1.0, 1.0], [9.0, np.inf, 1.0]])
+@pytest.mark.parametrize("images", [1, 4])
+def test_many_findings_move_the_class_sizes_no_further_than_one(findings, images):
+    def module():
+        return stepping(lambda m, x, y: binary_cross_entropy_with_logits(m(x), y), LinearHead(4, 3, multilabel=True))
+
+    labels = (torch.rand(20, 3) < 0.3).float()
+    records, groups = list(zip(torch.randn(20, 4), labels, strict=True)), list(range(10)) * 2
+    without = exact_sums(module(), records, groups)
+    extra = [(torch.ones(4), torch.tensor(findings))] * images
+    moved = exact_sums(module(), extra + records, ["new"] * images + groups)
     assert np.linalg.norm(moved["class sizes"] - without["class sizes"]) == pytest.approx(1)
 
 

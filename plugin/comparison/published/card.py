@@ -32,6 +32,7 @@ class Description:
     delta: float | None
     unit: str
     statement: str | None
+    multilabel: bool = False
 
     @classmethod
     def load(cls, folder: Path) -> "Description":
@@ -42,7 +43,7 @@ class Description:
                 raise UsageError(f"The model {folder} has format {fields['format']}. Upgrade lightning-wgt to use it.")
             if checksum_of(folder / WEIGHTS) != fields["sha256"]:
                 raise UsageError(f"{folder / WEIGHTS} is damaged, or is of another model. Copy the folder again.")
-            return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+            return cls(**{name: fields[name] for name in cls.__dataclass_fields__ if name in fields})
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -62,8 +63,8 @@ class Description:
         black, white = self.intensity_range or ("the lowest value of their type", "the highest")
         return "\n\n".join([
             "# Image classifier",
-            f"It sorts images into {len(self.classes)} classes, which are named under Details. It has not been "
-            "validated for diagnosis.",
+            f"It gives each image {'any number' if self.multilabel else 'one'} of {len(self.classes)} classes, which "
+            "are named under Details. It has not been validated for diagnosis.",
             "## Guarantee",
             self.statement or _NOT_PRIVATE,
             "Anything else that is published from the same images, such as another run's model, adds to ε. This card "
@@ -74,7 +75,8 @@ class Description:
             f"Images are made {'grey' if channels == 1 else 'colour'} and resized to {height}×{width} pixels. Stored "
             f"values are scaled so that {black} becomes 0 and {white} becomes 1.",
             *[f'With torch alone, `torch.export.load("{PROGRAM}").module()` maps a batch of such images, channels '
-              "first, to one logit for each class."] * has_program,
+              f"first, to one logit for each class. A {'sigmoid' if self.multilabel else 'softmax'} makes "
+              "probabilities of them."] * has_program,
             "## Details",
             # As indented JSON, class names cannot turn into markup.
             "\n".join(f"    {line}" for line in fields.splitlines()) + "\n",

@@ -13,6 +13,7 @@ from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.report import plots
 from lightning_wgt.comparison.report.verdict import verdict
 from lightning_wgt.comparison.training import Task
+from lightning_wgt.data import hygiene
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.inferred import inferred_in_words
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
@@ -39,7 +40,10 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
         verdict=verdict(outcome),
         table=results.table(outcome),
         sites=results.table_of_sites(outcome),
-        recalls=results.table_of_recalls(outcome),
+        by_class={
+            score: results.table_of_classes(outcome, score) for score in ("recall", "specificity", "class_auroc")
+        },
+        hygiene=hygiene.in_words(outcome["data"]["hygiene"]),
         confusions=[
             (row, results.confusion_matrix(row, private.classes))
             for row in rows

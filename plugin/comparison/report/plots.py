@@ -27,15 +27,15 @@ def _png(axes: Axes) -> bytes:
 
 
 def accuracy_against_epsilon(rows: list[Row]) -> bytes:
-    axes = _axes("ε (smaller is more private)", "Test accuracy, %")
+    axes = _axes("ε (smaller is more private)", f"Test {rows[0].score_name}, %")
     for arm, colour in _COLOURS.items():
         own = sorted((row for row in rows if row.arm == arm), key=lambda row: row.epsilon or 0)
         if own and own[0].epsilon is None:
-            axes.axhline(100 * own[0].accuracy, color=colour, linestyle="--", label=f"{arm} (no guarantee)")
+            axes.axhline(100 * own[0].score, color=colour, linestyle="--", label=f"{arm} (no guarantee)")
         elif own:
             points = (
                 [row.epsilon or 0 for row in own],
-                [100 * row.accuracy for row in own],
+                [100 * row.score for row in own],
                 [100 * row.margin for row in own],
             )
             axes.errorbar(*points, color=colour, marker="o", capsize=3, label=arm)
@@ -47,7 +47,7 @@ def accuracy_against_epsilon(rows: list[Row]) -> bytes:
 
 
 def accuracy_against_leakage(rows: list[Row]) -> bytes:
-    axes = _axes("Best inversion above its control, dB", "Test accuracy, %")
+    axes = _axes("Best inversion above its control, dB", f"Test {rows[0].score_name}, %")
     axes.axvline(0, color="#bbbbbb", linewidth=1)
     for row in rows:
         attacks = [s for site in row.by_site() for name in ATTACKS for s in site.values("leakage", "inversion", name)]
@@ -55,7 +55,7 @@ def accuracy_against_leakage(rows: list[Row]) -> bytes:
             excess = max(scores["psnr"] - scores["held_out_psnr"] for scores in attacks)
             axes.errorbar(
                 excess,
-                100 * row.accuracy,
+                100 * row.score,
                 100 * row.margin,
                 color=_COLOURS[row.arm],
                 fmt="o",

@@ -1,5 +1,6 @@
 """The report's opening, in plain words, computed from the results."""
 
+from statistics import fmean
 from typing import Any
 
 from scipy import stats
@@ -7,6 +8,7 @@ from scipy import stats
 from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.results import Row, rows
+from lightning_wgt.data.problems import some_of
 
 _CLEARLY_ABOVE_CONTROL = 5.0
 _POOR_RECALL = 0.5
@@ -59,12 +61,19 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
         _best_at(epsilon, private, exposed) for epsilon in sorted({row.epsilon for row in private if row.epsilon})
     ]
     for row in everything:
+        if row.multilabel:
+            sentences += _no_better_than_chance(row, outcome["data"]["classes"])
+            continue
         recalls = {
             name: value for name in outcome["data"]["classes"] if (value := row.mean("recall", name)) is not None
         }
         if recalls and (lowest := min(recalls.values())) < _POOR_RECALL:
             name = min(recalls, key=recalls.__getitem__)
             sentences.append(f"{row.label} recognises only {lowest:.0%} of the class {name}.")
+    found = outcome["data"].get("hygiene", {})
+    in_both = [counts.get("train and test") for kind, counts in found.items() if kind.endswith("_in_two_splits")]
+    if any(in_both) and "dropped" not in found:
+        sentences.append("Some test images or patients are in the training data too, so these figures look too good.")
     if exposed:
         sentences.append(f"There is no privacy guarantee for {_listed(exposed)}, whatever the attacks find.")
 
@@ -108,14 +117,21 @@ def verdict(outcome: dict[str, Any]) -> list[str]:
     return sentences
 
 
+def _no_better_than_chance(row: Row, classes: list[str]) -> list[str]:
+    lowest = {name: [low for low, _ in row.values("class_auroc_interval", name)] for name in classes}
+    missed = [name for name, ends in lowest.items() if ends and fmean(ends) <= 0.5]
+    return [f"{row.label} is not clearly better than chance for {some_of(missed, 5)}."] if missed else []
+
+
 def _best_at(epsilon: float, private: list[Row], exposed: list[Row]) -> str:
-    best, *others = sorted((row for row in private if row.epsilon == epsilon), key=lambda row: -row.accuracy)
-    sentence = f"With a guarantee of ε = {epsilon:g}, {best.arm} reached {best.accuracy:.1%}"
+    best, *others = sorted((row for row in private if row.epsilon == epsilon), key=lambda row: -row.score)
+    kind = "a mean AUROC of " if best.multilabel else ""
+    sentence = f"With a guarantee of ε = {epsilon:g}, {best.arm} reached {kind}{best.score:.1%}"
     for other in others:
-        close = best.accuracy - other.accuracy < max(best.margin, other.margin)
-        sentence += f", and {other.arm} {other.accuracy:.1%}" + (" (too close to call)" if close else "")
+        close = best.score - other.score < max(best.margin, other.margin)
+        sentence += f", and {other.arm} {other.score:.1%}" + (" (too close to call)" if close else "")
     if exposed:
-        sentence += f". Without one, the best was {max(row.accuracy for row in exposed):.1%}"
+        sentence += f". Without one, the best was {max(row.score for row in exposed):.1%}"
     return sentence + "."
 
 

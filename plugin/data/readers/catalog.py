@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
+from lightning_wgt.data.problems import Problem
 from lightning_wgt.data.readers.image_files import decode_file
 from lightning_wgt.data.readers.stored import Stored
 
@@ -22,11 +25,14 @@ SPLITS = {
     "testing": "test",
 }
 
+Label = str | tuple[str, ...]
+"""A class's name, or in multi-label data the names of all that an image has."""
+
 
 class Records:
-    """The images of one split, each with its class name."""
+    """The images of one split, each with its label."""
 
-    labels: Sequence[str]
+    labels: Sequence[Label]
     groups: Sequence[str] = ()
     """Each image's patient, if the source names them."""
     sites: Sequence[str] = ()
@@ -46,7 +52,7 @@ class Records:
 @dataclass
 class FileRecords(Records):
     paths: list[Path] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
     sites: list[str] = field(default_factory=list)
 
@@ -63,10 +69,16 @@ class Catalog:
 
     splits: dict[str, Callable[[], Records]]
     classes: list[str]
-    skipped: list[tuple[Path, str]] = field(default_factory=list)
-    """What was passed over, and why."""
-    missing: list[str] = field(default_factory=list)
-    """A message for each file that is listed but not there."""
+    skipped: list[Problem] = field(default_factory=list)
+    """What was passed over."""
+    faults: list[Problem] = field(default_factory=list)
+    """Rows that cannot be used. Only an inspection goes on past them."""
+    cells: Counter[str] = field(default_factory=Counter)
+    """How many labels were `"empty"` or `"uncertain"`."""
+    classes_are_given: bool = False
+    """Whether the user named the classes, as the columns to read."""
+    root: Path = field(default_factory=Path)
+    """Where the paths of image files start."""
 
 
 def opened(records: Records) -> Callable[[], Records]:
@@ -78,6 +90,7 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+@lru_cache(2**12)
 def spelling_key(text: str) -> str:
     """The same key for all ways in which people and spreadsheets write a value: Cat and cat, or 7, 007 and 7.0."""
     text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text

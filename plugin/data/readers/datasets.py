@@ -1,6 +1,6 @@
 """Any torch `Dataset` of (image, label) pairs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -9,16 +9,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from lightning_wgt.common.progress import progress
+from lightning_wgt.data.images import unrounded
+from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.ordering import in_natural_order
-from lightning_wgt.data.readers.arrays import label_names
-from lightning_wgt.data.readers.catalog import Catalog, Records, opened
+from lightning_wgt.data.readers.arrays import label_names, label_sets, named
+from lightning_wgt.data.readers.catalog import Catalog, Label, Records, opened
 from lightning_wgt.data.readers.draws import UNREPEATABLE, Read, Record, read_secretly
 from lightning_wgt.data.readers.image_files import decode_picture
 from lightning_wgt.data.readers.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError, notify
+
+_UNLIKE_PARTS = (
+    "The parts of this Dataset have different classes, and one of them does not name its own. Give it .classes."
+)
 
 
 @dataclass
@@ -26,7 +32,7 @@ class DatasetRecords(Records):
     """One version of each record is kept, so a random transform cannot make one record look like several."""
 
     images: list[NDArray[Any]]
-    labels: list[str]
+    labels: Sequence[Label]
 
     def load(self, index: int) -> Stored:
         return Stored(self.images[index])
@@ -52,20 +58,20 @@ def _image_of(record: Any) -> Any:
     return record[0] if isinstance(record, tuple | list) else record
 
 
-def catalog_of_dataset(dataset: Any, *, labelled: bool, key: int | None) -> Catalog:
+def catalog_of_dataset(dataset: Any, options: ReadOptions, key: int | None) -> Catalog:
     """`key` seeds whatever the Dataset draws at random. A public one has no key, and draws as it always does."""
     count = None if isinstance(dataset, IterableDataset) else len(dataset)
 
     def read_one(index: int) -> Record:
-        return _converted(dataset[index], index, labelled)
+        return _converted(dataset[index], index, options)
 
     def read_all() -> list[Record]:
         records: Iterable[Any] = dataset if count is None else (dataset[index] for index in range(count))
-        return [_converted(record, n, labelled) for n, record in enumerate(progress(records, "Reading images", count))]
+        return [_converted(record, n, options) for n, record in enumerate(progress(records, "Reading images", count))]
 
-    read = (
-        Read(read_all()) if key is None else read_secretly(dataset, read_all, None if count is None else read_one, key)
-    )
+    with unrounded():
+        by_index = None if count is None else read_one
+        read = Read(read_all()) if key is None else read_secretly(dataset, read_all, by_index, key)
     if not read.records:
         raise UsageError("The Dataset has no images. Give it at least one for each class.")
     if not read.repeatable:
@@ -73,27 +79,74 @@ def catalog_of_dataset(dataset: Any, *, labelled: bool, key: int | None) -> Cata
             f"{UNREPEATABLE} Hold-outs will differ from run to run, and a cache cannot be used again. If the Dataset "
             "draws from a generator that it does not hold as an attribute, and its seed is known, any ε is false."
         )
-    labels = [label for _, label in read.records]
-    names = _names_by_label(getattr(_unwrapped(dataset), "classes", None))
-    is_named = names.keys() >= set(labels) and len(set(names.values())) == len(names)
-    labels = [names[label] for label in labels] if is_named else labels
+    written = [label for _, label in read.records]
+    labels, classes = _findings(dataset, written) if options.multilabel else _classes(dataset, written, options)
     records = DatasetRecords([image for image, _ in read.records], labels)
     records.twins = None if read.twins is None else DatasetRecords([image for image, _ in read.twins], labels)
     records.repeatable = read.repeatable
-    return Catalog({"train": opened(records)}, list(names.values()) if is_named else in_natural_order(labels))
+    return Catalog({"train": opened(records)}, classes)
 
 
-def _converted(record: Any, index: int, labelled: bool) -> Record:
-    image, label = image_and_label(record) if labelled else (_image_of(record), 0)
+def _converted(record: Any, index: int, options: ReadOptions) -> Record:
+    """A multi-label record's label is written as a digit for each class."""
+    image, label = image_and_label(record) if options.labelled else (_image_of(record), 0)
     try:
         values = _stored_values(image)
     except UsageError as error:
         raise UsageError(f"Cannot use record {index} of the Dataset: {error}.") from error
-    return values, label_names(np.asarray(label).reshape(1, -1), "the Dataset")[0]
+    row = np.asarray(label).reshape(1, -1)
+    if not options.multilabel:
+        return values, label_names(row, "the Dataset")[0]
+    (present,) = label_sets(row, "the Dataset")
+    return values, "".join("1" if str(number) in present else "0" for number in range(row.size))
 
 
-def _unwrapped(dataset: Any) -> Any:
-    return _unwrapped(dataset.dataset) if isinstance(dataset, Subset) else dataset
+def _classes(dataset: Any, numbers: list[str], options: ReadOptions) -> tuple[Sequence[Label], list[str]]:
+    """The labels by name where the data set names them, and its classes."""
+    if options.labelled and (names := _names_of_unlike_parts(dataset)):
+        if not all(number in own for number, own in zip(numbers, names, strict=True)):
+            raise UsageError(_UNLIKE_PARTS)
+        classes = in_natural_order(name for own in {id(own): own for own in names}.values() for name in own.values())
+        return [own[number] for number, own in zip(numbers, names, strict=True)], classes
+    own = _own_names(dataset)
+    if own.keys() >= set(numbers) and len(set(own.values())) == len(own):
+        return [own[number] for number in numbers], list(own.values())
+    return numbers, in_natural_order(numbers)
+
+
+def _findings(dataset: Any, digits: list[str]) -> tuple[Sequence[Label], list[str]]:
+    if len(set(map(len, digits))) > 1 or _names_of_unlike_parts(dataset):
+        raise UsageError("The Dataset's label vectors do not all stand for the same classes. Give all parts the same.")
+    own = list(dict.fromkeys(_own_names(dataset).values()))
+    classes = own if len(own) == len(digits[0]) else list(map(str, range(len(digits[0]))))
+    return named([tuple(str(n) for n, digit in enumerate(row) if digit == "1") for row in digits], classes), classes
+
+
+def _own_names(dataset: Any) -> dict[str, str]:
+    return (
+        _own_names(dataset.dataset)
+        if isinstance(dataset, Subset)
+        else _names_by_label(getattr(dataset, "classes", None))
+    )
+
+
+def _names_of_unlike_parts(dataset: Any) -> list[dict[str, str]]:
+    """For each record, the names that its own part gives to labels. Empty unless the parts of `a + b` disagree.
+
+    Parts that agree keep their numbers as names, by which stored caches know them.
+    """
+
+    def of_each_record(part: Any) -> list[dict[str, str]]:
+        if isinstance(part, Subset):
+            return list(map(of_each_record(part.dataset).__getitem__, part.indices))
+        if isinstance(part, ConcatDataset) and not hasattr(part, "classes"):
+            return [names for own in part.datasets for names in of_each_record(own)]
+        return [_own_names(part)] * len(part)
+
+    names = of_each_record(dataset) if isinstance(dataset, Subset | ConcatDataset) else []
+    # A part without names, or with its own numbers for names, says nothing about what its labels mean.
+    telling = [own for own in {id(own): own for own in names}.values() if any(k != v for k, v in own.items())]
+    return names if any(own != telling[0] for own in telling) else []
 
 
 def _names_by_label(classes: Any) -> dict[str, str]:

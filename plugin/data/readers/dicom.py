@@ -10,23 +10,37 @@ from lightning_wgt.data import limits
 from lightning_wgt.data.readers.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError
 
-_SUFFIXES = (".dcm", ".dicom", ".ima")
+SUFFIXES = (".dcm", ".dicom", ".ima")
+# A file without a preamble starts with the number of its first group of elements, in either byte order.
+_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 # Scanners store CT in many ways, and this range makes a Hounsfield value the same grey in all.
 _HOUNSFIELD = (-1024.0, 3071.0)
 
 
 def is_dicom(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM" or path.suffix.lower() in _SUFFIXES
+        start = file.read(132)
+    if start[128:] == b"DICM" or path.suffix.lower() in SUFFIXES:
+        return True
+    return start.startswith(_FIRST_GROUPS) and "Rows" in _header(path)
 
 
-def holds_no_image(path: Path) -> bool:
-    """True of reports, plans and indexes. A damaged file is not known to be one, so reading it gives an error."""
+def _header(path: Path) -> Any:
+    """Empty if the file is damaged."""
     import pydicom
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            header = pydicom.dcmread(path, force=True, stop_before_pixels=True)
+            return pydicom.dcmread(path, force=True, stop_before_pixels=True, defer_size=2**16)
+    except Exception:  # pydicom raises many unrelated types.
+        return pydicom.Dataset()
+
+
+def holds_no_image(path: Path) -> bool:
+    """True of reports, plans and indexes. A damaged file is not known to be one, so reading it gives an error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            header = _header(path)
             kind = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
             return "Rows" not in header and "Image Storage" not in kind.name
     except Exception:  # pydicom raises many unrelated types.
@@ -54,7 +68,10 @@ def decode_dicom(path: Path) -> Stored:
             ) from error
         full_range = _stored_range(file) if values.dtype.kind != "f" else None
         if file.PhotometricInterpretation == "PALETTE COLOR":
-            values, full_range = pixels.apply_color_lut(values, file), None
+            # Some scanners store a palette's 8-bit entries in 16-bit words, whatever its descriptor says.
+            palette = pixels.apply_color_lut(np.arange(2**file.BitsStored).astype(values.dtype), file)
+            values = pixels.apply_color_lut(values, file).astype(np.uint8 if palette.max() < 256 else np.uint16)
+            full_range = None
         elif values.ndim == 2:
             values, full_range = _rescaled(file, values, full_range)
         return Stored(
@@ -62,7 +79,7 @@ def decode_dicom(path: Path) -> Stored:
             full_range,
             low_is_white=file.PhotometricInterpretation == "MONOCHROME1",
             frames=int(file.get("NumberOfFrames") or 1),
-            patient=str(file.get("PatientID") or ""),
+            patient=str(file.get("PatientID") or "").strip(),
         )
 
 

@@ -1,25 +1,23 @@
 """One folder for each class, with or without `train/`, `val/` and `test/` above them."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_wgt.data import limits
+from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.ordering import in_natural_order
+from lightning_wgt.data.problems import Problem, by_cause, some_of
 from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, class_name, opened
-from lightning_wgt.data.readers.image_files import why_not_an_image
+from lightning_wgt.data.readers.files import files_below, visible
+from lightning_wgt.data.readers.image_files import VOLUME, is_volume, why_not_an_image
 from lightning_wgt.errors import UsageError, notify
 
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+# Downloads come in folders such as images_001 or part_2, which are no classes.
+_PART_OF_A_DOWNLOAD = re.compile(r"(?<![a-z])(part|images?|imgs?|batch)(?![a-z])", re.IGNORECASE)
 
 
-def visible(folder: Path) -> list[Path]:
-    """The folder's entries in natural order, without those that operating systems and editors leave behind."""
-    names = (entry.name for entry in folder.iterdir())
-    return [folder / name for name in in_natural_order(names) if name[0] != "." and name.lower() not in _SYSTEM_NAMES]
-
-
-def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
+def catalog_of_folders(root: Path, options: ReadOptions) -> Catalog:
+    labelled = options.labelled
     skipped: list[tuple[Path, str]] = []
     splits: dict[str, FileRecords] = {}
     folders = {
@@ -28,24 +26,47 @@ def catalog_of_folders(root: Path, *, labelled: bool) -> Catalog:
     }
     names = _class_names([[entry for entry in entries if entry.is_dir()] for entries in folders.values()])
     if labelled:
+        _point_to_tables(root, list(names), options)
         _warn_of_splits_as_classes(root, list(names))
         _warn_of_splits_in_classes(root, list(names))
     limits.check_classes(str(root), len(set(names.values())))
     for split, entries in folders.items():
         records = splits[split] = FileRecords()
-        skipped += [(entry, "not in a class folder") for entry in entries if entry not in names]
+        skipped += [(entry, _why_it_has_no_class(entry)) for entry in entries if entry not in names]
         for entry in filter(names.__contains__, entries):
-            for file in _files_below(entry, set()):
+            for file in map(Path, files_below(entry)):
                 if reason := why_not_an_image(file):
                     skipped.append((file, reason))
                 else:
                     records.paths.append(file)
                     records.labels.append(names[entry])
+    passed_over = [Problem(str(path.relative_to(root)), why) for path, why in skipped]
     if not any(records.paths for records in splits.values()):
-        found = f" {len(skipped)} other entries were passed over, such as {skipped[0][0]}." if skipped else ""
-        raise UsageError(f"No images in class folders under {root}.{found} Arrange them as {root}/<class>/<image>.")
+        found = f" Passed over: {'; '.join(by_cause(passed_over))}." if skipped else ""
+        cure = "" if any(why == VOLUME for _, why in skipped) else f" Arrange them as {root}/<class>/<image>."
+        raise UsageError(f"No images in class folders under {root}.{found}{cure}{_about_tables(root)}")
     filled = {split: opened(records) for split, records in splits.items() if records.paths}
-    return Catalog(filled, in_natural_order(names.values()), [(path.relative_to(root), why) for path, why in skipped])
+    return Catalog(filled, in_natural_order(names.values()), passed_over, root=root)
+
+
+def _why_it_has_no_class(file: Path) -> str:
+    return VOLUME if is_volume(file.name) else "not in a class folder"
+
+
+def _about_tables(root: Path) -> str:
+    tables = [str(entry) for entry in visible(root) if entry.suffix.lower() in (".csv", ".tsv")]
+    return f" If the labels are in {some_of(tables)}, give that file as the source." if tables else ""
+
+
+def _point_to_tables(root: Path, folders: list[Path], options: ReadOptions) -> None:
+    if not folders or options.classes or not (advice := _about_tables(root)):
+        return
+    names = some_of([folder.name for folder in folders])
+    if all(_PART_OF_A_DOWNLOAD.search(folder.name) for folder in folders):
+        raise UsageError(
+            f"The folders {names} under {root} do not look like classes.{advice} If they are, list them in classes=."
+        )
+    notify(f"The folders {names} under {root} are read as classes.{advice}")
 
 
 def would_be_read(root: Path, folder: Path, *, labelled: bool) -> bool:
@@ -100,12 +121,3 @@ def _split_folders(root: Path, skipped: list[tuple[Path, str]], labelled: bool) 
 
 def _split_of(folder: Path) -> str | None:
     return SPLITS.get(re.sub(r"[ _-]?(set|data|images)$", "", folder.name.lower()))
-
-
-def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())
-    for entry in visible(folder):
-        if not entry.is_dir():
-            yield entry
-        elif entry.resolve() not in seen:
-            yield from _files_below(entry, seen)

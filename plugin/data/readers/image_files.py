@@ -18,6 +18,11 @@ _NOT_IMAGES = ("EPS", "HDF5", "MPEG", "WMF", "BUFR", "GRIB")
 _SURE_SIGNATURES = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
 _SIGNED = 2
+_VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".mgz")
+VOLUME = (
+    "it is a 3-D volume, and only 2-D images are read. Save its slices as 16-bit PNG files, and list them in a "
+    "manifest with a patient column"
+)
 
 
 @cache
@@ -26,10 +31,21 @@ def _formats() -> tuple[str, ...]:
     return tuple(kind for kind in Image.ID if kind not in _NOT_IMAGES)
 
 
+@cache
+def image_suffixes() -> frozenset[str]:
+    return frozenset(suffix for suffix, kind in Image.registered_extensions().items() if kind in (*_formats(), "MPO"))
+
+
+def is_volume(name: str) -> bool:
+    return name.lower().endswith(_VOLUMES)
+
+
 def why_not_an_image(path: Path) -> str | None:
     """A file named like an image counts as one, so that damage to it is an error and not a silent loss."""
-    if Image.registered_extensions().get(path.suffix.lower()) in (*_formats(), "MPO"):
+    if path.suffix.lower() in image_suffixes():
         return None
+    if is_volume(path.name):
+        return VOLUME
     if not path.is_file():
         return "not a regular file"
     if dicom.is_dicom(path):
@@ -47,6 +63,8 @@ def decode_file(path: Path) -> Stored:
     try:
         if not path.is_file():
             raise UsageError("it is not a regular file, or it is a broken link. Repair or remove it")
+        if is_volume(path.name):
+            raise UsageError(VOLUME)
         if dicom.is_dicom(path):
             return dicom.decode_dicom(path)
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()) as image:
@@ -54,7 +72,9 @@ def decode_file(path: Path) -> Stored:
             # The second frame of a camera's JPEG (MPO) is only a preview.
             frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             tags = dict(getattr(image, "tag_v2", {}))
-            return _as_the_tiff_says(decode_picture(ImageOps.exif_transpose(image)), tags)._replace(frames=frames)
+            lost_depth = image.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in image.tile)
+            ImageOps.exif_transpose(image, in_place=True)
+            return _as_the_tiff_says(decode_picture(image), tags)._replace(frames=frames, lost_depth=lost_depth)
     except UsageError:
         raise
     except Image.DecompressionBombError as error:
@@ -72,7 +92,7 @@ def decode_picture(image: Image.Image) -> Stored:
     palette = np.reshape(image.getpalette() or [], (-1, 3)) if image.mode in ("P", "PA") else None
     grey = image.mode in ("1", "L", "LA", "La") or (palette is not None and (palette == palette[:, :1]).all())
     plain = ("L" if grey else "RGB") + ("A" if image.has_transparency_data else "")
-    return Stored(channels_first(np.asarray(image.convert(plain)), prefer_last=True))
+    return Stored(channels_first(np.asarray(image if image.mode == plain else image.convert(plain)), prefer_last=True))
 
 
 def _as_the_tiff_says(stored: Stored, tags: dict[int, Any]) -> Stored:

@@ -5,131 +5,118 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_wgt.data.ordering import in_natural_order
-from lightning_wgt.data.readers.catalog import (
-    SPLITS,
-    Catalog,
-    FileRecords,
-    class_name,
-    opened,
-    spelling_key,
-)
-from lightning_wgt.data.readers.table import read_rows
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.problems import Problem
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, Label, opened, spelling_key
+from lightning_wgt.data.readers.columns import read_manifest
+from lightning_wgt.data.readers.files import FileFinder
+from lightning_wgt.data.readers.label_cells import MISSING, LabelCells, RowError
 from lightning_wgt.errors import UsageError, notify
 
-_COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "filename", "imagefile", "file", "image", "imagename"),
-    "label": ("label", "class", "classname", "labels", "category", "target"),
-    "split": ("split", "subset", "set", "partition"),
-    "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
-    "site": ("site", "siteid", "hospital", "centre", "center"),
-}
-# What a spreadsheet or pandas leaves of a failed formula, an empty cell or a long number.
+# What a spreadsheet leaves of a failed formula or a long number.
 _LOST_VALUE = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|\d[.,]\d+[eE]\+\d+")
-_SEVERAL = {
-    "split": "which makes results on held-out images look too good",
-    "site": "and a site's guarantee is weaker for a person who is at several",
-}
+NO_PATIENT = MISSING | {"", "none", "unknown", "-"}
+"""Taken as one patient, these would hide that their images may belong to patients who are named."""
 
 
-def catalog_of_manifest(path: Path, *, labelled: bool) -> Catalog:
-    rows = read_rows(path, _COLUMNS, ("path", "label") if labelled else ("path",))
-    if not rows:
+def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
+    root = path.parent if options.image_root is None else Path(options.image_root).expanduser()
+    if not root.is_dir():
+        raise UsageError(f"image_root (--image-root) must be a folder, and {root} is none. Check the path.")
+    files = FileFinder(root)
+    table, places = read_manifest(path, options, files)
+    if not table.rows:
         raise UsageError(f"{path} lists no images. Add a line with a path and a label for each.")
-    files, listed = _Files(path.parent), dict[Path, tuple[str, str]]()
+    label_places = places.pop("label", [])
+    labels = LabelCells([table.header[place] for place in label_places], options)
     splits: defaultdict[str, FileRecords] = defaultdict(FileRecords)
-    missing = []
-    for line, row in rows:
-        where = f"Line {line} of {path}"
-        for column, value in row.items():
-            if not value and (labelled or column != "label"):
-                raise UsageError(f"{where} has no {column}. Fill it in or delete the line.")
-            if _LOST_VALUE.fullmatch(value):
-                raise UsageError(f"{where} has {value} as its {column}: the value was lost. Store the column as text.")
-        if (split := SPLITS.get(spelling_key(row.get("split", "train")))) is None:
-            raise UsageError(f"{where} has the split {row['split']!r}. Use train, val or test.")
-        row["split"], file, label = split, files.find(row["path"], where), _tidied(row.get("label", ""))
-        if not file.is_file():
-            missing.append(
-                f"{where} names {row['path']}, which is not a file. Paths start at {path.parent.absolute()}."
-            )
+    faults, listed = [], dict[Path, tuple[Label, str]]()
+    for line, cells in table.rows:
+        try:
+            row = {role: cells[place] for role, (place,) in places.items()}
+            label_cells = tuple(cells[place] for place in label_places)
+            _check(row, label_cells, cells[len(table.header) :])
+            if (label := labels.label(label_cells) if label_cells else "") is None:
+                continue
+            split, file = _split_of(row), _file_of(row["path"], files, root)
+            earlier_label, earlier_split = listed.setdefault(file, (label, split))
+            if earlier_label != label and _keys(earlier_label) != _keys(label):
+                raise RowError(f"labels {file.name} {label!r}", "an earlier line gives it another label. Keep one")
+        except RowError as error:
+            shown, cause = error.args
+            faults.append(Problem(f"Line {line} of {path.name} {shown}".strip(), cause))
             continue
-        earlier_label, earlier_split = listed.setdefault(file, (label, split))
-        if spelling_key(earlier_label) != spelling_key(label):
-            raise UsageError(f"{where} labels {file.name} {label!r}, and an earlier line {earlier_label!r}. Keep one.")
-        if earlier_split != split:
+        if earlier_split != split and not options.drop_overlaps:
             notify(f"{path} lists the same files under {earlier_split} and {split}, so results will look too good.")
-        splits[split].paths.append(file)
-        splits[split].labels.append(label)
-        for column, values in (("patient", splits[split].groups), ("site", splits[split].sites)):
-            values.extend([spelling_key(row[column])] if column in row else [])
-    _report_spread_patients(path, [row for _, row in rows])
-    classes = _classes(path, (label for records in splits.values() for label in records.labels))
-    return Catalog({split: opened(records) for split, records in splits.items()}, classes, missing=missing)
+        records = splits[split]
+        records.paths.append(file)
+        records.labels.append(label)
+        for role, values in (("patient", records.groups), ("site", records.sites)):
+            if role in row:
+                values.append(spelling_key(row[role]))
+    _report(path, splits, labels, options)
+    classes = labels.classes(path, (label for records in splits.values() for label in records.labels))
+    return Catalog(
+        {split: opened(records) for split, records in splits.items()}, classes, faults=faults, cells=labels.counts,
+        classes_are_given=len(label_places) > 1, root=root,
+    )  # fmt: skip
 
 
-def _tidied(cell: str) -> str:
-    return class_name(" ".join(cell.split()))
+def _check(row: dict[str, str], label_cells: Iterable[str], beyond_the_header: list[str]) -> None:
+    if any(beyond_the_header):
+        raise RowError("", "it has more cells than the header. Put quotes around a name that holds the separator")
+    for role, value in (*row.items(), *(("label", cell) for cell in label_cells)):
+        if not value and role != "label":
+            raise RowError("", f"it has no {role}. Fill it in or delete the line")
+        if _LOST_VALUE.fullmatch(value):
+            raise RowError(f"has {value}", f"its {role} is missing, as the value was lost. Store the column as text")
+    if "patient" in row and spelling_key(row["patient"]) in NO_PATIENT:
+        raise RowError(f"has {row['patient']!r}", "its patient is missing. Fill it in or delete the line")
 
 
-def _classes(path: Path, labels: Iterable[str]) -> list[str]:
-    """One spelling for each class. Records keep their own, so that no row's label depends on another row."""
-    variants = defaultdict(set)
-    for label in set(labels):
-        variants[spelling_key(label)].add(label)
-    if mixed := sorted(sorted(own) for own in variants.values() if len(own) > 1):
-        notify(
-            f"{path} spells labels in several ways, such as {mixed[0]}. They are one class, unless classes= lists both."
+def _split_of(row: dict[str, str]) -> str:
+    if (split := SPLITS.get(spelling_key(row.get("split", "train")))) is None:
+        raise RowError(f"has the split {row['split']!r}", "that is not train, val or test. Use one of those")
+    return split
+
+
+def _file_of(cell: str, files: FileFinder, root: Path) -> Path:
+    found = files.find(cell)
+    if not found:
+        raise RowError(
+            f"names {cell}",
+            f"no such file lies below {root.absolute()}. If the images are elsewhere, set image_root= (--image-root)",
         )
-    numbered = all(key.isdecimal() for key in variants)
-    return in_natural_order(
-        key if numbered and not _plainest(own).isdecimal() else _plainest(own) for key, own in variants.items()
-    )
+    if len(found) > 1:
+        raise RowError(
+            f"could mean {found[0]} or {found[1]}",
+            "two files fit. Remove one, give more of the path, or narrow the search with image_root= (--image-root)",
+        )
+    return found[0]
 
 
-def _plainest(spellings: set[str]) -> str:
-    """The shortest spelling, and among equally short ones that in lower case."""
-    return min(spellings, key=lambda name: (len(name), name.swapcase()))
+def _keys(label: Label) -> set[str]:
+    return set(map(spelling_key, [label] if isinstance(label, str) else label))
 
 
-def _report_spread_patients(path: Path, rows: Iterable[dict[str, str]]) -> None:
-    for column, consequence in _SEVERAL.items():
-        places = defaultdict(set)
-        for row in rows:
-            if "patient" in row and column in row:
-                places[spelling_key(row["patient"])].add(spelling_key(row[column]))
-        if spread := {patient: own for patient, own in places.items() if len(own) > 1}:
-            patient, own = next(iter(spread.items()))
-            notify(
-                f"{len(spread)} patients of {path} are in more than one {column}, {consequence}. "
-                f"Patient {patient!r} is in {' and '.join(sorted(own, reverse=True))}."
-            )
+def _report(path: Path, splits: dict[str, FileRecords], labels: LabelCells, options: ReadOptions) -> None:
+    if options.multilabel and (count := labels.counts["empty"]):
+        notify(f"{count:,} label cells of {path} are empty, and are read as no such finding.")
+    if not options.drop_overlaps:
+        in_splits = ((patient, split) for split, records in splits.items() for patient in records.groups)
+        consequence = "which makes results look too good, unless you set drop_overlaps=True (--drop-overlaps)"
+        _report_spread_patients(path, in_splits, f"split, {consequence}")
+    at_sites = (pair for records in splits.values() for pair in zip(records.groups, records.sites, strict=False))
+    _report_spread_patients(path, at_sites, "site, and a site's guarantee is weaker for a person who is at several")
 
 
-class _Files:
-    """Finds files as Windows and macOS would, where letter case and the form of an accent do not matter."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
-
-    def find(self, cell: str, where: str) -> Path:
-        for text in (cell, cell.replace("\\", "/")):
-            if (self._root / text).is_file():
-                return self._root / text
-        found = self._root
-        for part in Path(text).parts:
-            matches = (
-                [found / part] if (found / part).exists() else self._listing(found).get(_tidied(part).casefold(), [])
-            )
-            if len(matches) > 1:
-                raise UsageError(f"{where} could mean {matches[0]} or {matches[1]}. Spell it as the file is spelt.")
-            found = matches[0] if matches else found / part
-        return found
-
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._listings:
-            self._listings[folder] = defaultdict(list)
-            for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-                self._listings[folder][_tidied(entry.name).casefold()].append(entry)
-        return self._listings[folder]
+def _report_spread_patients(path: Path, pairs: Iterable[tuple[str, str]], what: str) -> None:
+    places = defaultdict(set)
+    for patient, place in pairs:
+        places[patient].add(place)
+    if spread := {patient: own for patient, own in places.items() if len(own) > 1}:
+        patient, own = next(iter(spread.items()))
+        notify(
+            f"{len(spread)} patients of {path} are in more than one {what}. "
+            f"Patient {patient!r} is in {' and '.join(sorted(own, reverse=True))}."
+        )

@@ -16,6 +16,8 @@ class Stored(NamedTuple):
     frames: int = 1
     """How many the file has. Only the first is read."""
     patient: str = ""
+    lost_depth: bool = False
+    """Whether the file has 16 bits a channel, and `values` only the upper 8."""
 
 
 def channels_first(values: NDArray[Any], *, prefer_last: bool) -> NDArray[Any]:

@@ -4,19 +4,25 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import chardet
 
 from lightning_wgt.data import limits
-from lightning_wgt.errors import UsageError, notify
-
-Spellings = Mapping[str, Sequence[str]]
-"""For each column, the headings that mean it, in lower case and letters only. The earlier ones win."""
+from lightning_wgt.errors import UsageError
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f\x1a"))
+_DELIMITERS = ",;\t|"
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[tuple[int, list[str]]]
+    """Each with its line number, and with at least as many cells as the header."""
 
 
 def read_text(path: Path, most_bytes: int = limits.TEXT_BYTES) -> str:
@@ -31,29 +37,40 @@ def read_text(path: Path, most_bytes: int = limits.TEXT_BYTES) -> str:
     return content.decode(found["encoding"] or "cp1252", errors="replace").translate(_INVISIBLE)
 
 
-def read_rows(path: Path, spellings: Spellings, required: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """The numbered lines below the header, which is the first line that names the `required` columns."""
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        try:
-            as_read = [(reader.line_num, cells) for cells in reader]
-        except csv.Error:
-            continue
-        lines = [(line, [cell.strip() for cell in cells]) for line, cells in as_read]
-        for position, (_, header) in enumerate(lines):
-            names = ["".join(filter(str.isalpha, cell)).lower() for cell in header]
-            found = {column: [name for name in own if name in names] for column, own in spellings.items()}
-            if all(found[column] for column in required):
-                columns = {column: _place(path, names, own[0]) for column, own in found.items() if own}
-                _check_quotes(path, as_read[position:], delimiter)
-                if unused := [cell for place, cell in enumerate(header) if cell and place not in columns.values()]:
-                    notify(
-                        f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(spellings)}."
-                    )
-                body = [(line, cells) for line, cells in lines[position + 1 :] if cells != header and _has_data(cells)]
-                return [(line, _row(path, line, cells, len(header), columns)) for line, cells in body]
-    raise UsageError(f"{path} has no header line with the columns {' and '.join(required)}. Add one, or rename them.")
+def table_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The lines below the first one that `is_header` accepts, under any separator."""
+    for delimiter in _DELIMITERS:
+        with suppress(csv.Error):
+            lines = _lines(text, delimiter)
+            for line, cells in itertools.islice(lines, limits.LINES_ABOVE_A_HEADER):
+                if is_header(header := [cell.strip() for cell in cells]):
+                    below = list(lines)
+                    _check_quotes(path, [(line, cells), *below], delimiter)
+                    rows = ((number, [cell.strip() for cell in own]) for number, own in below)
+                    return Table(header, [
+                        (number, own + [""] * (len(header) - len(own)))
+                        for number, own in rows
+                        if own != header and _has_data(own)
+                    ])  # fmt: skip
+    return None
+
+
+def likely_table(path: Path, text: str) -> Table | None:
+    """For a message, when no header was recognised: the first line whose cells are mostly filled is taken for it."""
+    best: tuple[int, list[str]] = (0, [])
+    for delimiter in _DELIMITERS:
+        with suppress(csv.Error):
+            start = itertools.islice(_lines(text, delimiter), limits.LINES_ABOVE_A_HEADER)
+            lines = [[cell.strip() for cell in cells] for _, cells in start if any(cells) and _has_data(cells)]
+            # A separator that is merely a part of some cells leaves most lines whole.
+            if lines and (usual := sorted(map(len, lines))[(len(lines) - 1) // 2]) > best[0]:
+                best = usual, next((cells for cells in lines if 2 * sum(map(bool, cells)) > usual), lines[0])
+    return table_in(path, text, best[1].__eq__) if best[0] else None
+
+
+def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    return ((reader.line_num, cells) for cells in reader)
 
 
 def _has_data(cells: list[str]) -> bool:
@@ -65,24 +82,8 @@ def _check_quotes(path: Path, lines: list[tuple[int, list[str]]], delimiter: str
     """Refuse a quote that was left open, which makes later rows a part of one cell. `lines` starts with the header."""
     separators = max(len(lines[0][1]) - 1, 1)
     for (before, _), (line, cells) in itertools.pairwise(lines):
-        swallowed = [part for cell in cells for part in cell.splitlines()[1:]]
-        if line > before + 1 and any(
-            re.search(r"\w\.[a-zA-Z]{3,4}\b", p) or p.count(delimiter) >= separators > 1 for p in swallowed
-        ):
+        swallowed = [part for cell in cells for part in cell.splitlines()[1:]] if line > before + 1 else ()
+        if any(re.search(r"\w\.[a-zA-Z]{3,4}\b", p) or p.count(delimiter) >= separators > 1 for p in swallowed):
             raise UsageError(
                 f"Line {before + 1} of {path} opens a quote that takes in later rows. Remove it, or close it."
             )
-
-
-def _place(path: Path, names: list[str], name: str) -> int:
-    if names.count(name) > 1:
-        raise UsageError(f"{path} has {names.count(name)} columns called {name}. Keep one, and rename the others.")
-    return names.index(name)
-
-
-def _row(path: Path, line: int, cells: list[str], width: int, columns: dict[str, int]) -> dict[str, str]:
-    if any(cells[width:]):
-        raise UsageError(
-            f"Line {line} of {path} has more cells than the header. Put quotes around a name that holds the separator."
-        )
-    return {column: cells[place] if place < len(cells) else "" for column, place in columns.items()}

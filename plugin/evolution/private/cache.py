@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.common.kept import kept_tensor
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, is_random, is_repeatable
+from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, is_random, is_repeatable, label_keys
 from lightning_wgt.data.readers.draws import UNREPEATABLE
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.release.release import MANIFEST, Release
@@ -29,7 +29,7 @@ _DIGESTS = {"source": "other images", "pool": "another pool"}
 def digest_of(images: ImageSet) -> str:
     """A hash that changes with any image, label or patient, but not with their order. It must not be published."""
     groups = groups_of(images)
-    columns = [fingerprints_of(images), images.labels.astype(np.uint64), *([] if groups is None else [groups])]
+    columns = [fingerprints_of(images), label_keys(images), *([] if groups is None else [groups])]
     table = np.stack(columns, axis=1)[np.lexsort(columns)]
     return hashlib.sha256(table.tobytes() + json.dumps([images.classes, images.image_shape]).encode()).hexdigest()
 

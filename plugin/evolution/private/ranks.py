@@ -80,6 +80,8 @@ def _require_same_settings(settings: Settings, group: Group) -> None:
 
 
 def _require_same_form(sites: list[Facts]) -> None:
+    if len({site["multilabel"] for site in sites}) > 1:
+        raise UsageError("Only some sites read their images as multi-label. Give all the same multilabel=.")
     for rank, site in enumerate(sites):
         if (site["classes"], site["shape"]) != (sites[0]["classes"], sites[0]["shape"]):
             raise UsageError(

@@ -14,6 +14,7 @@ from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.generators import Pool
 from lightning_wgt.evolution.loop import evolve
 from lightning_wgt.evolution.method import Method
+from lightning_wgt.evolution.multilabel import evolving_classes
 from lightning_wgt.evolution.noisy_queries import Answer, NoisyQueries
 from lightning_wgt.evolution.private.cache import Cache, digest_of
 from lightning_wgt.evolution.private.pool_overlap import require_no_overlap
@@ -59,7 +60,7 @@ class Site:
     def public_facts(self) -> Facts:
         """What the loop and the peers learn of the images without noise. Peers also learn how far this site is."""
         images = self._images
-        form = {"classes": images.classes, "shape": images.image_shape}
+        form = {"classes": evolving_classes(images), "shape": images.image_shape, "multilabel": images.multilabel}
         return form | {"inferred": inferred_settings(images), "grouped": groups_of(images) is not None}
 
     def voters(self, candidates: CandidateSource, rank: int = 0) -> Voters:
@@ -77,10 +78,12 @@ class Site:
     def evolve(self, candidates: CandidateSource, answer: Answer, sites: list[Facts]) -> Release:
         """Run the public loop on the noisy answers of all `sites`, and attach the guarantee to its images."""
         budget, method = self._settings.budget, self._settings.method
-        clips_patients = any(site["grouped"] for site in sites) and not self.cache.averages_patients
+        clips_patients = (
+            any(site["grouped"] or site["multilabel"] for site in sites) and not self.cache.averages_patients
+        )
         queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), len(sites), clips_patients)
         with seeded(self.cache.seed), torch.no_grad():
-            outcome = evolve(method, candidates, queries, self.cache.kept)
+            outcome = evolve(method, candidates, queries, self.cache.kept, multilabel=self._images.multilabel)
         facts = {
             **vars(budget),
             "private": self._ledger.secure,

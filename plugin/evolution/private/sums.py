@@ -2,7 +2,8 @@
 
 A patient's part is the sum of their images' terms over the whole answer, which spans all classes. It is scaled by
 min(1, sensitivity / norm), a factor that depends on no other patient. Adding or removing one patient therefore moves
-the answer by at most the sensitivity. These sums are private, and only `Voters` may call for them.
+the answer by at most the sensitivity. A multi-label image without a patient counts as a patient of its own, with one
+row for each of its classes. These sums are private, and only `Voters` may call for them.
 """
 
 from collections import defaultdict

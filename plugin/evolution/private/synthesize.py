@@ -11,8 +11,9 @@ import torch
 
 from lightning_wgt.common.files import sole_writer
 from lightning_wgt.common.public_network import Choice
+from lightning_wgt.data.hygiene import without_repeats
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import Groups, Reader, Source, require_apart, require_classes
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
@@ -33,6 +34,13 @@ def synthesize(
     channels: int | None = None,
     classes: Sequence[str | int] | None = None,
     intensity_range: Sequence[float] | None = None,
+    columns: ColumnNames | None = None,
+    image_root: str | os.PathLike[str] | None = None,
+    multilabel: bool = False,
+    uncertain: str | None = None,
+    patients: str | None = None,
+    drop_overlaps: bool = False,
+    pixel_cache: bool | str | os.PathLike[str] | None = None,
     split: str = "train",
     labelled: bool = True,
     groups: Groups | None = None,
@@ -49,8 +57,8 @@ def synthesize(
     """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
 
     Args:
-        source: Anything that `read_images` reads. `size`, `channels`, `classes`, `intensity_range` and `split` are
-            its options.
+        source: Anything that `read_images` reads. `size` to `split` are its options. `drop_overlaps` drops only
+            the repeats within that split.
         labelled: False reads images without labels, as one class.
         groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
         pretrained: Make the release with public networks, which suits small data. True takes DINOv2-S and ResNet-18.
@@ -131,4 +139,4 @@ def _read(
     images = Reader(source, options, insecure_seed=seed).read(split, groups)
     if options.labelled:
         require_classes(images)
-    return images
+    return without_repeats(images) if options.drop_overlaps else images

@@ -9,6 +9,7 @@ import torch
 from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded
 from lightning_wgt.data.images import ImageSet, groups_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.evolution.multilabel import evolving_classes, memberships
 from lightning_wgt.evolution.private.sums import Sums
 from lightning_wgt.evolution.queries import Query
 from lightning_wgt.evolution.spaces.embedders import Embedder, OwnEmbedder
@@ -30,6 +31,9 @@ class Voters:
 
     A patient's sum is clipped to the query's sensitivity. With `average_patients`, which caches of format 1 need,
     their m images weigh 1/m each instead, which keeps the same bound.
+
+    A multi-label image has one term in each of its classes. Their sum is clipped as a patient's is, and where there are
+    patients it is a part of theirs.
     """
 
     def __init__(
@@ -42,8 +46,12 @@ class Voters:
         average_patients: bool = False,
     ) -> None:
         self._images, self._view_named, self._ledger, self._noise = images, view_named, ledger, noise
+        indices, labels = memberships(images)
+        self._indices, self._labels = torch.from_numpy(indices), torch.tensor(labels)
         groups = groups_of(images)
-        self._patients = None if groups is None else torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+        # Whoever may have several terms needs an owner here, so that they are clipped together.
+        owners = np.unique(groups, return_inverse=True)[1][indices] if groups is not None else indices
+        self._owners = torch.from_numpy(owners) if groups is not None or images.multilabel else None
         self._average_patients = average_patients
         self._columns = {"nothing": 1}
         self._view: tuple[str, torch.Tensor] | None = None
@@ -57,7 +65,7 @@ class Voters:
         if not (isinstance(event, LaplaceEvent) or event.sampling_rate == 1):
             raise UsageError("Every image votes, so the event cannot claim sampling.")
         mechanism = Mechanism(event, query.sensitivity(l1=l1), self._ledger, self._noise)
-        query.require_fit(len(self._images.classes), self._columns_of(query.view))
+        query.require_fit(len(evolving_classes(self._images)), self._columns_of(query.view))
         if self._ledger.result(name) is None and not self._fits(event):
             raise BudgetExceededError(
                 f"{name!r} would take the run past its budget of epsilon={self._ledger.budget.epsilon:g}. Nothing was "
@@ -73,12 +81,12 @@ class Voters:
         return 1 / event.noise_multiplier <= 1.001 * most and self._ledger.fits(event)
 
     def _exact_sums(self, query: Query, *, l1: bool = False) -> torch.Tensor:
-        sums = Sums(query, self._rows(query.view), torch.tensor(self._images.labels))
-        if self._patients is None:
-            return sums.weighted(torch.ones(len(self._images), dtype=torch.float64))
+        sums = Sums(query, self._rows(query.view), self._labels)
+        if self._owners is None:
+            return sums.weighted(torch.ones(len(self._labels), dtype=torch.float64))
         if self._average_patients:
-            return sums.weighted(1 / self._patients.bincount().double()[self._patients])
-        return sums.clipped(self._patients, l1=l1)
+            return sums.weighted(1 / self._owners.bincount().double()[self._owners])
+        return sums.clipped(self._owners, l1=l1)
 
     def _columns_of(self, view: str) -> int:
         if view not in self._columns:
@@ -87,9 +95,9 @@ class Voters:
         return self._columns[view]
 
     def _rows(self, view: str) -> torch.Tensor:
-        """Each image's embedding in `view`. To save memory, only the last view is kept, and no pixels are."""
+        """The embedding in `view` for each term. To save memory, only the last view is kept, and no pixels are."""
         if view == "nothing":
-            return torch.zeros(len(self._images), 1)
+            return torch.zeros(len(self._labels), 1)
         if self._view is None or self._view[0] != view:
             self._view = None
             embedder = self._view_named(view)
@@ -99,5 +107,5 @@ class Voters:
                 for batch in self._images._batches_with_progress("Embedding private images"):
                     rows[start : start + len(batch)] = embed(batch)
                     start += len(batch)
-            self._view = (view, rows)
+            self._view = (view, rows[self._indices] if self._images.multilabel else rows)
         return self._view[1]

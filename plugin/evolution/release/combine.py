@@ -51,6 +51,13 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
         raise UsageError(
             f"The releases have the image shapes {sorted(shapes)}. Make them all with the same size= and channels=."
         )
+    if len({part.images.multilabel for part in parts}) > 1:
+        raise UsageError("Only some of the releases are multi-label. Make them all with the same multilabel=.")
+    if parts[0].images.multilabel and len({frozenset(part.images.classes) for part in parts}) > 1:
+        raise UsageError(
+            "These multi-label releases have different classes, and a finding that one did not look for is not known "
+            "to be absent. Make them all with the same classes=."
+        )
     for_all = composed(parts)
     largest = Budget(max(part.budget.epsilon for part in parts), max(part.budget.delta for part in parts))
     budget, private = largest if disjoint else for_all, all(part.facts["private"] for part in parts)
@@ -95,20 +102,26 @@ def _common_unit(parts: Sequence[Part]) -> str:
     if all(part.facts["unit"] == "patient" for part in parts):
         return "patient"
     # Clipping in the L2 norm never moves two sums further apart, so a guarantee for patients holds for their single
-    # images too. Clipping in the L1 norm can.
-    if any(part.facts["unit"] == "patient" and not part.is_gaussian for part in parts):
+    # images too. Clipping in the L1 norm can, and one multi-label image can add more than the bound before clipping.
+    if any(part.facts["unit"] == "patient" and (part.images.multilabel or not part.is_gaussian) for part in parts):
         raise UsageError(
-            "A release for patients with Laplace noise cannot be combined with one for single images, as no one "
-            "guarantee holds for both. Combine only releases that name their patients."
+            "A release for patients that is multi-label or has Laplace noise cannot be combined with one for single "
+            "images, as no one guarantee holds for both. Combine only releases that name their patients."
         )
     return "image"
+
+
+def _labels_in(classes: list[str], images: ImageSet) -> np.ndarray:
+    if images.multilabel:
+        return images.labels[:, list(map(images.classes.index, classes))]
+    return np.array(list(map(classes.index, images.classes)))[images.labels]
 
 
 def _joined(sets: Sequence[ImageSet]) -> ImageSet:
     classes = list(sets[0].classes)
     if any(list(images.classes) != classes for images in sets):  # Folders of real images are read in this order.
         classes = in_natural_order(name for images in sets for name in images.classes)
-    labels = np.concatenate([np.array(list(map(classes.index, images.classes)))[images.labels] for images in sets])
+    labels = np.concatenate([_labels_in(classes, images) for images in sets])
     # A data module validates on the first images, so they must come from all parts.
     order = np.random.default_rng(0).permutation(len(labels))
     return ImageSet(np.concatenate([np.asarray(images._pixels) for images in sets])[order], labels[order], classes)

@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 
 from lightning_wgt.common.files import make_folder, write_file, write_folder
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
+from lightning_wgt.data.release_files import FORMAT, IMAGES, LEDGER, MANIFEST, content_of, damage_explained, files_in
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.release import export, statement
 from lightning_wgt.evolution.release.combine import Part, combined
 
-FORMAT = 2
-MANIFEST, _IMAGES, _LEDGER, _CARD = "release.json", "images.safetensors", "ledger.jsonl", "DATACARD.md"
+_CARD = "DATACARD.md"
 _SAMPLES_SHOWN = 8
 
 
@@ -47,7 +46,7 @@ class Release(ImageSet):
         _write_new(Path(folder), self._files())
 
     def export(self, folder: str | os.PathLike[str], format: str = "png") -> None:
-        """Write class folders of PNG files, or one `.npz`, with the ledger and the data card."""
+        """Write PNG files or one `.npz`, with the ledger and the data card. `read_images` reads the folder back."""
         if format not in ("png", "npz"):
             raise UsageError(f"format must be 'png' or 'npz', not {format!r}.")
         if Path(folder).exists() and (not Path(folder).is_dir() or any(Path(folder).iterdir())):
@@ -59,7 +58,7 @@ class Release(ImageSet):
     def load(cls, folder: str | os.PathLike[str]) -> "Release":
         if not Path(folder, MANIFEST).is_file():
             raise UsageError(f"{folder} holds no release, as it has no {MANIFEST}. Check the path.")
-        return cls._from_files({name: Path(folder, name) for name in (MANIFEST, _IMAGES, _LEDGER)}, str(folder))
+        return cls._from_files(files_in(Path(folder)), str(folder))
 
     @classmethod
     def combine(cls, releases: Iterable["Release"], *, disjoint: bool = False) -> "Release":
@@ -88,47 +87,26 @@ class Release(ImageSet):
 
     def _documents(self) -> dict[str, bytes]:
         card, samples = statement.data_card(self._facts, self), contact_sheet(examples_by_class(self, _SAMPLES_SHOWN))
-        return {_LEDGER: self._ledger.encode(), _CARD: card.encode(), statement.SAMPLES: as_png(samples)}
+        return {LEDGER: self._ledger.encode(), _CARD: card.encode(), statement.SAMPLES: as_png(samples)}
 
     def _files(self) -> dict[str, bytes]:
         arrays: dict[str, np.ndarray] = {}
         for prefix, images in {"": self, **{f"round{number}_": r for number, r in enumerate(self.rounds)}}.items():
             arrays |= {f"{prefix}images": np.asarray(images._pixels), f"{prefix}labels": images.labels}
-        files = {_IMAGES: save(arrays), **self._documents()}
+        files = {IMAGES: save(arrays), **self._documents()}
         manifest = {"format": FORMAT, "classes": self.classes, "rounds_stored": len(self.rounds), **self._facts}
-        manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (_IMAGES, _LEDGER)}
+        manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (IMAGES, LEDGER)}
         return files | {MANIFEST: json.dumps(manifest, indent=1).encode()}
 
     @classmethod
     def _from_files(cls, files: Mapping[str, Path | bytes], origin: str) -> "Release":
-        def read(name: str) -> bytes:
-            content = files[name]
-            return content.read_bytes() if isinstance(content, Path) else content
-
-        try:
-            facts = json.loads(read(MANIFEST))
-            if (version := facts.pop("format")) > FORMAT:
-                raise UsageError(f"The release {origin} has format {version}. Upgrade lightning-wgt to read it.")
-            content = {name: read(name) for name in (_IMAGES, _LEDGER)}
-            for name, checksum in facts.pop("crc32").items():
-                if zlib.crc32(content[name]) != checksum:
-                    raise ValueError(f"{name} has changed")
-            header = json.loads(content[_LEDGER].partition(b"\n")[0])
-            stated = facts["epsilon"], facts["delta"], facts["private"]
-            if (header["epsilon"], header["delta"], header["secure"]) != stated:
-                raise ValueError("its guarantee is not that of its ledger")
-            arrays, classes = load(content[_IMAGES]), facts.pop("classes")
+        facts, classes, arrays, ledger = content_of(files, origin)
+        with damage_explained(origin):
             prefixes = ["", *(f"round{number}_" for number in range(facts.pop("rounds_stored")))]
             images, *rounds = (
                 ImageSet(arrays[f"{prefix}images"], arrays[f"{prefix}labels"], classes) for prefix in prefixes
             )
-            if images.labels.max() >= len(classes):
-                raise ValueError("it has labels without a class")
-            return cls(images, rounds, facts, content[_LEDGER].decode())
-        except UsageError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
-            raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
+            return cls(images, rounds, facts, ledger)
 
 
 def _notify_of_unmatched_classes(releases: Sequence[Release], classes: Sequence[str]) -> None:
@@ -148,7 +126,7 @@ def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapp
         )
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Choose a folder.")
-    for name in (_IMAGES, _LEDGER, _CARD, statement.SAMPLES):
+    for name in (IMAGES, LEDGER, _CARD, statement.SAMPLES):
         if (folder / name).exists() and not (writing and (folder / name).read_bytes() == writing[name]):
             raise UsageError(f"{folder} already has a file {name}, and nothing was changed. Choose another folder.")
     if create:

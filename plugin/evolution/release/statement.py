@@ -71,8 +71,9 @@ def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
             f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt.",
             "**These images are not for diagnosis.** They are made to train classifiers. Do not rely on their anatomy "
             "or findings, or on their numbers for how common a class is."
-            + " They are copies or variations of images in a public pool."
-            * from_a_pool,
+            + " They are copies or variations of images in a public pool." * from_a_pool
+            + " They are multi-label, but none has more than one finding: which findings occur together is not kept."
+            * images.multilabel,
             "## Samples",
             f"![Some of the synthetic images]({SAMPLES})",
             "Each row is one class, in the order under Details. At most 20 classes are shown.",

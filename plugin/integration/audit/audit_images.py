@@ -14,7 +14,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from lightning_wgt.audit.membership import Labelled
+from lightning_wgt.audit.membership import Labelled, as_targets
 from lightning_wgt.common.public_network import PublicNetwork, name_of
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet, sites_of, whole_of
@@ -153,7 +153,7 @@ def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labell
         while part := list(itertools.islice(chosen, _BATCH)):
             batch = image_and_label(prepare(collate(part)))
             images.append(batch[0].cpu())
-            labels.append(torch.as_tensor(batch[1]).cpu().flatten().long())
+            labels.append(as_targets(torch.as_tensor(batch[1]).cpu(), len(batch[0])))
     return torch.cat(images), torch.cat(labels)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import lightning as L
 import torch
 
+from lightning_wgt.audit.membership import as_targets
 from lightning_wgt.audit.step_audit import RecordedStep
 from lightning_wgt.audit.transcript import Named, Transcript, Wiretap
 from lightning_wgt.data.readers.datasets import image_and_label
@@ -40,7 +41,7 @@ class StepRecorder:
 
     def _keep(self, batch: Any) -> None:
         images, labels = split_batch(batch)
-        self._batches.append((images.detach().cpu().clone(), labels.cpu().flatten().long()))
+        self._batches.append((images.detach().cpu().clone(), labels.cpu().clone()))
 
     def keep_update(self) -> None:
         """For a module that may clear its gradients before the batch ends."""
@@ -106,11 +107,8 @@ class StepRecorder:
 
 def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = image_and_label(batch)
-    if not (
-        isinstance(images, torch.Tensor)
-        and isinstance(labels, torch.Tensor)
-        and images.ndim == 4
-        and labels.numel() == len(images)
-    ):
-        raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")
-    return images, labels
+    if isinstance(images, torch.Tensor) and isinstance(labels, torch.Tensor) and images.ndim == 4:
+        labels = as_targets(labels, len(images))
+        if len(labels) == len(images) and (labels.ndim == 1 or ((labels == 0) | (labels == 1)).all()):
+            return images, labels
+    raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")

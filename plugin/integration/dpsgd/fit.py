@@ -147,6 +147,8 @@ class PrivateFit:
                 found += self._units.inputs_of(head, stacks, self._trained())
             if units and not found:
                 raise UsageError("training_step never calls the module's LinearHead. Call it, or remove it.")
+            if head.multilabel and found and all(stack.labels is None for stack in found):
+                raise UsageError("A multi-label LinearHead needs batches of images and a 0 or 1 for each class.")
         if found and all(stack.labels is None for stack in found):
             notify("DPSGD finds no class numbers in the batch, so the LinearHead does not balance its classes.")
         measure = head_statistics.privately(self._ledger, self._noise, units, self._group, head.centre.device)

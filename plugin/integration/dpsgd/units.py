@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_wgt.common.linear_head import LinearHead
 from lightning_wgt.common.randomness import generators_in, reseed, secretly_seeded
 from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
@@ -66,13 +67,13 @@ class UnitSteps:
         self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
         return self._reports.pass_on([report._replace(fields=report.fields["calls"]) for report in reports])
 
-    def inputs_of(self, head: torch.nn.Module, stacks: list[Stack], trained: list[torch.Tensor]) -> list[Units]:
+    def inputs_of(self, head: LinearHead, stacks: list[Stack], trained: list[torch.Tensor]) -> list[Units]:
         """What the step gives to `head` for each unit, and the unit's labels. Gradients and logs are dropped."""
         args = [0] * is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
         with head.register_forward_pre_hook(lambda _, inputs: self._watched.append(inputs[0].detach())):
             reports = self._each_unit(stacks, args, trained, lambda gradients: None)
         return [
-            Units(report.fields["watched"].float().cpu(), _class_numbers(report))
+            Units(report.fields["watched"].float().cpu(), _labels_for(head, report))
             for report in reports
             if report.fields["watched"] is not None
         ]
@@ -237,11 +238,14 @@ class UnitSteps:
             notify(message)
 
 
-def _class_numbers(report: Stack) -> torch.Tensor | None:
+def _labels_for(head: LinearHead, report: Stack) -> torch.Tensor | None:
     with suppress(UsageError, AttributeError):  # The batch has another form than (images, labels).
         batch = report.fields["batch"]
         labels = image_and_label({"image": None, **batch} if isinstance(batch, Mapping) else batch)[1]
         labels = labels.reshape(report.units, -1).cpu()
+        if head.multilabel:
+            fits = labels.shape[1] == report.size * len(head.log_shares)
+            return labels.unflatten(1, (report.size, -1)) if fits else None
         return labels if labels.shape[1] == report.size and not labels.is_floating_point() else None
     return None
 

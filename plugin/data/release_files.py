@@ -1,0 +1,68 @@
+"""The files of a stored release, and of an exported one. They are written by `Release`, and also read as a source."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from lightning_wgt.errors import UsageError
+
+FORMAT = 2
+MANIFEST, IMAGES, LEDGER = "release.json", "images.safetensors", "ledger.jsonl"
+EXPORTED_CLASSES, EXPORTED_FOLDER, EXPORTED_ARRAYS, EXPORTED_LABELS = (
+    "classes.json",
+    "images",
+    "images.npz",
+    "labels.csv",
+)
+
+
+class Content(NamedTuple):
+    facts: dict[str, Any]
+    classes: list[str]
+    arrays: dict[str, NDArray[Any]]
+    ledger: str
+
+
+@contextmanager
+def damage_explained(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        raise UsageError(f"The release {origin} is damaged ({error}). Restore it from a copy.") from error
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in (MANIFEST, IMAGES, LEDGER)}
+
+
+def content_of(files: Mapping[str, Path | bytes], origin: str) -> Content:
+    def read(name: str) -> bytes:
+        content = files[name]
+        return content.read_bytes() if isinstance(content, Path) else content
+
+    with damage_explained(origin):
+        facts = json.loads(read(MANIFEST))
+        if (version := facts.pop("format")) > FORMAT:
+            raise UsageError(f"The release {origin} has format {version}. Upgrade lightning-wgt to read it.")
+        content = {name: read(name) for name in (IMAGES, LEDGER)}
+        for name, checksum in facts.pop("crc32").items():
+            if zlib.crc32(content[name]) != checksum:
+                raise ValueError(f"{name} has changed")
+        header = json.loads(content[LEDGER].partition(b"\n")[0])
+        stated = facts["epsilon"], facts["delta"], facts["private"]
+        if (header["epsilon"], header["delta"], header["secure"]) != stated:
+            raise ValueError("its guarantee is not that of its ledger")
+        arrays, classes = load(content[IMAGES]), facts.pop("classes")
+        labels = arrays["labels"]
+        if labels.shape[1] != len(classes) if labels.ndim == 2 else labels.max() >= len(classes):
+            raise ValueError("it has labels without a class")
+        return Content(facts, classes, arrays, content[LEDGER].decode())

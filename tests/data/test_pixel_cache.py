@@ -1,0 +1,189 @@
+"""Files are decoded once, and a cache never changes what is read."""
+
+import os
+import pickle
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from layouts import save
+from PIL import Image
+from support import PROCESSES, on_ranks
+
+from lightning_wgt import Notice, UsageError, read_images
+from lightning_wgt.data import decoding
+from lightning_wgt.data.images import fingerprints_of
+from lightning_wgt.data.readers import catalog
+
+FILES = 150
+DECODE = catalog.decode_file
+
+
+def logging_decoder(seconds=0.0):
+    """It notes each file and process on disk, so that the workers' calls count too."""
+
+    def decode(path):
+        with Path("decoded.log").open("a") as log:
+            log.write(f"{path.name} {os.getpid()}\n")
+        time.sleep(seconds)
+        return DECODE(path)
+
+    return decode
+
+
+def decoded():
+    """The files since the last call, without the first one, which every read tries for its size."""
+    lines = Path("decoded.log").read_text().splitlines()
+    Path("decoded.log").unlink()
+    return sorted(line.split()[0] for line in lines if not line.startswith("000.png"))
+
+
+@pytest.fixture(autouse=True)
+def _files(_own_folder_and_seed, monkeypatch):
+    monkeypatch.setattr(catalog, "decode_file", logging_decoder())
+    for number in range(FILES):
+        save(Path(f"data/class{number % 2}/{number:03}.png"), number)
+
+
+def pixels(pixel_cache="cache", size=10):
+    images = read_images("data", size=size, pixel_cache=pixel_cache)
+    return images.take(range(len(images)))
+
+
+def shards():
+    return sorted(Path("cache").rglob("*.shard"))
+
+
+def test_each_file_is_decoded_once_and_the_cache_changes_nothing():
+    first = pixels()
+    assert decoded() == [f"{number:03}.png" for number in range(1, FILES)]
+    assert pixels().equal(first)
+    assert decoded() == []
+    assert pixels(False).equal(first)
+    cached, plain = (read_images("data", size=10, pixel_cache=place) for place in ("cache", False))
+    assert fingerprints_of(cached).tolist() == fingerprints_of(plain).tolist()
+    assert pixels(size=12).shape[2:] == (12, 12)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_several_processes_decode(monkeypatch):
+    monkeypatch.setattr(catalog, "decode_file", logging_decoder(0.005))
+    pixels()
+    assert len({int(line.split()[1]) for line in Path("decoded.log").read_text().splitlines()} - {os.getpid()}) >= 2
+
+
+def test_by_default_it_is_private_and_announced_and_off_writes_nothing(tmp_path):
+    pixels(False)
+    assert not (tmp_path / ".cache").exists()
+    with pytest.warns(Notice, match="private copy .*lightning-wgt/pixels"):
+        pixels(None)
+    kept = [tmp_path / ".cache/lightning-wgt/pixels", *tmp_path.glob(".cache/lightning-wgt/pixels/**/*")]
+    assert len(kept) > 3
+    assert not any(own.stat().st_mode & 0o077 for own in kept)
+
+
+def test_changed_and_removed_files_are_noticed_and_leave_no_pixels_behind():
+    before = read_images("data", pixel_cache="cache")
+    gone = [(255 * before.take([index])).round().byte().numpy().tobytes() for index in (1, 2)]
+    assert all(any(own in shard.read_bytes() for shard in shards()) for own in gone)
+    changed = Path("data/class0/002.png")
+    status = changed.stat()
+    os.utime(save(changed, 999), ns=(status.st_atime_ns, status.st_mtime_ns))
+    Path("data/class0/004.png").unlink()
+    save(Path("data/class1/new.png"), 998)
+    decoded()
+    after = pixels(size=None)
+    assert decoded() == ["002.png", "new.png"]
+    assert after.equal(pixels(False, None))
+    assert not any(own in shard.read_bytes() for shard in shards() for own in gone)
+
+
+@pytest.mark.parametrize("length", [0, 30, -1])
+def test_a_shard_that_was_cut_short_is_made_again(length):
+    first = pixels()
+    shards()[0].write_bytes(shards()[0].read_bytes()[:length])
+    decoded()
+    assert pixels().equal(first)
+    assert 0 < len(decoded()) < FILES / 2
+
+
+def test_16_bits_stay_16_bits_beside_8():
+    values = np.arange(30_000, 30_256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(values).save("data/class0/002.png")
+    for _ in range(2):
+        assert (65_535 * pixels(size=None)[1, 0].double()).round().tolist() == values.tolist()
+    assert len(pixels(size=8)[1].unique()) == 64
+
+
+def test_another_process_maps_the_cache_and_manages_without_it():
+    images = read_images("data", size=64, pixel_cache="cache")
+    packed, expected = pickle.dumps(images), images.take(range(FILES))
+    assert len(packed) < FILES * 64 * 64 / 10
+    decoded()
+    assert pickle.loads(packed).take(range(FILES)).equal(expected)
+    assert not Path("decoded.log").exists()
+    shutil.rmtree("cache")
+    assert images.take(range(FILES)).equal(expected)
+    assert pickle.loads(packed).take(range(FILES)).equal(expected)
+
+
+def read_slowly(rank, folder, seconds):
+    os.chdir(folder)
+    catalog.decode_file = logging_decoder(seconds)
+    return pixels().numpy()
+
+
+def test_ranks_that_start_together_decode_each_file_once():
+    one, other = on_ranks(2, read_slowly, Path.cwd(), 0.003)
+    assert len(decoded()) == FILES - 1
+    assert np.array_equal(one, other)
+
+
+def is_running(process):
+    try:
+        return Path("/proc", process, "stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_a_kill_ends_the_workers_and_loses_only_unfinished_work():
+    reader = PROCESSES.Process(target=read_slowly, args=(0, Path.cwd(), 0.05))
+    reader.start()
+    deadline = time.monotonic() + 60
+    while len(shards()) < 2 and time.monotonic() < deadline:
+        time.sleep(0.02)
+    workers = {line.split()[1] for line in Path("decoded.log").read_text().splitlines()}
+    os.kill(reader.pid, signal.SIGKILL)
+    reader.join()
+    while any(map(is_running, workers)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not any(map(is_running, workers))
+    decoded()
+    resumed = pixels()
+    assert 0 < len(decoded()) <= FILES - 32
+    assert resumed.equal(pixels(False))
+
+
+def test_a_place_that_cannot_serve_is_refused_and_the_default_is_passed_over(monkeypatch):
+    Path("file").touch()
+    with pytest.raises(UsageError, match="pixel cache cannot be used"):
+        pixels("file/cache")
+    with pytest.raises(UsageError, match="lies among the images"):
+        pixels("data/cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("file").absolute()))
+    with pytest.warns(Notice, match="without a pixel cache"):
+        assert pixels(None).equal(pixels(False))
+
+
+def test_a_small_first_image_does_not_hide_how_much_memory_the_others_take(monkeypatch):
+    """The first file has 8 bits and fits the limit, and the others have 16 and do not."""
+    monkeypatch.setattr(decoding, "BYTES_KEPT_IN_MEMORY", FILES * 16 * 16)
+    assert isinstance(read_images("data", pixel_cache=False)._pixels, np.ndarray)
+    Image.fromarray(np.full((16, 16), 65_535, np.uint16)).save("data/class0/002.png")
+    images = read_images("data", pixel_cache=False)
+    assert not isinstance(images._pixels, np.ndarray)
+    assert images[1][0].equal(torch.ones(1, 16, 16))
