@@ -26,6 +26,8 @@ def with_val_in_training(splits: Splits) -> Splits:
     Only a record's own copies, or its own patient, decide whether it is added. So one more image in the source
     changes the result by at most one image, and one more patient by that patient alone.
     """
+    if not len(splits.val):
+        return splits
     listed = {*records_of(splits.train), *records_of(splits.test)}
     wanted = np.zeros(len(splits.val), dtype=bool)
     for index, record in enumerate(records_of(splits.val)):

@@ -9,8 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from lightning_wgt.data.images import ImageSet, class_sizes, fingerprints_of, groups_of, label_keys, sites_of
+from lightning_wgt.data.images import (
+    ImageSet,
+    class_sizes,
+    fingerprints_of,
+    groups_of,
+    is_random,
+    label_keys,
+    pixel_hashes,
+    sites_of,
+)
 from lightning_wgt.data.problems import some_of
+from lightning_wgt.errors import UsageError, notify
 
 FEWEST_IN_A_CLASS = 10
 CURE = "drop_overlaps=True (--drop-overlaps)"
@@ -20,8 +30,11 @@ Findings = dict[str, dict[str, int]]
 
 
 def records_of(images: ImageSet) -> list[tuple[Any, ...]]:
-    """All that makes a record what it is: its pixels, label, patient and site."""
-    columns = fingerprints_of(images), label_keys(images), groups_of(images), sites_of(images)
+    """All that makes a record what it is: its pixels, label, patient and site.
+
+    Fingerprints would not do, because they are taken before rounding and so can be equal for images that differ.
+    """
+    columns = pixel_hashes(images), label_keys(images), groups_of(images), sites_of(images)
     return list(zip(*(column.tolist() for column in columns if column is not None), strict=True))
 
 
@@ -31,10 +44,21 @@ def without_repeats(images: ImageSet) -> ImageSet:
     Guarantee: one more image changes the result by at most that image, and one more patient by their own images.
     That is why equal pixels with another label, patient or site stay: removing one would bring back the other.
     """
+    if is_random(images):
+        raise UsageError(
+            "drop_overlaps cannot tell which records of a Dataset with a random transform are equal. Give the Dataset "
+            "without it, and pass the transform as train_transform=."
+        )
     firsts: dict[tuple[Any, ...], int] = {}
     for index, record in enumerate(records_of(images)):
         firsts.setdefault(record, index)
-    return images.subset(np.array(list(firsts.values()), dtype=np.int64))
+    kept = images.subset(np.array(list(firsts.values()), dtype=np.int64))
+    if left := len(kept) - len(np.unique(fingerprints_of(kept))):
+        notify(
+            f"{left:,} images repeat another one under another label, patient or site, so drop_overlaps keeps them. A "
+            "privacy guarantee is weaker for a person who is there twice. Correct them in the source."
+        )
+    return kept
 
 
 def without_overlap(held_out: ImageSet, *others: ImageSet) -> ImageSet:

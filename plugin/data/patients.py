@@ -1,5 +1,6 @@
 """Whose each image is. A patient follows from the image's own row, file or path, and from no other image."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -50,7 +51,7 @@ def patient_of(file: Path, patients: str, root: Path, patient_id: str = "") -> s
         name, cause = patient_id, "it has no DICOM PatientID. Remove it, or name the patients in a manifest"
     else:
         # Folders above the source are no part of it, and one of them might match for every image.
-        match = re.search(patients, (file.relative_to(root) if file.is_relative_to(root) else file).as_posix())
+        match = re.search(patients, Path(os.path.relpath(file, root)).as_posix())
         name = (match[1 if match.re.groups else 0] or "") if match else ""
         cause = f"patients={patients!r} finds no patient in its path. Correct the expression"
     return Problem(str(file), cause) if (key := spelling_key(name)) in NO_PATIENT else key

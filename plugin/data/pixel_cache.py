@@ -65,11 +65,13 @@ class PixelCache:
     def open(cls, source: Path, split: str, options: ReadOptions, files: int, bytes_each: int) -> "PixelCache | None":
         """None if the images are to be read without a cache. That gives the same pixels."""
         place = options.pixel_cache
-        if place is False or (place is None and files < FEWEST_FILES):
+        if place is False:
             return None
         try:
             folder = _root(place) / _name(source, split, options)
             is_new = not folder.exists()
+            if is_new and place is None and files < FEWEST_FILES:
+                return None
             for own in (folder.parent, folder):
                 own.mkdir(0o700, parents=True, exist_ok=True)
             (folder / "lock").touch(0o600)

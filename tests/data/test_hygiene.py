@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import save
 
-from lightning_wgt import ImageDataModule, Notice, read_images
+from lightning_wgt import ImageDataModule, Notice, UsageError, read_images
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.data.hygiene import records_of
@@ -85,3 +85,16 @@ def test_no_repeat_and_no_overlap_is_left(records):
         keys = [key for part in parts for key in set(keys_of(part).tolist())]
         assert len(set(keys)) == len(keys)
     assert len(splits.train) == len({record for record in records if record[0] == "train"})
+
+
+def test_equal_images_of_two_patients_stay_with_a_notice():
+    Path("list.csv").write_text(f"path,label,patient\n{save(Path('a.png'), 0)},x,A\n{save(Path('b.png'), 0)},x,B\n")
+    with pytest.warns(Notice, match="drop_overlaps keeps them"):
+        assert len(read_images("list.csv", drop_overlaps=True)) == 2
+
+
+def test_a_record_is_a_repeat_only_if_the_pixels_that_train_are_equal():
+    pixels, alike = np.arange(2, dtype="u1").reshape(2, 1, 1, 1), np.zeros(2, "u8")
+    assert len(read_images(ImageSet(pixels, [0, 0], "a", fingerprints=alike), drop_overlaps=True)) == 2
+    with pytest.raises(UsageError, match="random transform"):
+        read_images(ImageSet(pixels, [0, 0], "a", twins=0 * pixels), drop_overlaps=True)

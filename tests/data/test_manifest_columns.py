@@ -126,3 +126,27 @@ def test_ages_measurements_and_ids_are_no_class_labels(header, values):
 
 def test_many_numbered_classes_are_class_labels():
     assert len(read_images(with_labels(np.arange(150) % 50)).classes) == 50
+
+
+@pytest.mark.parametrize("both", ["Mass, Edema", "Mass Edema", "Mass/Edema", "Mass+HIV", "['Mass', 'HIV']"])
+def test_findings_that_are_joined_in_another_way_do_not_become_a_class(both):
+    with pytest.raises(UsageError, match="Separate an image's labels"):
+        read_images(with_labels(["Mass", "Edema", both]), multilabel=True)
+
+
+def test_a_finding_may_have_another_s_name_in_its_own():
+    names = ["Pneumonia", "Viral pneumonia", "Effusion, left"]
+    assert set(read_images(with_labels(names), multilabel=True).classes) == set(names)
+
+
+def test_patients_cannot_be_the_classes_and_one_column_has_no_uncertain_cells():
+    source = manifest("path,who,Edema\na.png,7,1\nb.png,7,-1\nc.png,8,0\n")
+    with pytest.raises(UsageError, match="both the label and the patient"):
+        read_images(source, columns={"label": "who", "patient": "who"})
+    with pytest.raises(UsageError, match="a label column for each class"):
+        read_images(source, columns={"label": ["Edema"]}, multilabel=True, uncertain="drop")
+
+
+def test_a_row_whose_file_is_gone_does_not_take_another_patient_s():
+    with pytest.raises(UsageError, match="their patients differ"):
+        read_images(manifest("path,label,patient\n1.png,x,A\nextra/1.png,x,B\n", ["extra/1.png"]))

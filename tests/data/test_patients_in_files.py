@@ -63,3 +63,10 @@ def test_two_ways_to_name_the_patients_are_refused():
         read_images("list.csv", patients="a")
     with pytest.raises(UsageError, match="regular expression"):
         read_images("list.csv", patients="(")
+
+
+def test_an_absolute_path_under_a_relative_source_has_the_same_patient(monkeypatch):
+    files = [save(Path(f"patient2024/d/patient1/{number}.png"), number).absolute() for number in range(2)]
+    monkeypatch.chdir("patient2024")
+    Path("d/list.csv").write_text(f"path,label\npatient1/0.png,x\n{files[1]},x\n")
+    assert len(set(groups_of(read_images("d/list.csv", patients=r"patient\d+")))) == 1

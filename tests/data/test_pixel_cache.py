@@ -187,3 +187,12 @@ def test_a_small_first_image_does_not_hide_how_much_memory_the_others_take(monke
     images = read_images("data", pixel_cache=False)
     assert not isinstance(images._pixels, np.ndarray)
     assert images[1][0].equal(torch.ones(1, 16, 16))
+
+
+def test_a_split_that_shrinks_to_a_few_files_leaves_no_pixels_behind(tmp_path):
+    read_images("data")
+    before = sum(shard.stat().st_size for shard in tmp_path.glob(".cache/**/*.shard"))
+    for file in sorted(Path("data").rglob("*.png"))[10:]:
+        file.unlink()
+    read_images("data", classes=["class0", "class1"])
+    assert 0 < sum(shard.stat().st_size for shard in tmp_path.glob(".cache/**/*.shard")) < before / 10

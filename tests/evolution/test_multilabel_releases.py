@@ -139,3 +139,22 @@ def test_sites_make_one_release_and_must_agree_that_it_is_multi_label():
     assert is_multilabel
     assert one.shape == (90, 3)
     assert np.array_equal(one, other)
+
+
+def fit_with_patients_at_one_site(rank):
+    groups = np.arange(200) // 2 if rank else None
+    data = PEDataModule(
+        bars_for_findings(200, seed=rank),
+        8,
+        sites=True,
+        groups=groups,
+        test_fraction=0,
+        cache_dir="cache",
+        method=QUICK,
+    )
+    trainer(devices=2, strategy="wgt", max_steps=1).fit(Classifier(), data)
+
+
+def test_sites_must_all_name_their_patients_or_none():
+    assert_all_refused(on_ranks(2, fit_with_patients_at_one_site, may_fail=True), "no one guarantee")
+    assert [len(file.read_text().splitlines()) for file in Path("cache").rglob("ledger.jsonl")] == [1, 1]

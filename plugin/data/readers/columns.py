@@ -47,6 +47,9 @@ def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[
         for own in filter(lambda own: len(own) > 1, candidates):
             raise UsageError(f"{path} has {len(own)} columns called {table.header[own[0]]}. Rename all but one.")
         places[role] = [own[0] for own in candidates]
+    for role in ("path", "patient"):
+        if options.labelled and set(places.get(role, ())) & set(places["label"]):
+            raise UsageError(f"One column of {path} is both the label and the {role}. Class names are published.")
     used = {place for own in places.values() for place in own}
     if not named and (unused := [cell for place, cell in enumerate(table.header) if cell and place not in used]):
         notify(f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(_SPELLINGS)}.")

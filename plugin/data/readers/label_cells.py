@@ -41,6 +41,11 @@ class LabelCells:
     """`headers` names one column of labels, or a column for each class."""
 
     def __init__(self, headers: Sequence[str], options: ReadOptions) -> None:
+        if options.uncertain is not None and len(headers) == 1:
+            raise UsageError(
+                "uncertain= (--uncertain) needs a label column for each class, but there is only one, whose cells are "
+                "read as class names. Name at least two in columns= (--columns.label), or leave it out."
+            )
         self.counts = Counter[str]()
         self._headers, self._options = list(map(tidied, headers)), options
         self._given = set(map(spelling_key, options.classes or ()))
@@ -104,7 +109,7 @@ class LabelCells:
         if not self._given and self._headers:
             _require_class_labels(f"The column {self._headers[0]} of {path}", self._headers[0], classes, counts.total())
         if not self._given and self._options.multilabel:
-            _require_no_commas(path, classes)
+            _require_single_findings(path, classes)
         return classes
 
 
@@ -142,10 +147,17 @@ def _require_class_labels(origin: str, header: str, classes: Collection[str], im
         )
 
 
-def _require_no_commas(path: Path, classes: Collection[str]) -> None:
-    keys = set(map(spelling_key, classes))
+def _require_single_findings(path: Path, classes: Collection[str]) -> None:
+    """A list of findings with an unknown separator would be published as one class's name."""
+
+    def words_in(text: str) -> tuple[str, ...]:
+        return tuple(re.findall(r"[^\W_]+", text.casefold()))
+
+    known = set(map(words_in, classes)) - {()}
     for name in classes:
-        if "," in name and any(spelling_key(part) in keys for part in name.split(",")):
+        words, parts = words_in(name), [words_in(part) for part in re.split("[,+&]", name)]
+        joins_two = any({words[:cut], words[cut:]} <= known for cut in range(1, len(words)))
+        if joins_two or any(part in known and part != words for part in parts) or re.match(r"""[\[({]['"]""", name):
             raise UsageError(
                 f"{path} has the label {name!r}. Separate an image's labels by | or ;, or list the classes in classes=."
             )

@@ -15,7 +15,7 @@ from lightning_wgt.errors import UsageError, notify
 
 # What a spreadsheet leaves of a failed formula or a long number.
 _LOST_VALUE = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|\d[.,]\d+[eE]\+\d+")
-NO_PATIENT = MISSING | {"", "none", "unknown", "-"}
+NO_PATIENT = MISSING | {"", "none", "unknown", "unk", "n.a", "-", "anon", "anonymous", "anonymized", "anonymised"}
 """Taken as one patient, these would hide that their images may belong to patients who are named."""
 
 
@@ -30,7 +30,7 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
     label_places = places.pop("label", [])
     labels = LabelCells([table.header[place] for place in label_places], options)
     splits: defaultdict[str, FileRecords] = defaultdict(FileRecords)
-    faults, listed = [], dict[Path, tuple[Label, str]]()
+    faults, listed = [], dict[Path, tuple[Label, str, dict[str, str]]]()
     for line, cells in table.rows:
         try:
             row = {role: cells[place] for role, (place,) in places.items()}
@@ -39,9 +39,17 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
             if (label := labels.label(label_cells) if label_cells else "") is None:
                 continue
             split, file = _split_of(row), _file_of(row["path"], files, root)
-            earlier_label, earlier_split = listed.setdefault(file, (label, split))
+            earlier_label, earlier_split, earlier = listed.setdefault(file, (label, split, row))
             if earlier_label != label and _keys(earlier_label) != _keys(label):
                 raise RowError(f"labels {file.name} {label!r}", "an earlier line gives it another label. Keep one")
+            if (
+                earlier["path"] != row["path"]
+                and len({spelling_key(own.get("patient", "")) for own in (earlier, row)}) > 1
+            ):
+                raise RowError(
+                    f"and {earlier['path']} both lead to {file}",
+                    "their patients differ, so one of the two files is missing. Restore it or delete its line",
+                )
         except RowError as error:
             shown, cause = error.args
             faults.append(Problem(f"Line {line} of {path.name} {shown}".strip(), cause))

@@ -20,6 +20,7 @@ from lightning_wgt.evolution.private.cache import Cache, digest_of
 from lightning_wgt.evolution.private.pool_overlap import require_no_overlap
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.evolution.release.unit import Contribution, common_unit
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 
@@ -78,6 +79,8 @@ class Site:
     def evolve(self, candidates: CandidateSource, answer: Answer, sites: list[Facts]) -> Release:
         """Run the public loop on the noisy answers of all `sites`, and attach the guarantee to its images."""
         budget, method = self._settings.budget, self._settings.method
+        is_gaussian = method.noise == "gaussian"
+        unit = common_unit([Contribution(site["grouped"], site["multilabel"], is_gaussian) for site in sites])
         clips_patients = (
             any(site["grouped"] or site["multilabel"] for site in sites) and not self.cache.averages_patients
         )
@@ -87,7 +90,7 @@ class Site:
         facts = {
             **vars(budget),
             "private": self._ledger.secure,
-            "unit": "patient" if all(site["grouped"] for site in sites) else "image",
+            "unit": unit,
             "sites": len(sites),
             "inferred": sorted({name for site in sites for name in site["inferred"]}),
             "method": method.public_description(),

@@ -11,6 +11,7 @@ import numpy as np
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.errors import UsageError
+from lightning_wgt.evolution.release.unit import Contribution, common_unit
 from lightning_wgt.privacy.accounting import gaussian_epsilon, gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
@@ -65,7 +66,9 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
     facts = {
         **vars(budget),
         "private": private,
-        "unit": _common_unit(parts),
+        "unit": common_unit(
+            [Contribution(part.facts["unit"] == "patient", part.images.multilabel, part.is_gaussian) for part in parts]
+        ),
         "sites": max(part.facts["sites"] for part in parts),
         "inferred": sorted({name for part in parts for name in part.facts["inferred"]}),
         "public_models": sorted({name for part in parts for name in part.facts.get("public_models", ())}),
@@ -96,19 +99,6 @@ def composed(parts: Sequence[Part]) -> Budget:
     epsilon = sum(budget.epsilon for budget in budgets)
     unit = 10.0 ** (math.floor(math.log10(epsilon)) - 3)  # A statement prints few digits, so they are rounded up.
     return Budget(float(f"{math.ceil(epsilon / unit) * unit:.6g}"), math.fsum(budget.delta for budget in budgets))
-
-
-def _common_unit(parts: Sequence[Part]) -> str:
-    if all(part.facts["unit"] == "patient" for part in parts):
-        return "patient"
-    # Clipping in the L2 norm never moves two sums further apart, so a guarantee for patients holds for their single
-    # images too. Clipping in the L1 norm can, and one multi-label image can add more than the bound before clipping.
-    if any(part.facts["unit"] == "patient" and (part.images.multilabel or not part.is_gaussian) for part in parts):
-        raise UsageError(
-            "A release for patients that is multi-label or has Laplace noise cannot be combined with one for single "
-            "images, as no one guarantee holds for both. Combine only releases that name their patients."
-        )
-    return "image"
 
 
 def _labels_in(classes: list[str], images: ImageSet) -> np.ndarray:
