@@ -150,3 +150,9 @@ def test_patients_cannot_be_the_classes_and_one_column_has_no_uncertain_cells():
 def test_a_row_whose_file_is_gone_does_not_take_another_patient_s():
     with pytest.raises(UsageError, match="their patients differ"):
         read_images(manifest("path,label,patient\n1.png,x,A\nextra/1.png,x,B\n", ["extra/1.png"]))
+
+
+def test_answers_as_numpy_writes_them():
+    source = manifest(f"path,x,y\na.png,{1:.18e},{0:.18e}\nb.png,{-1:.2E},{1:.2E}\n")
+    images = read_images(source, columns={"label": ["x", "y"]}, multilabel=True, uncertain="negative")
+    assert images.labels.tolist() == [[1, 0], [0, 1]]

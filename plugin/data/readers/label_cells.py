@@ -34,7 +34,7 @@ def tidied(cell: str) -> str:
 
 def answer_key(cell: str) -> str:
     sign, rest = re.fullmatch(r"([-−–]?)(.*)", cell, re.DOTALL).groups()  # type: ignore[union-attr]
-    return "-" * bool(sign) + spelling_key(rest)
+    return "-" * bool(sign) + spelling_key(re.sub(r"^([01])(\.0*)?[eE][-+]?0+$", r"\1", rest))  # As NumPy writes 1.
 
 
 class LabelCells:

@@ -35,7 +35,7 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
         try:
             row = {role: cells[place] for role, (place,) in places.items()}
             label_cells = tuple(cells[place] for place in label_places)
-            _check(row, label_cells, cells[len(table.header) :])
+            _check(row, label_cells if len(label_cells) == 1 else (), cells[len(table.header) :])
             if (label := labels.label(label_cells) if label_cells else "") is None:
                 continue
             split, file = _split_of(row), _file_of(row["path"], files, root)
