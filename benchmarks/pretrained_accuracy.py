@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import RandomAffine
 from lightning_wgt.common import console
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.metrics import log_probabilities, scores
-from lightning_wgt.comparison.run import for_a_pretrained_model
+from lightning_wgt.comparison.preparation import for_a_pretrained_model
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.comparison.training import Task, fit_arm

@@ -15,6 +15,7 @@ from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.integration.dpsgd import trainer_checks
 from lightning_wgt.integration.dpsgd.fit import PrivateFit
 from lightning_wgt.integration.trainers import group_of, shards_loaders
+from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget, require_positive
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.sites.distributed import joined_processes
@@ -37,6 +38,7 @@ class DPSGD(L.Callback):
         ledger_dir: Where ledgers are kept. By default `privacy_ledgers` in the Trainer's root folder.
         share_metrics: Let logged metrics of a site's own data reach other ranks. They are outside ε.
         insecure_seed: Makes noise and sampling repeatable, for tests. The result is then not private.
+        cohort: A `Cohort`, or its folder, that all planned steps are charged to before the first is taken.
     """
 
     def __init__(
@@ -49,11 +51,13 @@ class DPSGD(L.Callback):
         ledger_dir: str | os.PathLike[str] | None = None,
         share_metrics: bool = False,
         insecure_seed: int | None = None,
+        cohort: str | os.PathLike[str] | None = None,
     ) -> None:
         require_positive("max_grad_norm", max_grad_norm)
         self._groups = None if groups is None else patient_keys(groups)
         folder = None if ledger_dir is None else Path(ledger_dir)
-        self._account = Account(Budget(epsilon, delta), float(max_grad_norm), folder, secure=insecure_seed is None)
+        budget, cohort = Budget(epsilon, delta), cohort_for_a_run(cohort, insecure_seed)
+        self._account = Account(budget, float(max_grad_norm), folder, cohort, secure=insecure_seed is None)
         self._share_metrics, self._insecure_seed = share_metrics, insecure_seed
         self._session: ExitStack | None = None
         self._fit: PrivateFit | None = None

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
+from lightning_wgt.audit import verdicts
 from lightning_wgt.audit.copying import audit_features, audit_release
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.callbacks.dpsgd import DPSGD
@@ -35,16 +36,19 @@ class Leakage(L.Callback):
     is searched for copies. All run when training ends, on each rank against its own images, and leave training as
     it would have been. A failed attack is no guarantee, and `results` and `pictures` are private.
 
+    `results["membership"]["verdict"]` weighs the membership attacks against their controls.
+
     The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy, which for a single
     logit is binary. Where a label is a vector of 0 and 1, it is binary for each class, and summed over them.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
-        seconds: The time budget for inversion and for training reference models, half each.
+        seconds: The time budget for inversion and for training reference models, half each. The controls of the
+            membership attacks take as long as three more reference models.
         max_images: The most images that an attack reconstructs. Larger batches are attacked with this many.
         membership_images: The most members, and the most outsiders, to test. 0 leaves out the membership attacks
             and the search for copies.
-        reference_models: An even number, for the likelihood-ratio attack. 0 leaves it out.
+        reference_models: An even number, for the likelihood-ratio attack. 0 leaves it out, and the controls too.
         held_out: Real images that training never sees, if the data module does not supply them. They pass the
             training loader's `collate_fn`.
     """
@@ -75,7 +79,7 @@ class Leakage(L.Callback):
         self._reference_models = reference_models if membership_images else 0
         self._untrained: nn.Module | None = None
         self._recorder: StepRecorder | None = None
-        self._checked = False
+        self._checked = self._are_alike = False
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._checked = False
@@ -116,10 +120,13 @@ class Leakage(L.Callback):
             self._recorder.after_batch()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        members = outsiders = None
+        members = outsiders = alike = None
         with _left_out_if_it_fails("the real images"):
             members = audit_images.real_images(trainer, "train")
-            outsiders = self._outsiders(trainer, members)
+            if members is not None and self._held_out is None:
+                alike = audit_images.drawn_like_the_members(trainer)
+            outsiders = self._outsiders(trainer, members) if alike is None else alike
+        self._are_alike = alike is not None
         release = audit_images.synthetic_images(trainer)
         with changes_undone(trainer):  # The attacks run on a copy, whose hooks may still reach what the module holds.
             self._attack(trainer, _twin(pl_module), members, outsiders, release)
@@ -134,11 +141,17 @@ class Leakage(L.Callback):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
         elif self._membership_images:
             with _left_out_if_it_fails("membership inference"):
-                audit = MembershipAudit(trainer, network, members, outsiders, self._membership_images)
-                self._infer_membership(trainer, audit)
+                self._infer_membership(trainer, network, members, outsiders)
             if release is not None:
                 with _left_out_if_it_fails("the search for copies"):
                     self._look_for_copies(trainer, release, read_images(members), read_images(outsiders))
+            if self.results["membership"] is not None:
+                self.results["membership"]["verdict"] = verdicts.of_membership([self.results])
+                if verdicts.has_shifted_test_images(self.results):
+                    notify(
+                        "The held-out images are shifted: a model that saw neither tells them from training images. "
+                        "Leakage does not count that as a leak."
+                    )
         if recorder is not None:
             recorder.close()
             with _left_out_if_it_fails("gradient inversion"):
@@ -159,13 +172,18 @@ class Leakage(L.Callback):
         found = audit_images.real_images(trainer, "test")
         return None if audit_images.are_one_set(members, found) else found
 
-    def _infer_membership(self, trainer: L.Trainer, audit: MembershipAudit) -> None:
-        ratio = None
+    def _infer_membership(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any) -> None:
+        has_other_test = self._are_alike and audit_images.has_own_test_images(trainer)
+        test = audit_images.real_images(trainer, "test") if has_other_test else None
+        audit = MembershipAudit(trainer, network, members, outsiders, self._membership_images, test)
+        found = audit.by_loss() | dict.fromkeys(
+            ("likelihood_ratio", "null_control", "positive_control", "test_control")
+        )
         if self._untrained is not None:
-            epochs = trainer.current_epoch
-            with _left_out_if_it_fails("the likelihood-ratio attack"):
-                ratio = audit.by_likelihood_ratio(self._untrained, self._reference_models, epochs, self._seconds / 2)
-        self.results["membership"] = audit.by_loss() | {"likelihood_ratio": ratio}
+            models, epochs = self._reference_models, trainer.current_epoch
+            with _left_out_if_it_fails("the likelihood-ratio attack and the controls"):
+                found |= audit.with_trained_models(self._untrained, models, epochs, self._seconds / 2)
+        self.results["membership"] = found | {"outsiders_like_members": self._are_alike}
 
     def _invert(
         self, trainer: L.Trainer, network: nn.Module, recorder: StepRecorder, members: Any, outsiders: Any

@@ -11,6 +11,7 @@ from lightning_wgt.errors import BudgetExceededError, DivergenceError, Notice, P
 
 if TYPE_CHECKING:
     from lightning_wgt._public import (
+        Cohort,
         Diffusion,
         Gaussian,
         Generator,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BudgetExceededError",
+    "Cohort",
     "Diffusion",
     "DivergenceError",
     "Gaussian",

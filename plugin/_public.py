@@ -7,10 +7,12 @@ from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule
 from lightning_wgt.integration.wgt.strategy import WGTStrategy
+from lightning_wgt.privacy.cohort import Cohort
 from lightning_wgt.wgt.decay import LateDecay, PowerDecay
 from lightning_wgt.wgt.simulator import Simulator
 
 __all__ = [
+    "Cohort",
     "Diffusion",
     "Gaussian",
     "Generator",

@@ -208,3 +208,15 @@ def weights_of(name, folder):
     torch.manual_seed(0)
     save_file(timm.create_model(name).state_dict(), Path(folder, f"{name}.safetensors"))
     return str(Path(folder, f"{name}.safetensors"))
+
+
+def by_dp_accounting(*tallies):
+    """The ε of these Gaussian events, by dp_accounting's own accountant."""
+    import dp_accounting
+
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=2e-4)
+    for event, count in (pair for tally in tallies for pair in tally.items()):
+        noise = dp_accounting.GaussianDpEvent(event.noise_multiplier)
+        rate = event.sampling_rate
+        accountant.compose(noise if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, noise), count)
+    return accountant.get_epsilon(1e-5)

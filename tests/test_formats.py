@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Net, flat, loader, on_ranks, trainer
+from support import Net, bars, flat, loader, on_ranks, trainer
 
-from lightning_wgt import ImageDataModule, Release, UsageError, synthesize
+from lightning_wgt import Cohort, ImageDataModule, Release, UsageError, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison import results
-from lightning_wgt.comparison.report.verdict import verdict
+from lightning_wgt.comparison.report import findings
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.spending import total_epsilon
 
 COMPARE = "compare --epsilon 4 --devices 1 --arms pe_wgt,dpsgd --model lenet --fid-features none --attack-seconds 1"
 COMPARE += ' --votes counts --rounds 1 --images 40 --recipes {"pe_wgt":{"epochs":2},"dpsgd":{"epochs":2}}'
@@ -67,7 +68,8 @@ def test_an_unfinished_run_of_guided_votes_goes_on_with_the_same_questions(store
 def test_results_and_a_comparison_that_is_resumed(stored):
     before = json.loads((stored / "comparison/results.json").read_text())
     assert "pe_wgt" in results.as_text(before)
-    assert "ε = 4" in verdict(before)[0]
+    assert {own.membership for _, own in findings.of_each_arm(before)} == {"could not tell"}
+    assert "ε = 4" in findings.in_short(before)[0]
     assert main([*COMPARE.split(), "--data", f"{stored}/scans.npz", "--out", f"{stored}/comparison", "--resume"]) == 0
     after = json.loads((stored / "comparison/results.json").read_text())
     assert (after["runs"], after["total_epsilon"]) == (before["runs"], before["total_epsilon"])
@@ -92,6 +94,16 @@ def test_a_comparison_that_left_out_the_val_split_goes_on_without_it(stored):
         assert (new["train_images"] - 10, new["test_images"]) == tuple(
             before["data"][name] for name in ("train_images", "test_images")
         )
+
+
+def test_a_cohort(tmp_path):
+    """It has a release with Gaussian noise, one with Laplace noise, and DP-SGD at two uneven sites."""
+    cohort = Cohort(shutil.copytree(Path(__file__).with_name("formats") / "cohort1", tmp_path / "cohort"))
+    spent, runs = cohort.spent, [entry.spending for entry in cohort._entries()]
+    assert (cohort.epsilon, cohort.delta, len(runs)) == (5, 1e-5, 3)
+    assert spent == pytest.approx(total_epsilon(runs, 1e-5), rel=1e-6)
+    synthesize(bars(), 1, votes="counts", rounds=1, images=4, cohort=cohort)
+    assert spent < cohort.spent < spent + 1
 
 
 def fit_sites(rank, folder, resume, callbacks=()):

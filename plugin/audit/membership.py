@@ -49,11 +49,28 @@ def summarize(members: Scores, outsiders: Scores) -> dict[str, Any]:
     return {
         "auc": auc,
         "auc_interval": [max(auc - margin, 0.0), min(auc + margin, 1.0)],
+        "p_value": p_value(members, outsiders),
         "members": len(members),
         "outsiders": len(outsiders),
         "tpr_at_fpr": {f"{rate:g}": _true_positive_rate(members, outsiders, rate) for rate in FALSE_POSITIVE_RATES},
         "roc": {"fpr": grid.tolist(), "tpr": curve},
     }
+
+
+def p_value(members: Scores, outsiders: Scores) -> float:
+    """The chance that members stand out so much if both groups are drawn alike: overall, or among the top scores."""
+    chances = [stats.mannwhitneyu(members, outsiders, alternative="greater").pvalue]
+    for allowed in {0, int(FALSE_POSITIVE_RATES[0] * len(outsiders))}:
+        caught = int((members > np.sort(outsiders)[-allowed - 1]).sum())
+        chances.append(stats.hypergeom.sf(caught - 1, len(members) + len(outsiders), len(members), caught + allowed))
+    return min(len(chances) * float(np.nan_to_num(chances, nan=1.0).min()), 1.0)
+
+
+def as_control(first: Scores, second: Scores) -> dict[str, Any]:
+    """The figures that a control needs. `p_value_either_way` also covers a second group that scores higher."""
+    found = summarize(first, second)
+    kept = {name: found[name] for name in ("auc", "auc_interval", "p_value", "members", "outsiders")}
+    return kept | {"p_value_either_way": min(2 * min(found["p_value"], p_value(second, first)), 1.0)}
 
 
 def _auc_error(members: Scores, outsiders: Scores) -> float:

@@ -22,15 +22,18 @@ _HEAD_RATE = 0.08  # A `LinearHead` gets features of a small, fixed length, so i
 def likelihood_ratios(
     target: Scores, candidates: Labelled, train: Callable[[Labelled], Network], models: int
 ) -> Scores:
-    """Score each candidate, given the target model's confidence in it. The attack is not told which are members."""
+    """Score each candidate, given the target model's confidence in it. The attack is not told which are members.
+
+    `target` may also have a row for each of several models, which then share the references.
+    """
     generator = np.random.default_rng(0)
-    halves = [generator.permutation(len(target)) % 2 == 0 for _ in range(models // 2)]
+    halves = [generator.permutation(len(candidates[0])) % 2 == 0 for _ in range(models // 2)]
     included = np.stack([side for half in halves for side in (half, ~half)])
     scores = [
         confidence(train((candidates[0][chosen], candidates[1][chosen])), *candidates)
         for chosen in progress(torch.from_numpy(included), "Reference models")
     ]
-    return _ratios(target, np.stack(scores), included)
+    return np.apply_along_axis(_ratios, -1, target, np.stack(scores), included)
 
 
 def _ratios(target: Scores, scores: NDArray[np.float64], included: NDArray[np.bool_]) -> Scores:

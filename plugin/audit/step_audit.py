@@ -11,6 +11,7 @@ from lightning_wgt.audit import scoring
 from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task, twice_differentiable
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
+from lightning_wgt.audit.verdicts import decibels_of_success
 from lightning_wgt.common.losses import classification_loss
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.randomness import seeded
@@ -132,7 +133,9 @@ def _score(
     )
     scores["guess_psnr"] = float(scoring.psnr(mean_image.expand_as(originals), originals).mean())
     scores |= {"label_accuracy": scoring.label_accuracy(found.labels, recorded.labels), "match": found.match}
-    worst = scoring.psnr(guesses, originals).argsort(descending=True)[:_PICTURED]
+    decibels = scoring.psnr(guesses, originals)
+    scores["rebuilt"] = int((decibels > (decibels_of_success(scores) or math.inf)).sum())
+    worst = decibels.argsort(descending=True)[:_PICTURED]
     return scores, torch.stack([originals[worst], guesses[worst]])
 
 

@@ -143,19 +143,20 @@ def _commands() -> dict[str, _Parser]:
         "compare": "train one model in each arm, attack it, and write a report",
         "synthesize": "write a differentially private release",
         "predict": "classify images with a model from a comparison",
+        "budget": "show what a cohort has spent, or open its account",
         "inspect": "show what a source holds; spends no budget",
         "audit": "test the mechanisms' ε with canaries; needs no data",
         "fit": "train from a LightningCLI config",
     }
     parsers = {name: _Parser(prog=f"lightning-wgt {name}", description=text) for name, text in descriptions.items()}
-    compare, synthesize, predict, inspect, audit, _ = parsers.values()
+    compare, synthesize, predict, budget, inspect, audit, _ = parsers.values()
     compare.add_fields(Settings)
 
     for parser in (synthesize, inspect):
         parser.add("data", required=True, help="the private images")
         parser.add("unlabelled", action="store_true", help="read the images as one class")
     synthesize.add("epsilon", type=float, required=True, help="the budget")
-    synthesize.add_fields(Settings, only=("out", "delta"))
+    synthesize.add_fields(Settings, only=("out", "delta", "cohort", "dry_run"))
     synthesize.add(
         "pretrained", nargs="?", const=True, default=False, metavar="NAMES",
         help="make the release with DINOv2-S and ResNet-18, or with these timm models, each NAME or NAME=FILE",
@@ -167,6 +168,10 @@ def _commands() -> dict[str, _Parser]:
     predict.add("data", required=True, help="the images, which need no labels")
     predict.add("out", type=Path, required=True, help="the CSV file to write")
     predict.add_fields(ReadOptions, "reading images", only=("columns", "image_root"))
+
+    budget.add("cohort", type=Path, required=True, help="the account's folder")
+    budget.add("epsilon", type=float, help="open a new account with this cap")
+    budget.add("delta", type=float, help="the δ of a new account (default: 1e-05)")
 
     audit.add("epsilon", type=float, default=1.0, help="the claim to test")
     audit.add_fields(Settings, only=("delta",))

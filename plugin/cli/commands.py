@@ -4,6 +4,8 @@ Each checks its flags first and imports the code that does the work after that, 
 """
 
 from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
 
 from lightning_wgt.common import console
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
@@ -15,11 +17,18 @@ from lightning_wgt.privacy.events import Budget
 def compare(flags: Namespace) -> None:
     groups = {"reading": _reading(flags), "evolution": EvolutionOptions.among(vars(flags))}
     settings = Settings.among(vars(flags) | groups)
-    from lightning_wgt.comparison import results, run
+    from lightning_wgt.comparison import costs, preparation, results, run
+    from lightning_wgt.comparison.report import findings
 
+    if settings.dry_run:
+        _say(costs.of_a_comparison(preparation.prepare(settings)))
+        return
     outcome, tasks = run.compare(settings)
     print(results.as_text(outcome))
+    print()
+    _say(findings.in_short(outcome))
     print(f"\nReport: {settings.out / 'report.html'} (it shows private images)")
+    print(f"For a privacy officer: {settings.out / 'summary.html'}")
     for task in tasks:
         for folder in (task.release_folder, task.model_folder):
             if task.budget and folder and folder.exists():
@@ -27,16 +36,37 @@ def compare(flags: Namespace) -> None:
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
         print(results.about_the_total(outcome))
+    _say_total(settings.cohort)
 
 
 def synthesize(flags: Namespace) -> None:
     budget, reading = Budget(flags.epsilon, flags.delta), _reading(flags)
     method = EvolutionOptions.among(vars(flags)).method(flags.pretrained)
+    from lightning_wgt.comparison import costs
     from lightning_wgt.comparison.out_folder import require_no_comparison
-    from lightning_wgt.evolution.private.synthesize import synthesize_into
+    from lightning_wgt.evolution.private.job import Job
+    from lightning_wgt.evolution.private.synthesize import ReleaseFolder, usable_device
+    from lightning_wgt.privacy.cohort import cohort_for_a_run
 
-    release = synthesize_into(flags.out, flags.data, reading, budget, method, flags.device, require_no_comparison)
+    job = Job(budget, method, device=usable_device(flags.device), cohort=cohort_for_a_run(flags.cohort))
+    folder = ReleaseFolder(flags.out, flags.data, reading, job, require_no_comparison)
+    if flags.dry_run:
+        _say(costs.of_a_release(job, folder.images, folder.cache))
+        return
+    release = folder.write()
     print(f"Wrote {len(release)} synthetic images to {flags.out}.\n{release.statement}")
+    _say_total(flags.cohort)
+
+
+def budget(flags: Namespace) -> None:
+    from lightning_wgt.cli import account
+    from lightning_wgt.privacy.cohort import Cohort
+
+    if flags.epsilon is None and flags.delta is not None:
+        raise UsageError("--delta belongs to a new account, which --epsilon opens.")
+    if flags.epsilon is not None:
+        Cohort.create(flags.cohort, flags.epsilon, *[flags.delta] * (flags.delta is not None))
+    _say(account.listing(Cohort(flags.cohort)))
 
 
 def predict(flags: Namespace) -> None:
@@ -75,6 +105,19 @@ def audit(flags: Namespace) -> int:
         print(f"  {mechanism:17} {bound:5.2f}  {'ABOVE' if above else 'within'} the claim of {budget.epsilon:g}")
     print("A bound above the claim shows a fault. One below it does not prove the claim.")
     return int(exceeded)
+
+
+def _say(lines: Iterable[str]) -> None:
+    for line in lines:  # A class or a folder may have a terminal's control codes in its name.
+        print(line if line.isprintable() else repr(line))
+
+
+def _say_total(folder: Path | None) -> None:
+    from lightning_wgt.cli import account
+    from lightning_wgt.privacy.cohort import Cohort
+
+    if folder is not None:
+        print(account.total(Cohort(folder)))
 
 
 def _reading(flags: Namespace) -> ReadOptions:

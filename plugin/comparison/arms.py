@@ -66,6 +66,11 @@ class Arm:
         return self.synthetic or self.dpsgd
 
     @property
+    def in_plain_words(self) -> str:
+        images = "synthetic images" if self.synthetic else f"real images {'with' if self.dpsgd else 'without'} noise"
+        return f"trained on {images}" + ", at several sites" * self.has_sites
+
+    @property
     def has_sites(self) -> bool:
         """Whether each rank has real images of its own."""
         return self.strategy == "wgt" and not self.synthetic

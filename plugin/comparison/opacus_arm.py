@@ -19,10 +19,11 @@ from lightning_wgt.callbacks import Leakage
 from lightning_wgt.common.randomness import secretly_seeded, seeded
 from lightning_wgt.dpsgd import head_statistics
 from lightning_wgt.dpsgd.head_statistics import Units
+from lightning_wgt.dpsgd.plan import Plan, Sampling, spending_of
 from lightning_wgt.dpsgd.statement import about_pretrained, pretrained_in
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.patches import patched
-from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
+from lightning_wgt.privacy.cohort import Cohort, Reservation
 from lightning_wgt.privacy.events import Budget, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
@@ -42,7 +43,8 @@ class OpacusSGD(L.Callback):
     `gradient_mode` tries out, and that torch's generator cannot be predicted without its seed.
     """
 
-    def __init__(self, budget: Budget, max_grad_norm: float, ledger_dir: Path) -> None:
+    def __init__(self, budget: Budget, max_grad_norm: float, ledger_dir: Path, cohort: Cohort | None = None) -> None:
+        self._cohort = cohort
         self._max_grad_norm, self._run = max_grad_norm, secrets.token_hex(6)
         self._ledger = Ledger(budget, ledger_dir / f"{self._run}.rank0.jsonl")
         self._session = ExitStack()
@@ -70,7 +72,12 @@ class OpacusSGD(L.Callback):
         network, steps, rate = pl_module.network, int(trainer.estimated_stepping_batches), 1 / len(self._loader)
         images, self._pretrained = self._loader.dataset, pretrained_in(network)
         mode = gradient_mode(network, images.image_shape)
-        for head in head_statistics.heads_in(network):  # Opacus has no such step, so this one is ours.
+        heads, budget = head_statistics.heads_in(network), self._ledger.budget
+        weights = sum(head.linear.weight.numel() for head in heads)
+        least = Plan.calibrated(budget, Sampling(len(images), rate, 1), steps, self._max_grad_norm, weights)
+        if self._cohort is not None:
+            self._ledger.charge_to(Reservation(self._cohort, spending_of([least], budget), self._run))
+        for head in heads:  # Opacus has no such step, so this one is ours.
             features = head_statistics.inputs_of(head, network, images.batches())
             measure = head_statistics.privately(
                 self._ledger, NoiseSource(), len(images), SingleProcess(), features.device
@@ -83,10 +90,7 @@ class OpacusSGD(L.Callback):
         )  # fmt: skip
         # Opacus rounds this down, which at batch size 1 can give 0.
         self._optimizer.expected_batch_size = rate * len(self._loader.dataset)
-        if self._statistics:
-            beside = [event for _, event in self._ledger.entries]
-            least = calibrate_sampled_gaussian(rate, steps, self._ledger.budget, beside).noise_multiplier
-            self._optimizer.noise_multiplier = max(self._optimizer.noise_multiplier, least)
+        self._optimizer.noise_multiplier = max(self._optimizer.noise_multiplier, least.noise_multiplier)
         # The two accountants round differently, and both must allow the whole run.
         while not self._ledger.fits(GaussianEvent(self._optimizer.noise_multiplier, rate), steps):
             self._optimizer.noise_multiplier *= 1.001

@@ -13,11 +13,13 @@ from lightning_wgt.comparison.settings import DEFAULTS, Settings
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import MANIFEST
 from lightning_wgt.privacy.accounting import epsilon_of
+from lightning_wgt.privacy.cohort import Cohort
 from lightning_wgt.privacy.events import Budget, Event
 from lightning_wgt.privacy.ledger import Ledger
 
 FORMAT = 1
 RESULT, SYNTHESIS = "result.json", "synthesis.json"
+RESULTS, REPORT, SUMMARY = "results.json", "report.html", "summary.html"
 SETTINGS, _OUTBOX = "private/comparison.json", "outbox"
 Attempt = dict[int, Ledger]
 """The ledger of each rank of one try at training a private model."""
@@ -28,7 +30,7 @@ def require_usable(out: Path, *, resume: bool) -> None:
     is_comparison = (out / SETTINGS).exists()
     if is_comparison and resume:
         return
-    if has_release or is_comparison or (out / "results.json").exists() or (out / "report.html").exists():
+    if has_release or is_comparison or any((out / name).exists() for name in (RESULTS, REPORT, SUMMARY)):
         raise UsageError(
             f"{out} already holds a {'release' if has_release else 'comparison'}, and nothing was changed. "
             + ("Pass --resume to go on with it, or choose" if is_comparison else "Choose")
@@ -41,18 +43,27 @@ def require_no_comparison(out: Path) -> None:
         raise UsageError(f"{out} holds a comparison, which is private. Choose another --out for a release.")
 
 
+def fixed_settings(settings: Settings, data_digests: list[str]) -> dict[str, Any]:
+    """What the folder stores of the settings. A resumed comparison is refused unless it has the same."""
+    # A cohort goes by its id, since its folder may move.
+    cohort = settings.cohort and Cohort(settings.cohort)._id
+    fixed = settings.fixed_on_resume() | {"data": data_digests, "cohort": cohort}
+    earlier = earlier_settings(settings.out)
+    for name in sorted(earlier, key="data".__eq__):  # Other settings change the data too, and are then the cause.
+        if fixed.get(name, earlier[name]) != earlier[name]:
+            raise UsageError(
+                f"The comparison in {settings.out} had another --{name.replace('_', '-')}. Resume it with the same."
+            )
+    return fixed
+
+
 @contextmanager
 def locked(settings: Settings, data_digests: list[str]) -> Iterator[None]:
     """Keep other runs out of the folder, and make sure that a resumed comparison has the same settings and data."""
-    out, fixed = settings.out, settings.fixed_on_resume() | {"data": data_digests}
-    file = out / SETTINGS
+    out, file = settings.out, settings.out / SETTINGS
     with sole_writer(out, file.with_suffix(".lock")):
         require_usable(out, resume=settings.resume)
-        for name, earlier in earlier_settings(out).items():
-            if fixed.get(name, earlier) != earlier:
-                raise UsageError(
-                    f"The comparison in {out} had another --{name.replace('_', '-')}. Resume it with the same."
-                )
+        fixed = fixed_settings(settings, data_digests)
         _has_spent(out)  # This reads every ledger, so a damaged one is refused before more is spent.
         write_file(file, json.dumps({"format": FORMAT, "settings": fixed}).encode())
         for outbox in out.glob(f"private/*/{_OUTBOX}"):
@@ -66,10 +77,10 @@ def locked(settings: Settings, data_digests: list[str]) -> Iterator[None]:
 
 
 def earlier_settings(out: Path) -> dict[str, Any]:
-    """The stored settings, or none in a new folder. One that did not exist when they were stored has its default."""
+    """The stored settings, or none in a new folder. One that did not exist yet has the value that then held."""
     if not (out / SETTINGS).exists():
         return {}
-    stored = DEFAULTS.fixed_on_resume() | _stored(out / SETTINGS, "settings")
+    stored = DEFAULTS.fixed_on_resume() | {"outsiders": 0.0, "cohort": None} | _stored(out / SETTINGS, "settings")
     # The first release stored the size as it was typed, which may be a single side.
     return stored | {"size": stored["size"] and [stored["size"][0], stored["size"][-1]]}
 

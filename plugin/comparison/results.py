@@ -9,10 +9,11 @@ from typing import Any
 
 from scipy import stats
 
+from lightning_wgt.audit.verdicts import Findings, membership_attacks
 from lightning_wgt.comparison.arms import ARMS
-from lightning_wgt.comparison.splits import count_units, unit_of
+from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.comparison.training import Task
-from lightning_wgt.data.images import inferred_settings
+from lightning_wgt.data.images import ImageSet, inferred_settings, unit_of
 from lightning_wgt.data.splits import Splits
 
 FORMAT = 1
@@ -22,7 +23,7 @@ _WITH_INTERVALS = ("balanced_accuracy", "auroc", "recall", "specificity", "class
 _CLASS_SCORES = (*_WITH_INTERVALS, *(f"{score}_interval" for score in _WITH_INTERVALS), "confusion")
 
 
-def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -> dict[str, Any]:
+def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits, listed: ImageSet) -> dict[str, Any]:
     runs = []
     for task in tasks:
         own, release = json.loads(task.result_file.read_bytes()), about_releases.get(task.name)
@@ -42,8 +43,9 @@ def collect(tasks: list[Task], about_releases: dict[str, Any], splits: Splits) -
         })  # fmt: skip
     data = {
         "unit": unit_of(splits.train),
-        "train_patients": count_units(splits.train) if unit_of(splits.train) == "patient" else None,
-        "train_images": len(splits.train),
+        "train_patients": count_units(listed) if unit_of(splits.train) == "patient" else None,
+        "train_images": len(listed),
+        "held_back_images": len(listed) - len(splits.train),
         "test_images": len(splits.test),
         "classes": splits.train.classes,
         "image_shape": splits.train.image_shape,
@@ -100,15 +102,13 @@ class Row:
     def mean(self, *path: str) -> float | None:
         return fmean(values) if (values := self.values(*path)) else None
 
-    def membership_attacks(self) -> dict[str, list[dict[str, Any]]]:
+    def membership_attacks(self) -> dict[str, list[Findings]]:
         """The results of each attack that ran, one for each repeat."""
-        paths = {
-            "Loss": ("membership",),
-            "Likelihood ratio": ("membership", "likelihood_ratio"),
-            "Distance to the release": ("release", "membership"),
-            "Distance to the release, in features": ("release", "in_features", "membership"),
-        }
-        return {name: found for name, path in paths.items() if (found := self.values("leakage", *path))}
+        attacks: dict[str, list[Findings]] = {}
+        for found in self.values("leakage"):
+            for name, attack in membership_attacks(found).items():
+                attacks.setdefault(name, []).append(attack)
+        return attacks
 
     @property
     def score_name(self) -> str:

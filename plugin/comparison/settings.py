@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lightning_wgt.evolution.method import Method
 
 _MAY_CHANGE_ON_RESUME = {"arms", "epsilon", "repeats", "resume", "out", "accelerator"}
-_MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_root", "pixel_cache"}
+_MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_root", "pixel_cache", "cohort", "dry_run"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,15 @@ class Settings(Options):
     fid_weights: Annotated[str | None, flag("a local file with the weights of --fid-features")] = None
     fid_images: Annotated[int, flag("the most images on each side of FID", type=int)] = 2000
     attack_seconds: Annotated[float, flag("the time for each of an arm's three attacks", type=float)] = 12.0
+    outsiders: Annotated[
+        float | None,
+        flag(
+            "the share of training images kept out for the attacks if the data has a test split (default: 0.1)",
+            type=float,
+        ),
+    ] = None
+    cohort: Annotated[Path | None, flag("the folder of the account that is charged; see `budget`", type=Path)] = None
+    dry_run: Annotated[bool, flag("say what would be spent, and spend nothing", action="store_true")] = False
     reading: ReadOptions = field(default_factory=ReadOptions)
     evolution: EvolutionOptions = field(default_factory=EvolutionOptions)
 
@@ -90,6 +99,8 @@ class Settings(Options):
         require_count("--repeats", self.repeats)
         require_count("--fid-images", self.fid_images, minimum=2)
         require_positive("--attack-seconds", self.attack_seconds)
+        if not 0 <= (self.outsiders or 0) <= 0.5:
+            raise UsageError(f"--outsiders must be a share from 0 to 0.5, not {self.outsiders:g}.")
         recipes_for(self.arms, self.recipes)
 
     def budgets(self) -> list[Budget]:

@@ -6,18 +6,29 @@ import numpy as np
 
 from lightning_wgt.data.hygiene import records_of
 from lightning_wgt.data.images import ImageSet, groups_of, joined
+from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
-
-
-def unit_of(images: ImageSet) -> str:
-    """What one ε covers."""
-    return "image" if groups_of(images) is None else "patient"
 
 
 def count_units(images: ImageSet) -> int:
     """The one size that DP-SGD treats as public. With patients, the number of images is private."""
     patients = groups_of(images)
     return len(images) if patients is None else len(np.unique(patients))
+
+
+def with_outsiders(splits: Splits, share: float, test_share: float) -> Splits:
+    """Keep images out of training that are drawn like those in it, for the membership attacks.
+
+    A test split that was held out at `test_share` is such a sample already. It lacks only the `val` images that have
+    joined the training images since, and the same hash finds those. Otherwise `share` is held back.
+    """
+    if not share:
+        return splits
+    if not splits.test_is_held_out:
+        train, outsiders = hold_out(splits.train, share, "outsiders")
+        return replace(splits, train=train, outsiders=outsiders)
+    train, of_val = hold_out(splits.train, test_share, "test")
+    return replace(splits, train=train, outsiders=joined(splits.test, of_val) if len(of_val) else splits.test)
 
 
 def with_val_in_training(splits: Splits) -> Splits:
@@ -37,4 +48,5 @@ def with_val_in_training(splits: Splits) -> Splits:
         wanted &= ~np.isin(patients, tested)
     if not wanted.any():
         return splits
-    return replace(splits, train=joined(splits.train, splits.val.subset(wanted)), val=splits.val.subset(~wanted))
+    train = joined(splits.train, splits.val.subset(wanted))
+    return replace(splits, train=train, val=splits.val.subset(~wanted), outsiders=None)

@@ -30,6 +30,7 @@ from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.sites.distributed import joined_processes
 
@@ -64,6 +65,11 @@ class Task:
     def model_folder(self) -> Path | None:
         """Only a model with a guarantee gets a folder that may be published."""
         return self.settings.out / "models" / self.name if self.budget else None
+
+    @property
+    def cache_folder(self) -> Path:
+        """Of the run of Private Evolution, if the arm has one."""
+        return self.folder / "evolution"
 
     @property
     def result_file(self) -> Path:
@@ -115,7 +121,7 @@ def fit_arm(
     # No buffer learns under DP-SGD, and averaging would round one of whole numbers down.
     decay = 1 - 1 / max(schedule.averaged_steps, 1)
     averaging = [EMAWeightAveraging(decay=decay, use_buffers=False)] if decay else []
-    clock, dpsgd = _Clock(), _dpsgd(task, "ledgers")
+    clock, dpsgd = _Clock(), _dpsgd(task, "ledgers", task.settings.cohort)
     callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
     trainer = _trainer(task, callbacks, max_epochs=schedule.epochs, accumulate_grad_batches=pieces)
     model = _fit(trainer, task, splits, release, batch_size)
@@ -129,7 +135,7 @@ def fit_arm(
 
 
 def _attack_batches_of_one(task: Task, splits: Splits, release: Release | None) -> Leakage:
-    """Attack a short run at batch size 1, where gradients reveal the most. Its model is thrown away."""
+    """Attack a short run at batch size 1, where gradients reveal most. Its model is thrown away, so no cohort pays."""
     if ARMS[task.arm].dpsgd:
         # A small subset is used, so that the sample rate, and with it the noise, is like that of the real run.
         # With all images, a batch of one would be sampled so rarely that it needed almost no noise.
@@ -149,14 +155,15 @@ def _leakage(task: Task, seconds: float, **options: Any) -> Leakage:
     return (OpacusLeakage if task.arm == "opacus" else Leakage)(_ATTACKED_STEP, seconds, **options)
 
 
-def _dpsgd(task: Task, ledgers: str) -> list[DPSGD | OpacusSGD]:
+def _dpsgd(task: Task, ledgers: str, cohort: Path | None = None) -> list[DPSGD | OpacusSGD]:
     if not ARMS[task.arm].dpsgd or task.budget is None:
         return []
     # Each attempt starts afresh, on a budget of its own. The ledgers of one that died stay, for the total ε.
     folder = task.folder / ledgers / task.attempt
+    budget, clip = task.budget, task.recipe.max_grad_norm
     if task.arm == "opacus":
-        return [OpacusSGD(task.budget, task.recipe.max_grad_norm, folder)]
-    return [DPSGD(task.budget.epsilon, task.budget.delta, task.recipe.max_grad_norm, ledger_dir=folder)]
+        return [OpacusSGD(budget, clip, folder, cohort_for_a_run(cohort))]
+    return [DPSGD(budget.epsilon, budget.delta, clip, ledger_dir=folder, cohort=cohort)]
 
 
 def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:

@@ -273,9 +273,20 @@ def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
     return images._groups
 
 
+def unit_of(images: ImageSet) -> str:
+    """What one ε covers."""
+    return "image" if images._groups is None else "patient"
+
+
 def one_for_each_patient(images: ImageSet) -> NDArray[np.int64]:
     """The index of one image for each patient, or of all images if there are no patients. These are independent."""
     return np.arange(len(images)) if images._groups is None else np.unique(images._groups, return_index=True)[1]
+
+
+def independent(images: ImageSet) -> NDArray[np.int64]:
+    """Like `one_for_each_patient`, and with one of each set of equal images, which always fall into one split."""
+    chosen = one_for_each_patient(images)
+    return chosen[np.sort(np.unique(fingerprints_of(images)[chosen], return_index=True)[1])]
 
 
 def sites_of(images: ImageSet) -> NDArray[np.str_] | None:

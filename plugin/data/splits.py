@@ -27,6 +27,10 @@ class Splits:
     test: ImageSet
     findings: hygiene.Findings = field(default_factory=dict)
     """About the splits as they were read, before anything was dropped or moved."""
+    outsiders: ImageSet | None = None
+    """Images that only chance kept out of `train`. A membership attack is fair against these alone."""
+    test_is_held_out: bool = False
+    """Whether `test` was taken from the training images. Two sources that differ by one record agree on this."""
 
     @classmethod
     def read(
@@ -46,10 +50,11 @@ class Splits:
         train = listed = reader.read("train", groups)
         if options.labelled:
             require_classes(train)
-        held = {}
+        held, by_chance = {}, {}
         for split, fraction in (("test", test_fraction), ("val", val_fraction)):
             if split not in reader.splits:
                 train, held[split] = hold_out(train, fraction, split)
+                by_chance[split] = held[split]
                 continue
             held[split] = reader.read(split)
             if held[split].image_shape != train.image_shape:
@@ -58,6 +63,7 @@ class Splits:
                     f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
             if _joins_the_hold_out(reader.name, split, held[split], listed, fraction):
+                by_chance[split] = hold_out(train, fraction, split)[1]
                 train, held[split] = hold_out_with(train, held[split], fraction, split)
         if not len(train):
             raise UsageError(f"{reader.name} has no images left for training after the hold-outs. Add images.")
@@ -67,7 +73,8 @@ class Splits:
             for kind in ("images", "patients") if options.patients else ("images",):
                 for pair, count in findings[f"{kind}_in_two_splits"].items():
                     notify(f"{count:,} {kind} of {reader.name} are in both {pair}. {hygiene.CURE} drops them.")
-        return cls(train, held["val"], held["test"], findings)
+        outsiders = next(filter(len, by_chance.values()), None)
+        return cls(train, held["val"], held["test"], findings, outsiders, "test" in by_chance)
 
     def without_overlaps(self) -> "Splits":
         """Training loses only its own repeats, so what is held out has no say in it and the guarantee stands.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from lightning_wgt.dpsgd import head_statistics, statement, unfinished
-from lightning_wgt.dpsgd.plan import Plan, Sampling
+from lightning_wgt.dpsgd.plan import Plan, Sampling, spending_of
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
-from lightning_wgt.privacy.accounting import calibrate_sampled_gaussian
+from lightning_wgt.privacy.cohort import Cohort, Reservation
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.sites.group import Group
@@ -23,7 +23,10 @@ FORMAT = 2
 class Account:
     """The ledger, not the checkpoint, counts the steps: those after the last save were spent too."""
 
-    def __init__(self, budget: Budget, max_grad_norm: float, folder: Path | None, *, secure: bool) -> None:
+    def __init__(
+        self, budget: Budget, max_grad_norm: float, folder: Path | None, cohort: Cohort | None = None, *, secure: bool
+    ) -> None:
+        self._cohort = cohort
         self._budget, self._max_grad_norm, self._secure = budget, max_grad_norm, secure
         self._chosen_folder = self._folder = folder
         self._ledger: Ledger | None = None
@@ -129,9 +132,7 @@ class Account:
                 "Another run needs a new DPSGD, and their ε add up."
             )
         if not self._plans:
-            beside = list(head_statistics.events_for(self._budget).values()) if head_weights else []
-            event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, self._budget, beside)
-            plan = Plan(sampling, event.noise_multiplier, self._max_grad_norm, steps, head_weights)
+            plan = Plan.calibrated(self._budget, sampling, steps, self._max_grad_norm, head_weights)
             self._plans = [Plan.from_json(fields) for fields in group.all_gather(asdict(plan))]
         elif len(self._plans) != group.size:
             raise UsageError(
@@ -151,6 +152,9 @@ class Account:
         self._ledger = Ledger(self._budget, path, secure=self._secure)
         if self.steps_taken < self._steps_at_save:
             raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
+        if self._cohort is not None:
+            spending = spending_of(self._plans, self._budget, group.rank)
+            self._ledger.charge_to(Reservation(self._cohort, spending, self._run, group.rank))
         # If the ranks are killed before they report, their parent process assumes that the whole budget is spent.
         self._reported.fill_(self._budget.epsilon)
         return plan, self._ledger

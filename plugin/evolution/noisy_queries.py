@@ -1,6 +1,7 @@
 """The public loop's only way to the private images: it poses a query on a share of the budget, and gets noisy sums."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,13 +9,33 @@ import torch
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.queries import Query, Votes
-from lightning_wgt.privacy.accounting import calibrate, gaussian_mu
+from lightning_wgt.privacy.accounting import Tally, calibrate, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
+from lightning_wgt.privacy.spending import whole_budget
 
 COUNTS_SHARE = 0.02
 """The share of the budget that the class counts take."""
 
 Answer = Callable[[str, Query, Event], torch.Tensor]
+
+
+def planned_events(budget: Budget, noise: str, rounds: int | None) -> Tally:
+    """Events that reveal at least as much as the whole run will, whatever its answers are."""
+    if noise == "gaussian":
+        return whole_budget(budget)
+    if rounds is None:
+        raise UsageError("A cohort must know a run's noise before it starts. With noise='laplace', set rounds=.")
+    return Counter({_laplace_for_counts(budget): 1}) + Counter({_laplace_for_rounds(budget, rounds): rounds})
+
+
+def _laplace_for_counts(budget: Budget) -> Event:
+    return LaplaceEvent(1 / (2 * COUNTS_SHARE * budget.epsilon))
+
+
+def _laplace_for_rounds(budget: Budget, rounds: int) -> Event:
+    # The rounds' noise depends on the class counts. Adding their ε, as basic composition does, allows for that.
+    rest = Budget(budget.epsilon * (1 - 2 * COUNTS_SHARE) * (1 - 1e-3), budget.delta)
+    return calibrate(LaplaceEvent, rounds, rest, guess=rounds / rest.epsilon)
 
 
 @dataclass
@@ -43,9 +64,7 @@ class NoisyQueries:
         """The event of each of `rounds` equal rounds that use up what the class counts left."""
         if self.noise == "gaussian":
             return self.event((1 - COUNTS_SHARE) / rounds)
-        # The rounds' noise depends on the class counts. Adding their ε, as basic composition does, allows for that.
-        rest = Budget(self.budget.epsilon * (1 - 2 * COUNTS_SHARE) * (1 - 1e-3), self.budget.delta)
-        return calibrate(LaplaceEvent, rounds, rest, guess=rounds / rest.epsilon)
+        return _laplace_for_rounds(self.budget, rounds)
 
     def noise_std(self, event: Event, sensitivity: float = 1.0) -> float:
         """The standard deviation of the noise on each entry of an answer."""
@@ -66,8 +85,7 @@ class NoisyQueries:
 
     def class_counts(self) -> torch.Tensor:
         """The noisy size of each class, which is all that a run knows of the sizes. It is at least the noise's size."""
-        laplace = LaplaceEvent(1 / (2 * COUNTS_SHARE * self.budget.epsilon))
-        event = self.event(COUNTS_SHARE) if self.noise == "gaussian" else laplace
+        event = self.event(COUNTS_SHARE) if self.noise == "gaussian" else _laplace_for_counts(self.budget)
         # Stored ledgers know this query as "census". With one candidate for each class, the votes count its images.
         counts = torch.cat(self.ask("census", Votes("nothing", [torch.zeros(1, 1)] * self.classes, False), event))
         return counts.clamp_min(max(self.noise_std(event), 1.0))

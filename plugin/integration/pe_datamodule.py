@@ -22,6 +22,7 @@ from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import AsItem, ImageDataModule, Transform
 from lightning_wgt.integration.trainers import group_of
+from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 
 DEFAULT_CACHE_ROOT = Path("lightning_wgt_cache")
@@ -82,6 +83,7 @@ class PEDataModule(ImageDataModule):
         insecure_seed: int | None = None,
         eval_transform: Transform | None = None,
         as_item: AsItem | None = None,
+        cohort: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
             source, batch_size, val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform,
@@ -90,7 +92,8 @@ class PEDataModule(ImageDataModule):
         self._options = ReadOptions.among(locals())
         check_fraction("val_fraction", val_fraction)
         options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
-        self._job = Job(Budget(epsilon, delta), Method.of({"pretrained": pretrained, **options}), insecure_seed)
+        chosen, account = Method.of({"pretrained": pretrained, **options}), cohort_for_a_run(cohort, insecure_seed)
+        self._job = Job(Budget(epsilon, delta), chosen, insecure_seed, cohort=account)
         self._cache_dir, self._as_sites, self._groups = cache_dir, sites, groups
         self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
         self._release: Release | None = None
@@ -139,7 +142,8 @@ class PEDataModule(ImageDataModule):
         return None if self._release is None else self._release._ledger.partition("\n")[0]
 
     def _images_and_folder(self) -> tuple[ImageSet, Path]:
-        return self._private().train, self._cache_folder()
+        self._job.require_room(folder := self._cache_folder())
+        return self._private().train, folder
 
     def _cache_folder(self) -> Path:
         return cache_folder(self._cache_root(), self.trainer.global_rank if self._as_sites and self.trainer else None)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from scipy.special import log_ndtr
 
@@ -11,6 +12,8 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
 
 Tally = Mapping[Event, int]
+_Frozen = frozenset[tuple[Event, int]]
+_GRID_POINTS_IN_EPSILON, _LARGEST_EXPONENT = 5000, 500
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
@@ -51,44 +54,83 @@ def gaussian_mu(budget: Budget) -> float:
     return (1 - 1e-9) / sigma
 
 
-def epsilon_of(tally: Tally, budget: Budget) -> float:
-    """The ε of all events together, at the budget's δ.
+def epsilon_of(tally: Tally, budget: Budget, choices: Sequence[Sequence[Tally]] = ()) -> float:
+    """The ε of all events together, at the budget's δ. Of each item of `choices`, any one tally is added to them.
 
     Exact for Gaussian releases on all records. Otherwise an upper bound from privacy loss distributions, on a grid
     that depends on the budget alone, so that the same ledger always gives the same figure.
     """
-    return _epsilon_of(frozenset((event, count) for event, count in tally.items() if count), budget)
+    return _epsilon_of(_frozen(tally), tuple(frozenset(map(_frozen, own)) for own in choices), budget)
+
+
+def split_off_mu(tally: Tally) -> tuple[float, dict[Event, int]]:
+    """The μ of the Gaussian releases on all records, and the other events."""
+    whole = {event: n for event, n in tally.items() if isinstance(event, GaussianEvent) and event.sampling_rate == 1}
+    mu = math.sqrt(math.fsum(count / event.noise_multiplier**2 for event, count in whole.items()))
+    return mu, {event: count for event, count in tally.items() if event not in whole}
+
+
+def _frozen(tally: Tally) -> _Frozen:
+    return frozenset((event, count) for event, count in tally.items() if count)
 
 
 @lru_cache(maxsize=256)
-def _epsilon_of(tally: frozenset[tuple[Event, int]], budget: Budget) -> float:
-    whole = {event: count for event, count in tally if isinstance(event, GaussianEvent) and event.sampling_rate == 1}
-    others = sorted(((event, count) for event, count in tally if event not in whole), key=repr)
-    mu = math.sqrt(math.fsum(count / event.noise_multiplier**2 for event, count in whole.items()))
-    if not others:
+def _epsilon_of(tally: _Frozen, choices: tuple[frozenset[_Frozen], ...], budget: Budget) -> float:
+    mu, others = split_off_mu(dict(tally))
+    if not others and not choices:
         return gaussian_epsilon(mu, budget.delta)
-    if mu:
-        others.append((GaussianEvent(1 / mu), 1))
-    epsilon = _loss_distribution_epsilon(others, budget)
-    if all(isinstance(event, LaplaceEvent) for event, _ in others):
-        return min(epsilon, math.fsum(count / event.noise_multiplier for event, count in others))
+    grid = 1 / _GRID_POINTS_IN_EPSILON * budget.epsilon
+    total = _distribution(tally, grid)
+    for own in choices:
+        total = total.compose(_worst_of(own, grid))
+    epsilon = float(total.get_epsilon_for_delta(budget.delta))
+    if not mu and not choices and all(isinstance(event, LaplaceEvent) for event in others):
+        return min(epsilon, math.fsum(count / event.noise_multiplier for event, count in others.items()))
     return epsilon
 
 
-def _loss_distribution_epsilon(tally: list[tuple[Event, int]], budget: Budget) -> float:
+def _distribution(tally: _Frozen, grid: float) -> Any:
+    mu, others = split_off_mu(dict(tally))
+    total = _composed(frozenset(others.items()), grid)
+    return total.compose(_repeated(GaussianEvent(1 / mu), 1, grid)) if mu else total
+
+
+@lru_cache(maxsize=4)
+def _composed(tally: _Frozen, grid: float) -> Any:
     from dp_accounting.pld import privacy_loss_distribution as distributions
 
-    grid = 2e-4 * budget.epsilon
     total = distributions.identity(value_discretization_interval=grid)
-    for event, count in tally:
-        if isinstance(event, LaplaceEvent):
-            one = distributions.from_laplace_mechanism(event.noise_multiplier, value_discretization_interval=grid)
-        else:
-            one = distributions.from_gaussian_mechanism(
-                event.noise_multiplier, sampling_prob=event.sampling_rate, value_discretization_interval=grid
-            )
-        total = total.compose(one.self_compose(count))
-    return float(total.get_epsilon_for_delta(budget.delta))
+    for event, count in sorted(tally, key=repr):
+        total = total.compose(_repeated(event, count, grid))
+    return total
+
+
+def _repeated(event: Event, count: int, grid: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution as distributions
+
+    if isinstance(event, LaplaceEvent):
+        one = distributions.from_laplace_mechanism(event.noise_multiplier, value_discretization_interval=grid)
+    else:
+        one = distributions.from_gaussian_mechanism(
+            event.noise_multiplier, sampling_prob=event.sampling_rate, value_discretization_interval=grid
+        )
+    return one.self_compose(count)
+
+
+@lru_cache(maxsize=64)
+def _worst_of(tallies: frozenset[_Frozen], grid: float) -> Any:
+    """The distribution whose δ at every ε is the largest of theirs, by "connect the dots" (Doroshenko et al. 2022).
+
+    It may stand for any of them in a composition. Beyond the last point, all loss counts as infinite.
+    """
+    import numpy as np
+    from dp_accounting.pld import pld_pmf, privacy_loss_distribution
+
+    last = min(6 * _GRID_POINTS_IN_EPSILON, int(_LARGEST_EXPONENT / grid))
+    epsilons = grid * np.arange(-last, last + 1)
+    deltas = np.max([_distribution(tally, grid).get_delta_for_epsilon(epsilons) for tally in tallies], axis=0)
+    losses = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, -last, last, deltas.clip(0, 1))
+    return privacy_loss_distribution.PrivacyLossDistribution(losses)
 
 
 def calibrate(

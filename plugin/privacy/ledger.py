@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.privacy.accounting import epsilon_of
+from lightning_wgt.privacy.cohort import Reservation
 from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json
 
 FORMAT = 1
@@ -30,11 +31,13 @@ class Ledger:
     number of entries is also kept in a file beside it.
     """
 
-    def __init__(self, budget: Budget, path: Path | None = None, *, secure: bool = True) -> None:
+    def __init__(self, budget: Budget, path: Path | None = None, *, secure: bool = True, identity: str = "") -> None:
         self.budget = budget
         self.path = path
         self.secure = secure
-        self.identity = secrets.token_hex(8)
+        self.identity = identity or secrets.token_hex(8)
+        self._reservation: Reservation | None = None
+        self._is_reserved = False
         self.entries: list[tuple[str, Event]] = []
         self._tally: Counter[Event] = Counter()
         self._known_to_fit: Counter[Event] = Counter()
@@ -61,6 +64,25 @@ class Ledger:
     def spent(self) -> float:
         return epsilon_of(self._tally, self.budget)
 
+    def charge_to(self, reservation: Reservation) -> None:
+        """From now on allow only what `reservation` states, and enter that in its cohort before the first event.
+
+        A cohort without room refuses here already. A run that fails before its first event costs the cohort nothing.
+        """
+        if not reservation.allows(self._tally):
+            raise UsageError(
+                f"The ledger {self.path} holds other events than this run plans, so no cohort can take it."
+            )
+        reservation.require_room(self.identity)
+        self._reservation, self._is_reserved = reservation, False
+        if self.entries:
+            self._reserve()
+
+    def _reserve(self) -> None:
+        if self._reservation is not None and not self._is_reserved:
+            self._reservation.make(self.identity, self.path and self.path.parent)
+            self._is_reserved = True
+
     def result(self, name: str) -> NDArray[np.float32] | None:
         """The noisy result that was stored with the entry `name`, if any."""
         stored = self._results.get(name)
@@ -69,6 +91,8 @@ class Ledger:
     def fits(self, event: Event, count: int = 1) -> bool:
         """Whether `count` more of `event` stay in the budget. A yes is remembered, so that `record` need not ask."""
         wanted = self._tally + Counter({event: count})
+        if self._reservation is not None and not self._reservation.allows(wanted):
+            return False
         if wanted <= self._known_to_fit:
             return True
         if epsilon_of(wanted, self.budget) <= self.budget.epsilon:
@@ -84,6 +108,7 @@ class Ledger:
                     f"{name!r} would take the run past its budget of epsilon={self.budget.epsilon:g}, of which "
                     f"{self.spent:.4g} is spent. Nothing was released. A new run needs a budget of its own."
                 )
+            self._reserve()
             if self.path is not None:
                 self._append(self.path, _entry_line(name, event, result))
             self._remember(name, event, result)

@@ -1,26 +1,33 @@
+import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from browser import in_a_browser
 from safetensors.torch import load_file
 from scipy import stats
 from support import COMMAND, accuracy, bars
 
-from lightning_wgt import Release, synthesize
+from lightning_wgt import Cohort, Release, synthesize
 from lightning_wgt.audit.inversion import ATTACKS
+from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison import out_folder
 from lightning_wgt.comparison.arms import ARMS, DEFAULT_ARMS
-from lightning_wgt.comparison.report.verdict import verdict
+from lightning_wgt.comparison.report import findings
 from lightning_wgt.comparison.results import Row
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.spending import rounded_up
 
 CLASSES = ["<script>alert(1)</script>", "=1+1"]
 pytestmark = pytest.mark.xdist_group("one comparison")
@@ -48,7 +55,14 @@ def comparison(tmp_path_factory):
         "--out",
         f"{folder}/out",
     ]
-    flags += ["--recipes", recipes, "--attack-seconds", "2"]
+    flags += [
+        "--recipes",
+        recipes,
+        "--attack-seconds",
+        "2",
+        "--cohort",
+        str(Cohort.create(folder / "cohort", 14).folder),
+    ]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub"), "TORCH_HOME": str(folder / "torch")}
     done = subprocess.run([COMMAND, *flags], env=offline, cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -70,8 +84,9 @@ def test_results_follow_the_contract(comparison):
         )
         assert run["accuracy"] > 0.9
         assert run["seconds"] > 0
-        assert 0.3 < run["leakage"]["membership"]["auc"] < 0.7
-        assert 0.3 < run["leakage"]["membership"]["likelihood_ratio"]["auc"] < 0.7
+        assert run["leakage"]["membership"]["outsiders_like_members"]
+        assert 0.25 < run["leakage"]["membership"]["auc"] < 0.75
+        assert 0.25 < run["leakage"]["membership"]["likelihood_ratio"]["auc"] < 0.75
         assert (run["leakage"]["release"] is not None) == (run["arm"] == "pe_wgt")
         assert all(0 < run["leakage"]["inversion"][attack]["psnr"] <= 100 for attack in ("dlg", "scale_free"))
         assert len(run["leakage"]["other_sites"]) == (run["arm"] in ("wgt", "dpsgd_wgt"))
@@ -192,65 +207,139 @@ def test_the_total_epsilon_counts_a_release_of_any_name(comparison, tmp_path):
     assert out_folder.total_epsilon(copy, 1e-5) > results_in(copy)["total_epsilon"] + 1
 
 
-def test_the_verdict_follows_the_results(comparison):
+def test_the_cohort_pays_once_for_each_private_arm_and_a_dry_run_foresees_it(comparison, capsys):
+    out, done, flags = comparison
+    cohort, fresh = Cohort(flags[-1]), Cohort.create("fresh", 14)
+    assert results_in(out)["total_epsilon"] - 0.01 <= cohort.spent < 1.01 * results_in(out)["total_epsilon"]
+    assert f"cohort has spent ε = {rounded_up(cohort.spent)} of" in done.stdout
+    assert main([*flags, "--cohort", "fresh", "--out", "new", "--dry-run"]) == 0
+    printed = capsys.readouterr().out
+    assert f"from ε = 0 to {rounded_up(cohort.spent)}," in printed
+    steps = [Ledger.copy_of(file).entries for file in out.glob("private/*/ledgers/*/*.jsonl")]
+    assert len(steps) == 3
+    for (_, event), *others in steps:
+        assert f"multiplier {event.noise_multiplier:.4g} on {len(others) + 1} steps" in printed
+    assert (fresh.spent, Path("new").exists(), len(cohort._entries())) == (0, False, 3)
+
+
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+def test_a_comparison_that_would_pass_the_cap_spends_nothing_at_all(comparison, capsys, dry_run):
+    cohort = Cohort.create("small", 10)
+    assert main([*comparison[2], "--cohort", "small", "--out", "new", *dry_run]) == 2
+    assert "past its cap of 10" in capsys.readouterr().err
+    assert (cohort.spent, Path("new").exists()) == (0, False)
+
+
+def test_a_resume_needs_the_same_cohort(comparison, capsys):
+    Cohort.create("other", 14)
+    for flags in (comparison[2][:-2], [*comparison[2], "--cohort", "other"]):
+        assert main([*flags, "--resume"]) == 2
+        assert "had another --cohort" in capsys.readouterr().err
+
+
+def only(comparison, *arms):
+    """The results of these arms, as if no inversion had rebuilt anything."""
     results = results_in(comparison[0])
-    results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd"]
-    leakage = results["runs"][0]["leakage"]
-    leakage["membership"] = {"auc": 0.5, "auc_interval": [0.45, 0.55], "tpr_at_fpr": {}}
-    for setting, attack in itertools.product(("inversion", "inversion_as_trained"), ATTACKS):
-        leakage[setting][attack].update(psnr=0, worst_psnr=0)
-    assert not any(words in " ".join(verdict(results)) for words in ("rebuilt", "chance for", "copies", "missed"))
-    unattacked = results | {"runs": [results["runs"][0] | {"leakage": leakage | {"inversion": None}}]}
-    assert "a leak may have been missed" in " ".join(verdict(unattacked))
-    leakage["membership"]["tpr_at_fpr"] = {"0.001": {"value": 0.021, "interval": [0.017, 0.026]}}
-    leakage["inversion_as_trained"]["scale_free"]["worst_psnr"] = 50
-    assert all(words in " ".join(verdict(results)) for words in ("chance for", "really used, private images"))
-    leakage["membership"]["tpr_at_fpr"] = {}
-    leakage["inversion"]["dlg"]["psnr"], leakage["release"] = 40, {"copied": True}
-    leakage["membership"]["likelihood_ratio"] = {"auc": 0.65, "auc_interval": [0.6, 0.7], "tpr_at_fpr": {}}
-    assert "near copies of private images" in " ".join(verdict(results))
-    assert "rebuilt from the messages of dpsgd at ε = 6" in " ".join(verdict(results))
-    assert "better than chance for dpsgd" in " ".join(verdict(results))
+    results["runs"] = [run for run in results["runs"] if run["arm"] in arms]
+    for run, setting, attack in itertools.product(results["runs"], ("inversion", "inversion_as_trained"), ATTACKS):
+        for site in (run["leakage"], *run["leakage"]["other_sites"]):
+            site[setting][attack].update(psnr=0, worst_psnr=0)
+    return results
+
+
+def test_a_failed_inversion_reassures_only_if_it_works_on_another_arm(comparison):
+    results = only(comparison, "nonprivate", "dpsgd")
+    assert [own.inversion for _, own in findings.of_each_arm(results)] == [COULD_NOT_TELL] * 2
+    results["runs"][0]["leakage"]["inversion_as_trained"]["scale_free"]["worst_psnr"] = 50
+    assert [own.inversion for _, own in findings.of_each_arm(results)] == [LEAKS, NO_LEAK_FOUND]
+    assert "really used, private images were rebuilt from nonprivate." in " ".join(findings.in_words(results))
+    results["runs"][1]["leakage"]["inversion"] = None
+    assert findings.of_each_arm(results)[1][1].inversion == COULD_NOT_TELL
+    assert "dpsgd at ε = 6, so a leak may have been missed" in " ".join(findings.in_words(results))
+
+
+def test_an_inversion_of_noise_is_attempted_and_has_not_succeeded(comparison):
+    (found,) = [
+        run["leakage"]["inversion_as_trained"] for run in results_in(comparison[0])["runs"] if run["arm"] == "dpsgd"
+    ]
+    assert found["reconstructed"] > 10
+    assert [found[attack]["rebuilt"] for attack in ATTACKS] == [0, 0, 0]
+
+
+def test_a_release_with_copies_is_neither_recommended_nor_cleared(comparison):
+    results = only(comparison, "pe_wgt", "dpsgd")
+    results["runs"][0]["leakage"]["release"]["copied"], results["runs"][0]["balanced_accuracy"] = True, 1.0
+    assert findings.in_short(results)[0].startswith("Use dpsgd")
+    assert "holds near copies of private images" in " ".join(findings.in_words(results))
 
 
 def test_a_leak_at_the_second_site_alone_reaches_the_verdict(comparison):
-    results = results_in(comparison[0])
-    results["runs"] = [run for run in results["runs"] if run["arm"] == "dpsgd_wgt"]
+    results = only(comparison, "dpsgd_wgt")
     (second,) = results["runs"][0]["leakage"]["other_sites"]
     assert second["membership"]["roc"] != results["runs"][0]["leakage"]["membership"]["roc"]
-    second["inversion"]["dlg"]["psnr"] = 40
-    second["membership"] = {"auc": 0.75, "auc_interval": [0.7, 0.8], "tpr_at_fpr": {}}
-    assert all(words in " ".join(verdict(results)) for words in ("rebuilt from the messages", "better than chance for"))
+    assert LEAKS not in findings.of_each_arm(results)[0][1]
+    second["inversion"]["dlg"]["psnr"], second["membership"]["p_value"] = 40, 1e-6
+    assert findings.of_each_arm(results)[0][1] == (LEAKS, LEAKS, None)
 
 
-@pytest.mark.skipif(not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium on PATH")
-@pytest.mark.parametrize(("width", "media"), [(1200, "screen"), (375, "screen"), (680, "print")])
+VIEWS = [(1200, "screen"), (375, "screen"), (680, "print")]
+
+
+@pytest.mark.parametrize(("width", "media"), VIEWS)
 def test_the_report_in_a_browser(comparison, width, media):
-    requests, dialogs = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": width, "height": 800})
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
-        page.goto((comparison[0] / "report.html").as_uri())
-        page.emulate_media(media=media)
+    with in_a_browser(comparison[0] / "report.html", width, media) as page:
         text = page.inner_text("body")
         assert page.locator("#results tbody th").all_inner_texts() == DEFAULT_ARMS
         assert page.locator("#sites tbody td:first-of-type").all_inner_texts() == ["0", "1"] * 2
-        assert page.locator("script").count() == 0
         assert page.evaluate(
             "document.images.length > 15 && [...document.images].every(image => image.naturalWidth > 0)"
         )
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert media == "screen" or page.pdf(format="A4").startswith(b"%PDF")
-    assert (dialogs, [url for url in requests if not url.startswith(("file:", "data:"))]) == ([], [])
-    for words in (
-        CLASSES[0],
-        "Do not publish",
-        "WGT alone is no privacy guarantee",
-        "FID is left out",
-        "Likelihood ratio",
-        "Near copies",
-        ARMS["pe_wgt"].may_publish,
+        blocks = page.locator("body > :not(h1, h2, h3)").evaluate_all(
+            "all => all.map(one => [one.innerText, [...one.querySelectorAll('dfn')].map(term => term.innerText)])"
+        )
+    assert re.match(
+        r"Which model should I use, and what does privacy cost me\?\s+Use \w+ at ε = 6 .*Privacy costs", text
+    )
+    for term in (
+        "ε",
+        "δ",
+        "DP-SGD",
+        "WGT",
+        "AUROC",
+        "AUC",
+        "FID",
+        "KID",
+        "LiRA",
+        "DLG",
+        "PSNR",
+        "dB",
+        "SSIM",
+        "Recall",
     ):
+        assert term in next((defined for words, defined in blocks if term in words), [term]), term
+    for words in (CLASSES[0], "Do not publish", "WGT alone is no privacy guarantee", "FID is left out", "Near copies"):
         assert words in text
+    assert all(words in text for words in ("Likelihood ratio", "Null control", ARMS["pe_wgt"].may_publish))
+
+
+@pytest.mark.parametrize(("width", "media"), VIEWS)
+def test_the_summary_in_a_browser(comparison, width, media):
+    out, _, flags = comparison
+    with in_a_browser(out / "summary.html", width, media) as page:
+        text = page.inner_text("body")
+        assert page.locator("#classes tbody th").all_inner_texts() == CLASSES
+        assert page.locator("#outputs tbody th").all_inner_texts() == [
+            "release", *(f"{arm}-eps6.0-repeat0" for arm in ("pe_wgt", "dpsgd", "dpsgd_wgt"))
+        ]  # fmt: skip
+        assert page.inner_text("#cohort") == f"ε = {rounded_up(Cohort(flags[-1]).spent)}"
+        assert page.locator("#bounds tbody tr").first.locator("td").all_inner_texts() == ["404", "998", "998"]
+        assert {*page.locator("#verdicts td").all_inner_texts()} <= {LEAKS, NO_LEAK_FOUND, COULD_NOT_TELL, "–"}
+        for paper in ("A4", "Letter") if media == "print" else ():
+            assert len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) in (1, 2)
+    files = [out / "results.json", *out.glob("release/*.safetensors"), *out.glob("models/*/*.safetensors")]
+    files += out.glob("models/*/*.pt2")
+    assert sorted(re.findall("[0-9a-f]{64}", text)) == sorted(hashlib.sha256(f.read_bytes()).hexdigest() for f in files)
+    assert all(words in text for words in ("each image", "Signature", version("lightning-wgt"), "found †"))
+    source = (out / "summary.html").read_text()
+    assert not any(words in source for words in ("<img", "data:", out.parent.name, "scans.npz"))

@@ -1,17 +1,13 @@
 """The self-contained HTML report."""
 
-import base64
-from importlib.resources import files
 from typing import Any
-
-import jinja2
 
 from lightning_wgt.audit.inversion import TITLES
 from lightning_wgt.audit.transcript import ADVERSARIES
 from lightning_wgt.comparison import results
 from lightning_wgt.comparison.arms import ARMS
-from lightning_wgt.comparison.report import plots
-from lightning_wgt.comparison.report.verdict import verdict
+from lightning_wgt.comparison.report import findings, plots
+from lightning_wgt.comparison.report.templates import filled
 from lightning_wgt.comparison.training import Task
 from lightning_wgt.data import hygiene
 from lightning_wgt.data.images import ImageSet
@@ -23,21 +19,13 @@ _EXAMPLES = 10
 
 
 def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(
-        number=results.number, png=lambda content: "data:image/png;base64," + base64.b64encode(content).decode()
-    )
-    template = environment.from_string(
-        files("lightning_wgt.comparison.report").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    )
     rows = results.rows(outcome)
     firsts = list(zip(rows, [task for task in tasks if task.repeat == 0], strict=True))
     kinds = dict.fromkeys(attack for row in rows for attack in row.membership_attacks())
-    return template.render(
-        outcome=outcome,
-        verdict=verdict(outcome),
+    return filled(
+        "report.html.jinja",
+        outcome,
+        findings=findings.in_words(outcome),
         table=results.table(outcome),
         sites=results.table_of_sites(outcome),
         by_class={
@@ -49,7 +37,6 @@ def render(outcome: dict[str, Any], tasks: list[Task], private: ImageSet) -> str
             for row in rows
             if "confusion" in row.runs[0] and len(private.classes) <= results.MOST_CLASSES_SHOWN
         ],
-        rows=rows,
         about_the_total=results.about_the_total(outcome),
         arms={row.arm: ARMS[row.arm] for row in rows},
         attacks=TITLES.items(),

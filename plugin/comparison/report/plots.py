@@ -71,8 +71,7 @@ def _up_to_100(axes: Axes) -> Axes:
 
 
 def membership_roc(rows: list[Row], attack: str) -> bytes:
-    axes = _axes("False-positive rate", "True-positive rate")
-    axes.set_title(attack, fontsize=10)
+    axes = _axes("Share of false alarms", "Share caught")
     for row in rows:
         for found in row.membership_attacks().get(attack, [])[:1]:
             axes.plot(found["roc"]["fpr"], found["roc"]["tpr"], color=_COLOURS[row.arm], label=row.label)

@@ -59,6 +59,10 @@ def _is_in_use(folder: Path) -> bool:
         return True
 
 
+def ledger_id_in(folder: Path | None) -> str | None:
+    return Ledger.copy_of(folder / "ledger.jsonl").identity if folder and (folder / "ledger.jsonl").exists() else None
+
+
 def _answers_in(folder: Path | None) -> int:
     return len(Ledger.copy_of(folder / "ledger.jsonl").entries) if folder and (folder / "ledger.jsonl").exists() else 0
 
@@ -71,6 +75,8 @@ class Cache:
     ) -> None:
         self.seed = secrets.randbits(62)
         """Seeds the candidates, and never the noise. A resumed run's stored votes fit only the same candidates."""
+        self.ledger_id = secrets.token_hex(8)
+        """What a cohort knows this run by. In a folder that has a ledger, it is that one's."""
         self._format, self._images = FORMAT, images
         self._folder, self._budget, self._secure = folder, budget, secure
         self._identity = {"source": digest_of(images) if folder else "", **vars(budget), "secure": secure, **settings}
@@ -120,8 +126,8 @@ class Cache:
 
     def ledger(self) -> Ledger:
         if self._folder is None:
-            return Ledger(self._budget, secure=self._secure)
-        ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure)
+            return Ledger(self._budget, secure=self._secure, identity=self.ledger_id)
+        ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure, identity=self.ledger_id)
         stored = {"format": self._format, "seed": self.seed, "run": self._earlier | self._identity}
         write_file(self._folder / "run.json", json.dumps(stored).encode())
         return ledger
@@ -154,6 +160,7 @@ class Cache:
 
     def _check_or_start(self, folder: Path) -> None:
         ledger = folder / "ledger.jsonl"
+        self.ledger_id = ledger_id_in(folder) or self.ledger_id
         if ledger.exists() and ledger.read_bytes().count(b"\n") == 1 and not (folder / "release").exists():
             (folder / "run.json").unlink(missing_ok=True)  # Nothing was spent, so any settings may follow.
             ledger.unlink()

@@ -22,6 +22,8 @@ class Job(Settings):
                 candidates = self.candidates_for(facts := site.public_facts())
                 release = site.evolve(candidates, site.voters(candidates).answer, [facts])
                 site.cache.store(release)
+            elif self.cohort is not None:
+                site.ledger()  # The release may have been made without the cohort, and must count in it.
             return release
 
     run_together = ranks.run_together

@@ -29,7 +29,8 @@ def run_together(
                 site = Site(settings, *read(), sites)
                 stack.enter_context(site.cache.locked())
                 release = site.cache.release()
-                own = site.public_facts() | {"done": release is not None, "answers": site.cache.answers()}
+                progress = {"done": release is not None, "answers": site.cache.answers(), "run": site.cache.ledger_id}
+                own = site.public_facts() | progress
         facts = group.all_gather(own)[:sites]
         _require_same_form(facts)
         _require_same_settings(settings, group)
@@ -39,9 +40,11 @@ def run_together(
         names = group.broadcast(list(files := release._files() if release and group.rank == 0 else {}))
         files = {name: group.broadcast_bytes(files.get(name, b"")) for name in names}
         release = Release._from_files(files, "from rank 0")
-        if site is not None:
-            site.cache.ledger()  # Without a ledger beside it, the next run would take the release for a damaged cache.
-            site.cache.store(release)
+        with group.failing_together(private=private):
+            if site is not None:
+                # Without a ledger beside it, the next run would take the release for a damaged cache.
+                site.ledger(group.rank, str(facts[0]["run"]))
+                site.cache.store(release)
         return release
 
 
@@ -51,7 +54,7 @@ def _evolve(
     """Collective. Only rank 0 gets the release."""
     with group.failing_together(private=private):
         candidates = settings.candidates_for(facts[0])
-        voters = None if site is None else site.voters(candidates, group.rank)
+        voters = None if site is None else site.voters(candidates, group.rank, str(facts[0]["run"]))
     # One site may load a model by its name and another from a folder, so only the checksums must agree.
     checksums = [named.rpartition(" ")[2] for named in candidates.public_models]
     if any(theirs != checksums for theirs in group.all_gather(checksums)):

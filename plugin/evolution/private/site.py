@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_wgt.common.randomness import seeded
-from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings
+from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings, unit_of
 from lightning_wgt.data.inferred import notify_inferred
 from lightning_wgt.errors import notify
 from lightning_wgt.evolution.candidates import CandidateSource
@@ -15,14 +15,17 @@ from lightning_wgt.evolution.generators import Pool
 from lightning_wgt.evolution.loop import evolve
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.multilabel import evolving_classes
-from lightning_wgt.evolution.noisy_queries import Answer, NoisyQueries
-from lightning_wgt.evolution.private.cache import Cache, digest_of
+from lightning_wgt.evolution.noisy_queries import Answer, NoisyQueries, planned_events
+from lightning_wgt.evolution.private.cache import Cache, digest_of, ledger_id_in
 from lightning_wgt.evolution.private.pool_overlap import require_no_overlap
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.evolution.release.unit import Contribution, common_unit
+from lightning_wgt.privacy.cohort import Cohort, Reservation
 from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.spending import Spending
 
 Facts = dict[str, Any]
 
@@ -33,6 +36,16 @@ class Settings:
     method: Method
     insecure_seed: int | None = None
     device: torch.device | None = None
+    cohort: Cohort | None = None
+
+    def spending(self, unit: str, sites: int = 1) -> Spending:
+        events = planned_events(self.budget, self.method.noise, self.method.rounds)
+        return Spending("Synthetic images", unit, self.budget, (events,) * sites)
+
+    def require_room(self, folder: Path | None) -> None:
+        """Refuse a new run that its cohort cannot afford, so that no image is read in vain."""
+        if self.cohort is not None and ledger_id_in(folder) is None:
+            self.cohort._require_room([self.spending("")], any_unit=True)
 
     def candidates_for(self, facts: Facts) -> CandidateSource:
         """Load and try out the generator and the embedder, for a site's `public_facts`."""
@@ -49,7 +62,7 @@ class Site:
     """One of `sites` holders of private images. Lock its `cache`, then call `voters`, and then `evolve`."""
 
     def __init__(self, settings: Settings, images: ImageSet, folder: Path | None, sites: int = 1) -> None:
-        self._settings, self._images = settings, images
+        self._settings, self._images, self._sites = settings, images, sites
         key = settings.method.cache_key() | {"sites": sites}
         if folder is not None and isinstance(pool := settings.method.generator, Pool):
             with seeded(0):  # A pool with random transforms must read as it does in `candidates_for`.
@@ -64,10 +77,18 @@ class Site:
         form = {"classes": evolving_classes(images), "shape": images.image_shape, "multilabel": images.multilabel}
         return form | {"inferred": inferred_settings(images), "grouped": groups_of(images) is not None}
 
-    def voters(self, candidates: CandidateSource, rank: int = 0) -> Voters:
+    def ledger(self, rank: int = 0, run: str = "") -> Ledger:
+        """The run's ledger, charged to the cohort. Several sites all give rank 0's `cache.ledger_id` as `run`."""
+        ledger = self.cache.ledger()
+        if (cohort := self._settings.cohort) is not None:
+            spending = self._settings.spending(unit_of(self._images), self._sites)
+            ledger.charge_to(Reservation(cohort, spending, run or ledger.identity, rank))
+        return ledger
+
+    def voters(self, candidates: CandidateSource, rank: int = 0, run: str = "") -> Voters:
         """Open the ledger, and give the only object through which the images can be asked."""
         self.cache.require_same("public models", candidates.public_models)
-        images, seed, self._ledger = self._images, self._settings.insecure_seed, self.cache.ledger()
+        images, seed, self._ledger = self._images, self._settings.insecure_seed, self.ledger(rank, run)
         if isinstance(pool := self._settings.method.generator, Pool):
             require_no_overlap(pool, images)
         notify_inferred(inferred_settings(images))

@@ -21,6 +21,7 @@ from lightning_wgt.evolution.private.cache import cache_folder
 from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.evolution.release.release import MANIFEST, Release, require_room_for_release
 from lightning_wgt.evolution.spaces.embedders import Embedder
+from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.sites.launchers import launched_as_later_rank
 
@@ -52,6 +53,7 @@ def synthesize(
     cache_dir: str | os.PathLike[str] | None = None,
     device: str | torch.device = "cpu",
     insecure_seed: int | None = None,
+    cohort: str | os.PathLike[str] | None = None,
     **method: Any,
 ) -> Release:
     """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
@@ -73,18 +75,21 @@ def synthesize(
         device: Where generators and embedders run their models.
         insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
             private.
+        cohort: A `Cohort`, or its folder, that this release is charged to.
         **method: `population` for each class and `images` in the release. With `pretrained` also the gradient
             `steps` for each image. With count votes also `noise`, `projection`, `threshold`, `scales`, `lookahead`,
             `top_k` and `selection`.
     """
     method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
-    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, torch.device(device))
+    account = cohort_for_a_run(cohort, insecure_seed)
+    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, torch.device(device), account)
     follows_rank_0 = launched_as_later_rank() and insecure_seed is None
     if follows_rank_0 and cache_dir is None:
         raise UsageError(
             "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
             "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
         )
+    job.require_room(None if cache_dir is None else Path(cache_dir))
     images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
 
     def before_spending() -> None:
@@ -97,40 +102,51 @@ def synthesize(
     return job.run(images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
 
 
-def synthesize_into(
-    out: Path, source: str, options: ReadOptions, budget: Budget, method: Method, device: str,
-    check_folder: Callable[[Path], None],
-) -> Release:  # fmt: skip
-    """Write a release to `out`, which never holds anything private. `check_folder` may refuse that folder."""
-    try:
-        job = Job(budget, method, device=torch.empty(0, device=device).device)
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"Cannot use the device {device!r}. Use cpu, or cuda where there is a GPU.") from error
-    folder = out.resolve()
-    # The cache lets a killed run go on without spending again. The lock is outside it, and holds while it is deleted.
-    cache, lock = folder.with_name(f"{folder.name}.private-work"), folder.with_name(f".{folder.name}.lock")
+class ReleaseFolder:
+    """A release that is to be written to `out`, which never holds anything private.
 
-    def require_room() -> None:
-        check_folder(folder)
+    `check_folder` may refuse that folder. Creating this object makes every check, and spends nothing.
+    """
+
+    def __init__(
+        self, out: Path, source: str, options: ReadOptions, job: Job, check_folder: Callable[[Path], None]
+    ) -> None:
+        self._out, self._job, self._check_folder = out.resolve(), job, check_folder
+        self.cache = self._out.with_name(f"{self._out.name}.private-work")
+        """It lets a killed run go on without spending again."""
+        self._require_room()
+        require_apart(out, source, options)
+        job.require_room(self.cache)
+        self.images = _read(source, options)
+
+    def write(self) -> Release:
+        folder = self._out
+        lock = folder.with_name(f".{folder.name}.lock")  # It is outside the cache, and holds while that is deleted.
+        try:
+            with sole_writer(folder, lock):
+                self._require_room()
+                release = self._job.run(self.images, self.cache, lambda: require_room_for_release(folder))
+                release.save(folder)
+                shutil.rmtree(self.cache, ignore_errors=True)
+        finally:
+            # Deleting a lock file can let two runs hold it. That is harmless once a release is there to refuse both.
+            if (folder / MANIFEST).exists():
+                with suppress(OSError):
+                    lock.unlink()
+        return release
+
+    def _require_room(self) -> None:
+        self._check_folder(self._out)
         # A killed run leaves its cache, and perhaps some files of its release, which this run then completes.
-        if (folder / MANIFEST).exists() or not cache.exists():
-            require_room_for_release(folder, create=False)
+        if (self._out / MANIFEST).exists() or not self.cache.exists():
+            require_room_for_release(self._out, create=False)
 
-    require_room()
-    require_apart(out, source, options)
-    images = _read(source, options)
+
+def usable_device(name: str) -> torch.device:
     try:
-        with sole_writer(folder, lock):
-            require_room()
-            release = job.run(images, cache, before_spending=lambda: require_room_for_release(folder))
-            release.save(folder)
-            shutil.rmtree(cache, ignore_errors=True)
-    finally:
-        # Deleting a lock file can let two runs hold it. That is harmless once there is a release, which refuses both.
-        if (folder / MANIFEST).exists():
-            with suppress(OSError):
-                lock.unlink()
-    return release
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"Cannot use the device {name!r}. Use cpu, or cuda where there is a GPU.") from error
 
 
 def _read(

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from lightning_wgt.audit.membership import Labelled, as_targets
 from lightning_wgt.common.public_network import PublicNetwork, name_of
 from lightning_wgt.common.randomness import seeded
-from lightning_wgt.data.images import ImageSet, sites_of, whole_of
+from lightning_wgt.data.images import ImageSet, independent, sites_of, whole_of
 from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import Release
@@ -26,7 +26,7 @@ from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.pe_datamodule import PEDataModule
 from lightning_wgt.integration.trainers import changes_undone
 
-_BATCH = 64
+_BATCH, _FEWEST_OUTSIDERS = 64, 10
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -76,6 +76,26 @@ def real_images(trainer: L.Trainer, split: str) -> Any:
         return _real_records(trainer.train_dataloader)
     held_out = _real_records(_test_loader(module) if is_overridden("test_dataloader", module) else None)
     return _real_records(trainer.val_dataloaders) if held_out is None else held_out
+
+
+def drawn_like_the_members(trainer: L.Trainer) -> ImageSet | None:
+    """Real images that only chance kept out of this site's training, if our own data module has enough of them."""
+    module = trainer.datamodule  # type: ignore[attr-defined]
+    if not isinstance(module, ImageDataModule) or any(
+        getattr(type(module), name) is not getattr(ImageDataModule, name)
+        for name in ("train_dataloader", "private_images_for_audit")
+    ):
+        return None
+    if (images := module._private().outsiders) is None:
+        return None
+    if (own := sites_of(images)) is not None:
+        images = images.subset(np.isin(own, sites_of(module.private_images_for_audit("train"))))  # type: ignore[arg-type]
+    return images if len(independent(images)) >= _FEWEST_OUTSIDERS else None
+
+
+def has_own_test_images(trainer: L.Trainer) -> bool:
+    module = trainer.datamodule  # type: ignore[attr-defined]
+    return isinstance(module, ImageDataModule) and not module._private().test_is_held_out
 
 
 def are_one_set(first: Any, second: Any) -> bool:

@@ -203,7 +203,7 @@ class PrivateFit:
         loaders.check_sites(sizes, shared=self._shares_data)
         pieces = trainer.accumulate_grad_batches
         expected, samplers = loader.batch_sampler.batch_size * pieces, trainer.world_size if self._shares_data else 1
-        self._sampling = Sampling(len(members), min(1.0, expected / len(members)), samplers, unit)
+        self._sampling = Sampling.of(len(members), expected, samplers, unit)
         steps = math.ceil(max(sizes) / (expected * samplers))
         self._loader = PoissonLoader(loader, members, self._sampling.rate, steps, pieces, self._sampling_noise)
         return process(self._loader)
