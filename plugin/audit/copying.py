@@ -15,7 +15,7 @@ from lightning_wgt.data.images import ImageSet, independent
 
 _THUMBNAIL_VALUES = 100
 _PICTURED = 8
-_BLANK = 0.01
+_BLANK, _ROUNDING = 0.01, 0.5 / 255
 _MOST_EMBEDDED = 1000
 
 
@@ -27,8 +27,9 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
     outside, outside_matches, blank_outside = _closest(held_out, release, thumbnails)
     # A blank image is close to any release that has one, and tells nothing of anybody.
     nonblank = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
-    limit = min(max(float(nonblank[1].quantile(0.01)) / 2, 0.5 / 255), 0.1)
+    limit = min(max(float(nonblank[1].quantile(0.01)) / 2, _ROUNDING), 0.1)
     findings = _findings(private, held_out, (inside, outside), [distances < limit for distances in nonblank])
+    findings["exact_copies"] = int((nonblank[0] <= _ROUNDING).sum())
     samples = (_sample(images.subset(independent(images))) for images in (private, held_out))
     findings["membership"]["null_control"] = _null_control(*map(_all_thumbnails, samples))
     shown, rows = min(_PICTURED, len(private), len(held_out)), []
@@ -91,6 +92,7 @@ def _findings(
         "near_copies": copies,
         "held_out_near_copies": false_copies,
         "copied": bool(copies and (not false_copies or by_chance < 0.001)),
+        "p_value": float(by_chance),
         "membership": membership.summarize(*(-own[independent(images)].double().numpy() for own, images in pairs)),
     }
 

@@ -84,6 +84,18 @@ def has_shifted_test_images(found: Findings) -> bool:
     return outsiders_differ(found) and not loss.get("outsiders_like_members")
 
 
+def of_copies(found: Findings) -> str:
+    """The search needs no positive control, as it compares every private image and so cannot miss an exact copy."""
+    if not (release := found.get("release")):
+        return COULD_NOT_TELL
+    searches, is_fair = [release, *filter(None, [release.get("in_features")])], not outsiders_differ(found)
+    # There are far more private images than held-out ones, so a few near copies among them alone can be chance.
+    is_beyond_chance = is_fair and any(own["copied"] and own.get("p_value", 0.0) < FALSE_ALARMS for own in searches)
+    if is_beyond_chance or (release["copied"] and release.get("exact_copies")):
+        return LEAKS
+    return COULD_NOT_TELL if release["copied"] or release["near_copies"] else NO_LEAK_FOUND
+
+
 def decibels_of_success(scores: Findings) -> float | None:
     """The PSNR above which an image counts as rebuilt, or None if none is.
 

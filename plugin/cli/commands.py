@@ -29,10 +29,13 @@ def compare(flags: Namespace) -> None:
     _say(findings.in_short(outcome))
     print(f"\nReport: {settings.out / 'report.html'} (it shows private images)")
     print(f"For a privacy officer: {settings.out / 'summary.html'}")
+    clearances = findings.clearances(outcome)
     for task in tasks:
         for folder in (task.release_folder, task.model_folder):
             if task.budget and folder and folder.exists():
-                print(f"May be published at ε = {task.budget.epsilon:g}: {folder}")
+                word, reason = clearances[task.arm, task.budget.epsilon]
+                cleared = f"May be published at ε = {task.budget.epsilon:g}: {folder}"
+                print(f"Publish {folder}? {word}: {reason}." if reason else cleared)
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
         print(results.about_the_total(outcome))

@@ -26,18 +26,23 @@ _NOTHING_SPENT = "This is a dry run, and nothing was spent."
 
 def still_to_spend(comparison: Comparison) -> dict[str, Spending]:
     """By the name of each private run that needs a new budget."""
-    found, images = {}, comparison.splits.train
+    found, images, cohort = {}, comparison.splits.train, cohort_for_a_run(comparison.settings.cohort)
     for task in comparison.tasks:
         if task.budget and task.release_folder:
-            if not (task.release_folder / MANIFEST).exists() and not _has_begun(task.cache_folder):
+            if not (task.release_folder / MANIFEST).exists() and not _is_paid_for(task.cache_folder, cohort):
                 found[task.name] = Job(task.budget, comparison.method).spending(unit_of(images))
         elif task.budget and not task.result_file.exists():
             found[task.name] = _of_dpsgd(task, task.budget, images)
     return found
 
 
-def _has_begun(cache: Path) -> bool:
-    return ledger_id_in(cache) is not None and bool(Ledger.copy_of(cache / "ledger.jsonl").entries)
+def _is_paid_for(cache: Path, cohort: Cohort | None) -> bool:
+    """Whether the run in this cache needs no new budget. A cohort may hold its entry before its ledger has any."""
+    if (identity := ledger_id_in(cache)) is None:
+        return False
+    if cohort is None:
+        return bool(Ledger.copy_of(cache / "ledger.jsonl").entries)
+    return any(identity in entry.ledgers for entry in cohort._entries())
 
 
 def _of_dpsgd(task: Task, budget: Budget, images: ImageSet) -> Spending:
@@ -73,11 +78,7 @@ def of_a_release(job: Job, images: ImageSet, cache: Path) -> Iterator[str]:
     spending = job.spending(unit_of(images))
     yield "Synthetic images, by Private Evolution"
     yield from _about(spending)
-    if job.cohort is None:
-        goes_on = _has_begun(cache)
-    else:
-        goes_on = ledger_id_in(cache) in {entry.run for entry in job.cohort._entries()}
-    if goes_on:
+    if goes_on := _is_paid_for(cache, job.cohort):
         yield "  An interrupted run has reserved this budget already, and would go on with it."
     yield from _totals({} if goes_on else {"release": spending}, unit_of(images), job.budget.delta, job.cohort)
 

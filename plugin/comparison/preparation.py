@@ -84,7 +84,7 @@ def _read(settings: Settings) -> tuple[ImageSet, Splits]:
         splits = splits.without_overlaps() if settings.reading.drop_overlaps else splits
         return splits.train, with_outsiders(splits, settings.outsiders or 0.0, _TEST_FRACTION)
 
-    as_given = Splits.read(settings.data, settings.reading, 0.0, _TEST_FRACTION)
+    as_given = Splits.read(settings.data, settings.reading, 0.0, _TEST_FRACTION, strict=bool(settings.outsiders))
     splits = with_val_in_training(as_given)
     added = len(splits.train) - len(as_given.train)
     if (

@@ -57,8 +57,9 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Task]]:
             "cohort": cohort and {"spent": cohort.spent, "epsilon": cohort.epsilon, "delta": cohort.delta},
         }
         outcome["verdicts"] = findings.as_json(outcome)
+        withheld = [key for key, own in findings.clearances(outcome).items() if own.word == findings.NO]
         for task, run in zip(tasks, outcome["runs"], strict=True):
-            _describe_model(task, run, splits.train)
+            _describe_model(task, run, splits.train, is_withheld=(run["arm"], run["epsilon"]) in withheld)
         write_file(settings.out / out_folder.RESULTS, json.dumps(outcome, indent=1, allow_nan=False).encode())
         pages = {
             out_folder.REPORT: report.render(outcome, tasks, splits.train),
@@ -81,7 +82,7 @@ def _embed_once(tasks: list[Task], splits: Splits) -> None:
                 model(images.take(indices).to(model.device))
 
 
-def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
+def _describe_model(task: Task, run: dict[str, Any], images: ImageSet, *, is_withheld: bool) -> None:
     if not (task.folder / WEIGHTS).exists():  # A user may have deleted it, and the results still stand.
         return
     statement, settings = run["statement"], task.settings
@@ -103,7 +104,7 @@ def _describe_model(task: Task, run: dict[str, Any], images: ImageSet) -> None:
         bool(settings.pretrained), task.recipe.tune, run["epsilon"], run["delta"], unit_of(images), statement,
         images.multilabel,
     ).write(task.folder)  # fmt: skip
-    if task.model_folder:
+    if task.model_folder and not is_withheld:
         publish(task.folder, task.model_folder)
 
 

@@ -30,7 +30,7 @@ class Splits:
     outsiders: ImageSet | None = None
     """Images that only chance kept out of `train`. A membership attack is fair against these alone."""
     test_is_held_out: bool = False
-    """Whether `test` was taken from the training images. Two sources that differ by one record agree on this."""
+    """Whether `test` was taken from the training images."""
 
     @classmethod
     def read(
@@ -41,10 +41,13 @@ class Splits:
         test_fraction: float,
         groups: Groups | None = None,
         insecure_seed: int | None = None,
+        *,
+        strict: bool = False,
     ) -> "Splits":
         """Use the source's own splits, and hold out from its training images any that it lacks.
 
-        Overlaps stay, whatever the options say, until `without_overlaps` drops them.
+        Overlaps stay, whatever the options say, until `without_overlaps` drops them. A caller that goes by
+        `test_is_held_out` must be `strict`, which refuses every source where one record would decide it.
         """
         reader = Reader(source, options, insecure_seed=insecure_seed)
         train = listed = reader.read("train", groups)
@@ -62,7 +65,9 @@ class Splits:
                     f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train "
                     f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
-            if _joins_the_hold_out(reader.name, split, held[split], listed, fraction):
+            if _joins_the_hold_out(
+                reader.name, split, held[split], listed, fraction, strict=strict and split == "test"
+            ):
                 by_chance[split] = hold_out(train, fraction, split)[1]
                 train, held[split] = hold_out_with(train, held[split], fraction, split)
         if not len(train):
@@ -86,6 +91,8 @@ class Splits:
             hygiene.without_overlap(self.val, self.train, self.test),
         )
         kept = replace(self, train=hygiene.without_repeats(self.train), val=val, test=test)
+        if self.outsiders is not None:
+            kept = replace(kept, outsiders=hygiene.without_overlap(self.outsiders, self.train))
         dropped = {name: len(getattr(self, name)) - len(getattr(kept, name)) for name in ("train", "val", "test")}
         if any(dropped.values()):
             listing = ", ".join(f"{count:,} {name}" for name, count in dropped.items() if count)
@@ -93,7 +100,9 @@ class Splits:
         return replace(kept, findings=self.findings | {"dropped": {name: n for name, n in dropped.items() if n}})
 
 
-def _joins_the_hold_out(name: str, split: str, own: ImageSet, train: ImageSet, fraction: float) -> bool:
+def _joins_the_hold_out(
+    name: str, split: str, own: ImageSet, train: ImageSet, fraction: float, *, strict: bool
+) -> bool:
     """Whether the source's `own` split is so tiny that training images are held out in addition to it.
 
     Adding one record could take a split across any threshold, and would then move many other records into training.
@@ -104,7 +113,7 @@ def _joins_the_hold_out(name: str, split: str, own: ImageSet, train: ImageSet, f
     threshold = min(len(one_for_each_patient(train)) // _TRAINING_RECORDS_FOR_EACH, _MOST_IN_A_TINY_SPLIT) + 1
     unit = "image" if groups_of(own) is None else "patient"
     size = f"The {split} split of {name} has only {count} {unit}{'s' * (count > 1)}"
-    if count == threshold and all(map(len, hold_out(train, fraction, split))):
+    if count == threshold and (strict or all(map(len, hold_out(train, fraction, split)))):
         raise UsageError(
             f"{size}, so one {unit} would decide whether others are held out. Add to that split, or move it to train "
             f"to get a hold-out. In Python, a data module keeps it as it is with {split}_fraction=0."

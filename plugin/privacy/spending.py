@@ -73,8 +73,8 @@ def room_after(runs: Sequence[Spending], cap: Budget) -> float:
     low, high = 0.0, cap.epsilon
     while high - low > 0.002 * cap.epsilon:
         middle = (low + high) / 2
-        # It borrows a run's budget, so that the accountant keeps its grid and reuses the runs' distributions.
-        another = replace(runs[0], sites=(whole_budget(Budget(middle, cap.delta)),))
+        # With the cap as its budget, the accountant keeps one coarse grid and reuses the runs' distributions.
+        another = replace(runs[0], budget=cap, sites=(whole_budget(Budget(middle, cap.delta)),))
         low, high = (middle, high) if total_epsilon([*runs, another], cap.delta) <= cap.epsilon else (low, middle)
     return math.floor(1000 * low) / 1000
 

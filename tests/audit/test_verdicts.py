@@ -1,5 +1,8 @@
 """The three outcomes, and the statistics behind them."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import verdicts as benchmark
@@ -7,14 +10,20 @@ from scipy import stats
 from support import bars
 from test_leakage import steady_clock
 
+from lightning_wgt import ImageDataModule, UsageError
 from lightning_wgt.audit import membership, references, verdicts
+from lightning_wgt.audit.copying import audit_release
 from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND
 from lightning_wgt.callbacks import Leakage
+from lightning_wgt.comparison.preparation import prepare
 from lightning_wgt.comparison.report.summary import most_true_accusations
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import with_outsiders, with_val_in_training
 from lightning_wgt.data.images import ImageSet, fingerprints_of, independent
 from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.integration.audit.audit_images import drawn_like_the_members
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
@@ -75,6 +84,33 @@ def test_a_few_members_that_stand_out_are_a_leak_though_the_auc_is_chance():
         > 0.05
         > 100 * membership.p_value(members, outsiders)
     )
+
+
+@pytest.mark.parametrize(
+    ("copies", "noise", "shift", "verdict"),
+    [(0, 0, 0, NO_LEAK_FOUND), (1, 0, 0.2, LEAKS), (1, 0.01, 0, COULD_NOT_TELL), (100, 0.01, 0, LEAKS)],
+)
+def test_a_shift_hides_no_exact_copy_and_one_near_copy_may_be_chance(copies, noise, shift, verdict):
+    generator = np.random.default_rng(0)
+    release, private, held_out = (0.8 * generator.random((count, 1, 8, 8), "f4") for count in (200, 450, 50))
+    release[:copies] = private[:copies] + noise
+    sets = (ImageSet(pixels, np.zeros(len(pixels)), "a") for pixels in (release, private, held_out + shift))
+    assert verdicts.of_copies({"release": audit_release(*sets)[0]}) == verdict
+
+
+def test_a_site_with_its_own_mix_of_classes_gets_outsiders_with_that_mix():
+    data = ImageDataModule(bars((2000, 2000), side=8), partition="dirichlet", alpha=3)
+    data.trainer = SimpleNamespace(datamodule=data, world_size=2, global_rank=0)
+    members, outsiders = data.private_images_for_audit("train"), drawn_like_the_members(data.trainer)
+    assert abs(members.labels.mean() - outsiders.labels.mean()) < 0.04 < abs(members.labels.mean() - 0.5) / 2
+
+
+def test_a_comparison_refuses_a_test_split_whose_size_would_decide_on_the_outsiders():
+    train, test = hold_out(bars(), 0.2, "test")[0], bars((2, 1), seed=1)
+    np.savez("scans.npz", train_images=train.take(range(len(train))), train_labels=train.labels,
+             test_images=test._pixels, test_labels=test.labels)  # fmt: skip
+    with pytest.raises(UsageError, match="would decide"):
+        prepare(Settings(Path("out"), [1], data="scans.npz"))
 
 
 def test_equal_images_are_tested_once():

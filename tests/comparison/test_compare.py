@@ -266,11 +266,18 @@ def test_an_inversion_of_noise_is_attempted_and_has_not_succeeded(comparison):
     assert [found[attack]["rebuilt"] for attack in ATTACKS] == [0, 0, 0]
 
 
-def test_a_release_with_copies_is_neither_recommended_nor_cleared(comparison):
-    results = only(comparison, "pe_wgt", "dpsgd")
-    results["runs"][0]["leakage"]["release"]["copied"], results["runs"][0]["balanced_accuracy"] = True, 1.0
-    assert findings.in_short(results)[0].startswith("Use dpsgd")
-    assert "holds near copies of private images" in " ".join(findings.in_words(results))
+def test_a_release_with_copies_is_cleared_nowhere(comparison, tmp_path, capsys):
+    out, _, flags = comparison
+    copy = shutil.copytree(out, tmp_path / "copy", ignore=shutil.ignore_patterns("models"))
+    (file,) = copy.glob("private/pe_wgt-*/result.json")
+    result = json.loads(file.read_text())
+    result["leakage"]["release"].update(copied=True, exact_copies=1)
+    file.write_text(json.dumps(result | {"balanced_accuracy": 1.0}))
+    assert main([*flags, "--resume", "--fid-features", "none", "--out", str(copy)]) == 0
+    printed = capsys.readouterr().out
+    assert ("\nUse dpsgd" in printed, f"Publish {copy / 'release'}? No: near copies" in printed) == (True, True)
+    assert "No: near copies" in (copy / "summary.html").read_text()
+    assert sorted(folder.name.partition("-")[0] for folder in copy.glob("models/*")) == ["dpsgd", "dpsgd_wgt"]
 
 
 def test_a_leak_at_the_second_site_alone_reaches_the_verdict(comparison):

@@ -1,7 +1,9 @@
 """Real releases and real training, charged to a cohort."""
 
+import errno
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import lightning as L
 import numpy as np
@@ -11,6 +13,7 @@ from support import Net, bars, by_dp_accounting, loader, on_ranks, points, train
 from lightning_wgt import BudgetExceededError, Cohort, PEDataModule, Release, UsageError, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
+from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.ledger import Ledger
 
@@ -74,6 +77,17 @@ def test_an_interrupted_release_counts_in_full_and_finishes_on_the_same_entry(mo
     assert cohort.spent == pytest.approx(2)
     assert [main([*command.split(), *flags]) for flags in (["--dry-run"], [])] == [0, 0]
     assert (len(Release.load("out")), len(cohort._entries())) == (8, 1)
+
+
+def test_a_comparison_whose_disk_fills_at_the_first_answer_resumes_on_its_entry(monkeypatch):
+    cohort = Cohort.create("cohort", 2)
+    command = f"compare --data {write_folders('scans', bars())} --epsilon 2 --arms pe_wgt --devices 1 --out out"
+    command = [*command.split(), "--cohort", "cohort", "--fid-features", "none", "--resume"]
+    for owner, name in ((Ledger, "_append"), (Job, "candidates_for"), (Ledger, "_append")):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, failing := Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+            assert (main(command), failing.called) == (2, True)
+    assert (main([*command, "--dry-run"]), len(cohort._entries())) == (0, 1)
 
 
 class Interrupt(L.Callback):

@@ -22,6 +22,16 @@ MEANINGS = {
 }
 
 
+YES, CHECK_FIRST, NO = "Yes", "Check first", "No"
+
+
+class Clearance(NamedTuple):
+    """Whether an arm's outputs may be published. Its guarantee allows that, and an attack can only object."""
+
+    word: str
+    reason: str
+
+
 class Verdicts(NamedTuple):
     """One for each of the `QUESTIONS`. Only an arm with a release has `copies`."""
 
@@ -43,7 +53,7 @@ def of_each_arm(outcome: dict[str, Any]) -> list[tuple[Row, Verdicts]]:
         return NO_LEAK_FOUND if inversion_works and has_run and row.epsilon else COULD_NOT_TELL
 
     def of_copies(row: Row) -> str | None:
-        return verdicts.worst_of(map(_of_copies, _audits(row))) if ARMS[row.arm].synthetic else None
+        return verdicts.worst_of(map(verdicts.of_copies, _audits(row))) if ARMS[row.arm].synthetic else None
 
     return [
         (row, Verdicts(verdicts.of_membership(_audits(row)), of_inversion(row), of_copies(row))) for row in everything
@@ -63,11 +73,21 @@ def _rebuilt(row: Row, *settings: str) -> bool:
     return any(verdicts.rebuilt_an_image(found.get(setting)) for found in _audits(row) for setting in settings)
 
 
-def _of_copies(found: Findings) -> str:
-    """The search needs no positive control, as it compares every private image and so cannot miss an exact copy."""
-    if not (release := found.get("release")) or verdicts.outsiders_differ(found):
-        return COULD_NOT_TELL
-    return LEAKS if release["copied"] else COULD_NOT_TELL if release["near_copies"] else NO_LEAK_FOUND
+def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None], Clearance]:
+    """For each private arm and ε. The terminal, the summary and the folder of models all go by this."""
+    return {(row.arm, row.epsilon): _clearance(own) for row, own in of_each_arm(outcome) if row.epsilon}
+
+
+def _clearance(own: Verdicts) -> Clearance:
+    if own.copies == LEAKS:
+        return Clearance(NO, "near copies of private images were found")
+    if own.inversion == LEAKS:
+        return Clearance(CHECK_FIRST, "images seem to have been rebuilt, which the guarantee should prevent")
+    if own.copies == COULD_NOT_TELL:
+        return Clearance(CHECK_FIRST, "the search for copies could not tell, so look at the report's closest pairs")
+    if own.membership == LEAKS:
+        return Clearance(CHECK_FIRST, "an attack found members, so make sure that this ε is small enough")
+    return Clearance(YES, "")
 
 
 def about_a_shift(outcome: dict[str, Any]) -> list[str]:

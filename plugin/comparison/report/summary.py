@@ -25,7 +25,7 @@ class Output(NamedTuple):
     name: str
     kind: str
     epsilon: float
-    is_withheld: bool
+    clearance: findings.Clearance
     checksums: dict[str, str]
 
 
@@ -67,15 +67,15 @@ def render(outcome: dict[str, Any], tasks: list[Task]) -> str:
 
 
 def _outputs(outcome: dict[str, Any], tasks: list[Task]) -> list[Output]:
-    copying, found = {(row.arm, row.epsilon) for row in findings.copying(outcome)}, []
+    clearances, found = findings.clearances(outcome), []
     for task in tasks:
         model = f"A model that is {ARMS[task.arm].in_plain_words}"
         kinds = (task.release_folder, "Synthetic images", [IMAGES]), (task.model_folder, model, [WEIGHTS, PROGRAM])
         for folder, kind, files in kinds:
             if task.budget and folder and folder.exists():
                 checksums = {name: checksum_of(folder / name) for name in files if (folder / name).exists()}
-                is_withheld = (task.arm, task.budget.epsilon) in copying
-                found.append(Output(folder.name, kind, task.budget.epsilon, is_withheld, checksums))
+                clearance = clearances[task.arm, task.budget.epsilon]
+                found.append(Output(folder.name, kind, task.budget.epsilon, clearance, checksums))
     return found
 
 

@@ -63,6 +63,11 @@ def ledger_id_in(folder: Path | None) -> str | None:
     return Ledger.copy_of(folder / "ledger.jsonl").identity if folder and (folder / "ledger.jsonl").exists() else None
 
 
+def _has_spent_nothing(folder: Path) -> bool:
+    """Whether a run opened its ledger here and got no further, so that any settings may follow."""
+    return (folder / "ledger.jsonl").exists() and not _answers_in(folder) and not (folder / "release").exists()
+
+
 def _answers_in(folder: Path | None) -> int:
     return len(Ledger.copy_of(folder / "ledger.jsonl").entries) if folder and (folder / "ledger.jsonl").exists() else 0
 
@@ -127,6 +132,9 @@ class Cache:
     def ledger(self) -> Ledger:
         if self._folder is None:
             return Ledger(self._budget, secure=self._secure, identity=self.ledger_id)
+        if _has_spent_nothing(self._folder):  # It keeps its id, under which a cohort may already have an entry.
+            blank = Ledger(self._budget, secure=self._secure, identity=self.ledger_id)
+            write_file(self._folder / "ledger.jsonl", blank.public_text().encode())
         ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure, identity=self.ledger_id)
         stored = {"format": self._format, "seed": self.seed, "run": self._earlier | self._identity}
         write_file(self._folder / "run.json", json.dumps(stored).encode())
@@ -161,10 +169,9 @@ class Cache:
     def _check_or_start(self, folder: Path) -> None:
         ledger = folder / "ledger.jsonl"
         self.ledger_id = ledger_id_in(folder) or self.ledger_id
-        if ledger.exists() and ledger.read_bytes().count(b"\n") == 1 and not (folder / "release").exists():
-            (folder / "run.json").unlink(missing_ok=True)  # Nothing was spent, so any settings may follow.
-            ledger.unlink()
-        if not any(path.exists() for path in (folder / "run.json", ledger, folder / "release")):
+        if _has_spent_nothing(folder) or not any(
+            path.exists() for path in (folder / "run.json", ledger, folder / "release")
+        ):
             return
         try:
             stored = json.loads((folder / "run.json").read_bytes())

@@ -18,6 +18,7 @@ from lightning_wgt.audit.membership import Labelled, as_targets
 from lightning_wgt.common.public_network import PublicNetwork, name_of
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet, independent, sites_of, whole_of
+from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.release.release import Release
@@ -88,6 +89,8 @@ def drawn_like_the_members(trainer: L.Trainer) -> ImageSet | None:
         return None
     if (images := module._private().outsiders) is None:
         return None
+    if module._partition in ("sorted", "dirichlet"):  # A site then has a mix of classes of its own.
+        images = split_across_sites(images, trainer.world_size, module._partition, module._alpha)[trainer.global_rank]
     if (own := sites_of(images)) is not None:
         images = images.subset(np.isin(own, sites_of(module.private_images_for_audit("train"))))  # type: ignore[arg-type]
     return images if len(independent(images)) >= _FEWEST_OUTSIDERS else None
