@@ -78,6 +78,7 @@ def test_every_printed_command_is_valid():
         "synthesize",
         "inspect",
         "audit",
+        "budget",
         "predict",
     }
 
@@ -118,4 +119,4 @@ def test_the_reference_holds_every_public_name_with_its_signature():
 def test_the_reference_holds_every_flag():
     (commands,) = arguments._parser()._subparsers._group_actions
     flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}
-    assert set(re.findall(r"`(--[\w-]+)", REFERENCE)) >= flags - {"-h", "--help"}
+    assert set(re.findall(r"`(--[\w.-]+)", REFERENCE)) >= flags - {"-h", "--help"}

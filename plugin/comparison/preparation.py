@@ -143,7 +143,7 @@ def _check_data(splits: Splits, tasks: list[Task]) -> None:
     if len(splits.test) < 2 or len(splits.train) < 8 * ranks:
         raise UsageError(
             f"{len(splits.train)} training and {len(splits.test)} test images are too few to compare anything on "
-            f"{ranks} devices. Add images, or lower --devices."
+            f"{ranks} devices. Add images, train on all with --outsiders 0, or lower --devices."
         )
     if splits.test.multilabel and not np.ptp(splits.test.labels, axis=0).any():
         raise UsageError("No finding has test images both with and without it, so none can be scored. Add images.")
@@ -157,7 +157,7 @@ def _check_data(splits: Splits, tasks: list[Task]) -> None:
         if ARMS[task.arm].dpsgd and (patients := count_units(splits.train)) < 8 * task.ranks:
             raise UsageError(
                 f"{patients} training patients are too few for {task.arm}, which needs 8 on each of its devices. "
-                "Add patients, or leave it out of --arms."
+                "Add patients, train on all with --outsiders 0, or leave it out of --arms."
             )
 
 

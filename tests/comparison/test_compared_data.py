@@ -84,7 +84,9 @@ def manifest(folder, patients, site_of=lambda patient, image: patient % 2):
 
 
 def test_patients_at_two_sites(tmp_path, capsys):
-    flags = "--epsilon 2 --arms dpsgd,dpsgd_wgt --accelerator cpu --attack-seconds 0.2 --out ../out --recipes"
+    flags = (
+        "--epsilon 2 --arms dpsgd,dpsgd_wgt --accelerator cpu --attack-seconds 0.2 --outsiders 0 --out ../out --recipes"
+    )
     recipes = json.dumps({arm: {"epochs": 2} for arm in ("dpsgd", "dpsgd_wgt")})
     assert main(["compare", "--data", manifest(tmp_path / "scans", 180), *flags.split(), recipes]) == 0
     results = json.loads((tmp_path / "out/results.json").read_text())
@@ -106,7 +108,7 @@ def test_patients_at_two_sites(tmp_path, capsys):
     ("arm", "source", "words"),
     [
         ("opacus", {"patients": 40}, "covers single images"),
-        ("dpsgd_wgt", {"patients": 10}, "8 training patients are too few"),
+        ("dpsgd_wgt", {"patients": 10}, "training patients are too few"),
         ("dpsgd_wgt", {"patients": 40, "site_of": lambda patient, image: image % 2}, "would not hold for them"),
     ],
 )

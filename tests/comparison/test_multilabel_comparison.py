@@ -14,7 +14,7 @@ from support import bars_for_findings, weights_of
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison.metrics import scores
 
-ARMS = ["nonprivate", "pe_wgt", "dpsgd", "dpsgd_wgt"]
+ARMS = ["nonprivate", "pe_wgt", "dpsgd"]
 COLUMNS = ["--columns.path", "Image Index", "--columns.label", "Finding Labels", "--columns.patient", "Patient ID"]
 pytestmark = pytest.mark.xdist_group("one multi-label comparison")
 

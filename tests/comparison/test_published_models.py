@@ -1,8 +1,10 @@
 """A comparison on a pretrained model, the folders that it publishes, and predictions from them."""
 
 import csv
+import io
 import json
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,13 @@ from scipy import stats
 from sklearn import metrics as reference
 from support import bars, weights_of, write_folders
 
-from lightning_wgt import Notice, UsageError
+from lightning_wgt import Cohort, Notice, UsageError
 from lightning_wgt.cli import commands
 from lightning_wgt.cli.arguments import parse
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison.metrics import scores
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.privacy.spending import rounded_up
 
 CLASSES = ["=cmd", "path"]
 ARMS = ["nonprivate", "pe_wgt", "dpsgd", "dpsgd_wgt", "opacus"]
@@ -31,7 +34,11 @@ def out(tmp_path_factory):
     images.classes = CLASSES
     flags = "compare --model test_resnet --epsilon 8 --devices 2 --fid-features none --attack-seconds 1 --images 200"
     flags += f" --arms {','.join(ARMS)} --out {folder}/out --data {write_folders(folder / 'scans', images)}"
-    assert main([*flags.split(), "--pretrained", weights_of("test_resnet", folder)]) == 0
+    flags += f" --cohort {Cohort.create(folder / 'cohort', 30).folder} --pretrained {weights_of('test_resnet', folder)}"
+    with redirect_stdout(dry_run := io.StringIO()):
+        assert main([*flags.split(), "--dry-run"]) == 0
+    (folder / "dry run.txt").write_text(dry_run.getvalue())
+    assert main(flags.split()) == 0
     Path(folder, "test_resnet.safetensors").unlink()
     return folder / "out"
 
@@ -45,6 +52,13 @@ def test_every_arm_learns_and_is_measured_for_each_class(out):
         assert np.sum(run["confusion"]) == results["data"]["test_images"]
         assert run["leakage"]["inversion"]["scale_free"]["psnr"] > 0
     assert all(table in (out / "report.html").read_text() for table in ('id="recalls"', 'id="confusion-5"'))
+
+
+def test_a_dry_run_foresees_the_heads_statistics_and_the_opacus_arm(out):
+    cohort = Cohort(out.with_name("cohort"))
+    assert len(cohort._entries()) == 4
+    assert f"from ε = 0 to {rounded_up(cohort.spent)}," in out.with_name("dry run.txt").read_text()
+    assert json.loads((out / "results.json").read_text())["total_epsilon"] - 0.01 <= cohort.spent
 
 
 def test_the_release_is_made_with_the_same_weights_and_searched_in_their_features(out):

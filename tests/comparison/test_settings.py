@@ -13,7 +13,7 @@ def resume(settings, stored):
     (settings.out / "private").mkdir(exist_ok=True)
     content = {"format": 1, "settings": {"command": "compare", "data": ["train", "test"], **stored}}
     (settings.out / out_folder.SETTINGS).write_text(json.dumps(content))
-    with out_folder.locked(replace(settings, resume=True), ["train", "test"]):
+    with out_folder.locked(replace(settings, resume=True, outsiders=0.0), ["train", "test"]):
         pass
 
 
