@@ -268,5 +268,5 @@ def test_two_runs_on_one_cache_spend_once(tmp_path):
 def test_an_emptied_ledger_is_no_fresh_budget(tmp_path):
     on_ranks(1, synthesize_until_killed, tmp_path, "counts", 2, may_fail=True)
     (tmp_path / "ledger.jsonl").write_bytes(b"")
-    with pytest.raises(UsageError, match="cut short"):
+    with pytest.raises(UsageError, match="what was spent is unknown"):
         synthesize(bars((200, 200)), 5.0, votes="counts", rounds=4, images=50, cache_dir=tmp_path)

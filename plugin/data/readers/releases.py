@@ -45,7 +45,10 @@ def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
         raise UsageError(f"{folder} holds multi-label images. Set multilabel=True (--multilabel).")
     else:
         catalog = catalog_of_manifest(present[0], replace(options, columns=Columns("path", tuple(headers))))
-    return _renamed(catalog, dict(zip(written, classes, strict=True))) if options.labelled else catalog
+    given = set(map(class_name, options.classes or ()))
+    if not options.labelled or (given >= set(written) and not given >= set(map(class_name, classes))):
+        return catalog  # Whoever lists the folders' own names as the classes gets those.
+    return _renamed(catalog, dict(zip(written, classes, strict=True)))
 
 
 def _renamed(catalog: Catalog, names: dict[str, str]) -> Catalog:
