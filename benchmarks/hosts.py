@@ -1,6 +1,7 @@
 """Several hosts on one Linux machine: network namespaces on a bridge, with optional delay and bandwidth limits.
 
-Needs root and iproute2. Delay also needs ping, and vde-switch and vde-wirefilter, which work without netem.
+Needs root and iproute2, and nftables for firewalls. Delay also needs ping, and vde-switch and vde-wirefilter,
+which work without netem.
 """
 
 import os
@@ -25,7 +26,7 @@ def available() -> bool:
     return subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
 
 
-def _address(host: int) -> str:
+def address_of(host: int) -> str:
     return f"10.77.0.{host + 1}"
 
 
@@ -62,7 +63,7 @@ class Network:
             logs.append(folder / f"host{host}.log")
             launcher = (
                 f"-m torch.distributed.run --nnodes {len(self.names)} --nproc-per-node 1 --node-rank {host} "
-                f"--master-addr {_address(0)} --master-port {_PORT} --max-restarts {restarts}"
+                f"--master-addr {address_of(0)} --master-port {_PORT} --max-restarts {restarts}"
             )
             with logs[-1].open("w") as log:
                 options = {"cwd": folder / f"host{host}", "stdout": log, "stderr": subprocess.STDOUT}
@@ -77,8 +78,31 @@ class Network:
                 raise RuntimeError(f"A host failed or hung:\n{log_file.read_text()[-6000:]}")
         return [log_file.read_text() for log_file in logs]
 
+    def admit_only(self, host: int, port: int | None) -> None:
+        """A firewall that drops all that comes in unasked, except to `port`."""
+        rules = [
+            "table inet wall",
+            "chain inet wall in { type filter hook input priority 0 ; policy drop ; }",
+            "rule inet wall in ct state established accept",
+            *([f"rule inet wall in tcp dport {port} accept"] if port else []),
+        ]
+        for rule in rules:
+            _run(f"ip netns exec {self.names[host]} nft add {rule}")
+
+    @contextmanager
+    def cut(self, host: int, *, reset: bool = False) -> Iterator[None]:
+        """The host's packets vanish. With `reset` it also tells its peers that their connections are gone."""
+        nft = f"ip netns exec {self.names[host]} nft"
+        _run(f"{nft} add table inet cut")
+        _run(f"{nft} add chain inet cut in {{ type filter hook input priority -1 ; }}")
+        _run(f"{nft} add rule inet cut in {'meta l4proto tcp reject with tcp reset' if reset else 'drop'}")
+        try:
+            yield
+        finally:
+            _run(f"{nft} delete table inet cut")
+
     def round_trip_ms(self) -> float:
-        command = f"ip netns exec {self.names[0]} ping -q -c 5 -i 0.2 {_address(1)}"
+        command = f"ip netns exec {self.names[0]} ping -q -c 5 -i 0.2 {address_of(1)}"
         return float(subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout.split("/")[-3])
 
 
@@ -96,7 +120,7 @@ def hosts(count: int, *, delay_ms: float = 0, megabits: float = 0) -> Iterator[N
         _run(f"ip -n {switch} link add bridge up type bridge")
         for host, name in enumerate(network.names):
             _run(f"ip -n {switch} link add port{host} up type veth peer name eth0 netns {name}")
-            _run(f"ip -n {name} address add {_address(host)}/24 dev eth0")
+            _run(f"ip -n {name} address add {address_of(host)}/24 dev eth0")
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
             if megabits:

@@ -48,7 +48,7 @@ class Stopwatch(L.Callback):
         self.times.append(time.perf_counter())
 
 
-def fit(strategy: Any, model: str, steps: int, callback: L.Callback) -> None:
+def fit(strategy: Any, model: str, steps: int, *callbacks: L.Callback) -> None:
     ranks, nodes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ.get("GROUP_WORLD_SIZE", 1))
     torch.manual_seed(0)
     count = 32 * steps * ranks * nodes
@@ -57,7 +57,7 @@ def fit(strategy: Any, model: str, steps: int, callback: L.Callback) -> None:
         model, num_classes=10, image_shape=(3, 32, 32), optimizer="momentum", lr=0.003, schedule="constant"
     )
     trainer = L.Trainer(
-        strategy=strategy, accelerator="cpu", devices=ranks, num_nodes=nodes, max_epochs=1, callbacks=[callback],
+        strategy=strategy, accelerator="cpu", devices=ranks, num_nodes=nodes, max_epochs=1, callbacks=list(callbacks),
         logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
     )  # fmt: skip
     trainer.fit(module, DataLoader(data, 32))

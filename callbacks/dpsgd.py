@@ -9,16 +9,18 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_wgt.dpsgd.account import Account
+from lightning_wgt.dpsgd.account import Account, Options
 from lightning_wgt.dpsgd.loaders import patient_keys
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.integration.dpsgd import trainer_checks
 from lightning_wgt.integration.dpsgd.fit import PrivateFit
 from lightning_wgt.integration.trainers import group_of, shards_loaders
+from lightning_wgt.integration.wgt.strategy import sites_in
 from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget, require_positive
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.sites.distributed import joined_processes
+from lightning_wgt.sites.group import SiteRestarted
 
 
 class DPSGD(L.Callback):
@@ -39,6 +41,8 @@ class DPSGD(L.Callback):
         share_metrics: Let logged metrics of a site's own data reach other ranks. They are outside ε.
         insecure_seed: Makes noise and sampling repeatable, for tests. The result is then not private.
         cohort: A `Cohort`, or its folder, that all planned steps are charged to before the first is taken.
+        pooled: Under `WGTStrategy(sites=...)`, let the sites share one dose of noise. The guarantee then assumes that
+            no more of them collude than the roster allows.
     """
 
     def __init__(
@@ -52,12 +56,15 @@ class DPSGD(L.Callback):
         share_metrics: bool = False,
         insecure_seed: int | None = None,
         cohort: str | os.PathLike[str] | None = None,
+        pooled: bool = False,
     ) -> None:
         require_positive("max_grad_norm", max_grad_norm)
         self._groups = None if groups is None else patient_keys(groups)
         folder = None if ledger_dir is None else Path(ledger_dir)
         budget, cohort = Budget(epsilon, delta), cohort_for_a_run(cohort, insecure_seed)
-        self._account = Account(budget, float(max_grad_norm), folder, cohort, secure=insecure_seed is None)
+        if not isinstance(pooled, bool):
+            raise UsageError(f"pooled must be True or False, not {pooled!r}.")
+        self._account = Account(Options(budget, float(max_grad_norm), folder, cohort, insecure_seed is None, pooled))
         self._share_metrics, self._insecure_seed = share_metrics, insecure_seed
         self._session: ExitStack | None = None
         self._fit: PrivateFit | None = None
@@ -88,23 +95,30 @@ class DPSGD(L.Callback):
         if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(strategy).__name__:
             raise UsageError(f"DPSGD cannot run under {type(strategy).__name__}. Use one device, 'ddp' or 'wgt'.")
         trainer_checks.check_module(trainer, pl_module)
-        group = group_of(trainer)
+        group, sites = group_of(trainer), sites_in(trainer)
+        if self._account.options.pooled and sites is None:
+            raise UsageError(
+                "DPSGD(pooled=True) shares its noise among sites. Give the Trainer WGTStrategy(sites=...)."
+            )
         if (processes := joined_processes().size) > group.size:
             notify(
                 f"This script runs in {processes} processes, so each trains a model of its own with DPSGD. "
                 "Publish only one of them, or their ε add up."
             )
-        self._account.begin(group, Path(trainer.default_root_dir) / "privacy_ledgers")
+        self._account.begin(sites or group, Path(trainer.default_root_dir) / "privacy_ledgers")
         seed = self._insecure_seed
         if seed is not None:
             notify("DPSGD has an insecure_seed, so its noise can be predicted and this run is not private.")
-        noise = NoiseSource(None if seed is None else seed * trainer.world_size + trainer.global_rank)
-        self._fit = PrivateFit(trainer, group, self._account, noise, self._session, self._groups)
+            seed = (seed * sites.size + sites.rank if sites else seed) * trainer.world_size + trainer.global_rank
+        noise = NoiseSource(seed)
+        self._fit = PrivateFit(trainer, self._account, noise, self._session, self._groups)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.prepare()
-        self._site_local = self._running.has_sites
-        trainer_checks.check_steering(trainer, reaches_peers=self._keep_metrics_local(trainer))
+        self._site_local = self._running.has_sites and not sites_in(trainer)
+        # Metrics never leave a roster's site, but decisions to stop or to save do.
+        reaches_peers = not self._share_metrics if sites_in(trainer) else self._keep_metrics_local(trainer)
+        trainer_checks.check_steering(trainer, reaches_peers=reaches_peers)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.start()
@@ -132,6 +146,8 @@ class DPSGD(L.Callback):
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+        if isinstance(exception, SiteRestarted):
+            self._account.forget_if_unspent()
 
     @property
     def _running(self) -> PrivateFit:

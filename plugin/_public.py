@@ -8,6 +8,7 @@ from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule
 from lightning_wgt.integration.wgt.strategy import WGTStrategy
 from lightning_wgt.privacy.cohort import Cohort
+from lightning_wgt.sites.sites import Sites
 from lightning_wgt.wgt.decay import LateDecay, PowerDecay
 from lightning_wgt.wgt.simulator import Simulator
 
@@ -24,6 +25,7 @@ __all__ = [
     "PowerDecay",
     "Release",
     "Simulator",
+    "Sites",
     "WGTStrategy",
     "Warp",
     "read_images",

@@ -6,12 +6,15 @@ import os
 import pickle
 import random
 import secrets
+import signal
 import socket
 import sys
 import tempfile
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
@@ -21,7 +24,11 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_wgt.common.processes import end_with_parent
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.sites.identity import create_identity
+from lightning_wgt.sites.roster import Roster
+from lightning_wgt.sites.sites import Sites
 
 # A fork server imports torch once, where each spawned process would take seconds to.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -110,6 +117,62 @@ def on_ranks(ranks, function, *args, may_fail=False, ignore=(), seconds=120):
             assert not isinstance(result, Failure), result.trace
             assert not (isinstance(result, str) and result == "no result"), "a rank hung or died"
     return results
+
+
+def _as_site(rank, function, args):
+    """A site knows of no launcher, and has a folder of its own. After a kill it is started again."""
+    for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    Path(f"site{rank}").mkdir(exist_ok=True)
+    os.chdir(f"site{rank}")
+    outcome = Path("outcome")
+    outcome.unlink(missing_ok=True)
+    while not outcome.exists():
+        if not (child := os.fork()):
+            try:
+                end_with_parent()
+                secrets.randbits = _SYSTEM_ENTROPY
+                result = function(rank, *args)
+            except BaseException as error:
+                result = Failure(error)
+            outcome.write_bytes(pickle.dumps(result))
+            os._exit(0)
+        os.waitpid(child, 0)
+    return pickle.loads(outcome.read_bytes())
+
+
+def at_sites(count, function, *args, **options):
+    return on_ranks(count, _as_site, function, args, **options)
+
+
+def kill_once(mark="killed"):
+    if not Path(mark).exists():
+        Path(mark).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def roster_of(folder, listens=(True, True, True), colluding=1, names="ABCDEFGH"):
+    """Identities on loopback in `folder`/A and so on, and the `Sites` of each."""
+    cards = [
+        create_identity(Path(folder, name), name, f"127.0.0.1:{free_port()}" if has_address else None)
+        for name, has_address in zip(names, listens, strict=False)
+    ]
+    Roster(cards, colluding).save(Path(folder, "roster.json"))
+    patience = timedelta(seconds=45)
+    return [Sites(Path(folder, "roster.json"), Path(folder, card.name), timeout=patience) for card in cards]
+
+
+def in_threads(sites, work):
+    """What `work(group)` returns or raises at each site, over real links."""
+
+    def run(site):
+        try:
+            return site._together("a test", work)
+        except Exception as error:
+            return Failure(error)
+
+    with ThreadPoolExecutor(len(sites)) as threads:
+        return list(threads.map(run, sites))
 
 
 def assert_all_refused(results, *words):

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import layouts
 import pytest
-from support import bars, on_ranks, weights_of, write_folders
+from support import at_sites, bars, flat, free_port, on_ranks, weights_of, write_folders
 
 import lightning_wgt
 from lightning_wgt import callbacks, models
-from lightning_wgt.cli import arguments
+from lightning_wgt.cli import arguments, site
+from lightning_wgt.cli.main import main
+from lightning_wgt.models import Classifier
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -55,7 +57,9 @@ def execute(rank, script):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.name != "README.md"], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if blocks(p, "python") and p.name not in ("README.md", "several-sites.md")],
+    ids=lambda p: p.name,
 )
 def test_a_page_s_python_runs(page):
     assert on_ranks(1, execute, script_of(page)) == ["ran"]
@@ -70,9 +74,26 @@ def test_the_readme_s_python_runs():
     assert [len(file.read_text().splitlines()) for file in Path().glob("privacy_ledgers/*.jsonl")] == [14, 14]
 
 
+def as_hospital(rank, script):
+    sys.argv = ["train.py", f"../{('north', 'south', 'island')[rank]}"]
+    assert main(["site", "check", "--roster", "../roster.json", "--identity", sys.argv[1], "--wait", "60"]) == 0
+    for name in ("roster.json", "scans", "test_resnet.safetensors"):
+        Path(name).symlink_to(Path("..", name))
+    execute(rank, script)
+    return flat(Classifier.load_from_checkpoint("model.ckpt")).tolist()
+
+
+def test_three_hospitals_get_from_nothing_to_one_model():
+    page = ROOT / "docs/several-sites.md"
+    for line in re.findall(r"^lightning-wgt (site (?:init|roster).*)", page.read_text(), re.MULTILINE):
+        assert main(re.sub(r"ml\.\S+", f"127.0.0.1:{free_port()}", line).split()) == 0
+    first, *others = at_sites(3, as_hospital, script_of(page))
+    assert others == [first, first]
+
+
 def test_every_printed_command_is_valid():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match("lightning-wgt (?!fit)", line)]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match("lightning-wgt (?!fit|site)", line)]
     assert {arguments.parse(words).command for words in commands} == {
         "compare",
         "synthesize",
@@ -118,5 +139,8 @@ def test_the_reference_holds_every_public_name_with_its_signature():
 
 def test_the_reference_holds_every_flag():
     (commands,) = arguments._parser()._subparsers._group_actions
-    flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}
+    (of_sites,) = site.parser()._subparsers._group_actions
+    flags = {
+        flag for command in (commands.choices | of_sites.choices).values() for flag in command._option_string_actions
+    }
     assert set(re.findall(r"`(--[\w.-]+)", REFERENCE)) >= flags - {"-h", "--help"}

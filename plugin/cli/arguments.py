@@ -1,4 +1,4 @@
-"""The flags of every command but `fit`. A config file holds the same names, and flags override it.
+"""The flags of every command but `fit` and `site`. A config file holds the same names, and flags override it.
 
 Nothing that is imported here may import torch or Lightning, which would delay `--help` by seconds.
 """
@@ -146,10 +146,11 @@ def _commands() -> dict[str, _Parser]:
         "budget": "show what a cohort has spent, or open its account",
         "inspect": "show what a source holds; spends no budget",
         "audit": "test the mechanisms' ε with canaries; needs no data",
+        "site": "make a site's identity or a roster, or check the links between sites",
         "fit": "train from a LightningCLI config",
     }
     parsers = {name: _Parser(prog=f"lightning-wgt {name}", description=text) for name, text in descriptions.items()}
-    compare, synthesize, predict, budget, inspect, audit, _ = parsers.values()
+    compare, synthesize, predict, budget, inspect, audit, *_ = parsers.values()
     compare.add_fields(Settings)
 
     for parser in (synthesize, inspect):

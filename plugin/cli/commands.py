@@ -1,4 +1,4 @@
-"""What each command but `fit` calls and prints.
+"""What each command but `fit` and `site` calls and prints.
 
 Each checks its flags first and imports the code that does the work after that, because torch takes seconds to import.
 """

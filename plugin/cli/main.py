@@ -38,5 +38,9 @@ def _run(words: list[str]) -> int | None:
 
         fit.run(words)
         return 0
+    if words[:1] == ["site"]:
+        from lightning_wgt.cli import site
+
+        return site.run(words[1:])
     flags = arguments.parse(words)
     return getattr(commands, flags.command)(flags)

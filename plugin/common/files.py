@@ -69,8 +69,10 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes, *, private: bool = False) -> None:
+    """A `private` file can be read by its owner alone."""
     with replacing(path) as scratch:
+        scratch.touch(0o600 if private else 0o666)
         scratch.write_bytes(content)
 
 

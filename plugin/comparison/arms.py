@@ -60,6 +60,8 @@ class Arm:
     """`{unit}` stands for "image" or "patient"."""
     may_publish: str
     recipe: Recipe
+    pooled: bool = False
+    """Whether the ranks share one dose of noise, as the sites of a roster."""
 
     @property
     def is_private(self) -> bool:
@@ -68,7 +70,7 @@ class Arm:
     @property
     def in_plain_words(self) -> str:
         images = "synthetic images" if self.synthetic else f"real images {'with' if self.dpsgd else 'without'} noise"
-        return f"trained on {images}" + ", at several sites" * self.has_sites
+        return f"trained on {images}" + ", at several sites" * self.has_sites + ", with pooled noise" * self.pooled
 
     @property
     def has_sites(self) -> bool:
@@ -119,8 +121,22 @@ ARMS = {
         "The model's weights.",
         _DPSGD_RECIPE,
     ),
+    "dpsgd_pooled": Arm(
+        "DP-SGD at several sites, with pooled noise", "wgt", False, True,
+        "The sum of the sites' updates and the model are differentially private for each {unit}, if no two sites "
+        "collude. Each site's number of {unit}s is treated as public.",
+        "The model's weights.",
+        _DPSGD_RECIPE, pooled=True,
+    ),
+    "pe_pooled": Arm(
+        "WGT on synthetic images from several sites, with pooled noise", "wgt", True, False,
+        "The synthetic images are differentially private for each {unit} if no two sites collude, and so are the "
+        "messages and the model, which see nothing else.",
+        "The release folder, and the model's weights.",
+        Recipe(label_smoothing=0.1), pooled=True,
+    ),
 }  # fmt: skip
-DEFAULT_ARMS = [name for name in ARMS if name != "opacus"]
+DEFAULT_ARMS = [name for name, arm in ARMS.items() if name != "opacus" and not arm.pooled]
 
 
 def pretrained_recipe(arm: str, size: int, mu: float | None, ranks: int) -> Recipe:
@@ -134,7 +150,8 @@ def pretrained_recipe(arm: str, size: int, mu: float | None, ranks: int) -> Reci
     # With a quarter of the data in a step, sampling costs hardly any accuracy against using all of it.
     batch_size = min(size, max(256, min(math.ceil(size / 4), 2048)))
     # The rate lets the noise of all steps together move a logit by about 1. Each site adds noise of its own.
-    lr = min(0.05 * mu * size / _HEAD_STEPS / math.sqrt(ranks), _LARGEST_HEAD_RATE)
+    variance = ranks / (ranks - 1) if ARMS[arm].pooled else ranks
+    lr = min(0.05 * mu * size / _HEAD_STEPS / math.sqrt(variance), _LARGEST_HEAD_RATE)
     return Recipe(None, 1, _HEAD_STEPS, batch_size, "momentum", lr, max_grad_norm=1.0)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_wgt.comparison import out_folder
@@ -30,7 +31,8 @@ def still_to_spend(comparison: Comparison) -> dict[str, Spending]:
     for task in comparison.tasks:
         if task.budget and task.release_folder:
             if not (task.release_folder / MANIFEST).exists() and not _is_paid_for(task.cache_folder, cohort):
-                found[task.name] = Job(task.budget, comparison.method).spending(unit_of(images))
+                job = Job(task.budget, comparison.method, pooled=ARMS[task.arm].pooled)
+                found[task.name] = job.spending(unit_of(images), task.ranks if job.pooled else 1)
         elif task.budget and not task.result_file.exists():
             found[task.name] = _of_dpsgd(task, task.budget, images)
     return found
@@ -54,9 +56,12 @@ def _of_dpsgd(task: Task, budget: Budget, images: ImageSet) -> Spending:
     samplings = [Sampling.of(max(size, 1), batch_size, 1, unit_of(images)) for size in sizes]
     if task.arm == "opacus":
         samplings = [Sampling(sizes[0], 1 / batches, 1)]
+    if pooled := ARMS[task.arm].pooled:
+        rate = min(1.0, batch_size * task.ranks / sum(sizes))
+        samplings, batches = [replace(own, rate=rate) for own in samplings], math.ceil(1 / rate - 1e-9)
     has_head = int(bool(task.settings.pretrained))
     plans = [Plan.calibrated(budget, own, schedule.epochs * batches, 1.0, has_head) for own in samplings]
-    return spending_of(plans, budget)
+    return spending_of(plans, budget, pooled=pooled)
 
 
 def of_a_comparison(comparison: Comparison) -> Iterator[str]:

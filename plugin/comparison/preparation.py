@@ -127,7 +127,8 @@ def _plan(settings: Settings) -> list[Task]:
             for repeat in range(settings.repeats):
                 ranks = 1 if arm.strategy == "auto" else settings.devices
                 task = Task(name, repeat, budget, recipe, ranks, accelerator, settings)
-                folder = "release" if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, "release")
+                stem = "release-pooled" if arm.pooled else "release"
+                folder = stem if (budget, repeat) == (budgets[0], 0) else task.name.replace(name, stem)
                 tasks.append(replace(task, release_folder=settings.out / folder) if arm.synthetic else task)
     return tasks
 
@@ -178,8 +179,9 @@ def _check_opacus(task: Task, images: ImageSet) -> None:
 def _check_sites(images: ImageSet, tasks: list[Task]) -> None:
     """Each site spends the whole budget, so a patient at two of them would lose more than the stated ε."""
     sites = split_across_sites(images, max(task.ranks for task in tasks), "site")
-    if sum(map(count_units, sites)) > count_units(images) and any(task.arm == "dpsgd_wgt" for task in tasks):
+    by_site = [task.arm for task in tasks if task.arm == "dpsgd_wgt" or ARMS[task.arm].pooled]
+    if sum(map(count_units, sites)) > count_units(images) and by_site:
         raise UsageError(
-            "Some patients have training images at several sites, and the ε of dpsgd_wgt would not hold for them. "
-            "List each patient under one site, or leave dpsgd_wgt out of --arms."
+            f"Some patients have training images at several sites, and the ε of {by_site[0]} would not hold for them. "
+            f"List each patient under one site, or leave {by_site[0]} out of --arms."
         )

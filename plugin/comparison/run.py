@@ -15,8 +15,9 @@ from lightning_wgt.common.pretrained import backbone_for
 from lightning_wgt.common.progress import progress
 from lightning_wgt.common.public_network import name_of
 from lightning_wgt.comparison import out_folder, results
+from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.costs import still_to_spend
-from lightning_wgt.comparison.launch import run_tasks
+from lightning_wgt.comparison.launch import release_of_sites, run_tasks
 from lightning_wgt.comparison.preparation import digests_of, prepare
 from lightning_wgt.comparison.published.card import Description, publish
 from lightning_wgt.comparison.published.model_files import WEIGHTS
@@ -135,10 +136,13 @@ def _release(task: Task, method: Method, private: ImageSet, reference: Reference
     if not (folder / MANIFEST).exists():
         console.say(f"Making synthetic images at ε = {task.budget.epsilon:g}")
         start = time.monotonic()
-        job = Job(
-            task.budget, method, device=torch.device(task.accelerator), cohort=cohort_for_a_run(task.settings.cohort)
-        )
-        release = job.run(private, task.cache_folder, before_spending=lambda: require_room_for_release(folder))
+        cohort, pooled = cohort_for_a_run(task.settings.cohort), ARMS[task.arm].pooled
+        job = Job(task.budget, method, device=torch.device(task.accelerator), cohort=cohort, pooled=pooled)
+        if pooled:
+            require_room_for_release(folder)
+            release = release_of_sites(task, job, private)
+        else:
+            release = job.run(private, task.cache_folder, before_spending=lambda: require_room_for_release(folder))
         if not timing.exists():
             write_file(timing, json.dumps({"seconds": time.monotonic() - start}).encode())
         release.save(folder)

@@ -61,7 +61,7 @@ class Settings(Options):
     data: Annotated[str, flag("the private images")] = EMBEDDED_DIGITS
     devices: Annotated[int, flag("processes, each standing for a site", type=int)] = 2
     accelerator: Annotated[str, flag("auto is cuda if there are enough GPUs", choices=("auto", "cpu", "cuda"))] = "auto"
-    arms: Annotated[list[str], flag(f"any of {','.join(ARMS)} (default: all but opacus)", nargs="+")] = field(
+    arms: Annotated[list[str], flag(f"any of {','.join(ARMS)} (default: the first five)", nargs="+")] = field(
         default_factory=DEFAULT_ARMS.copy
     )
     repeats: Annotated[int, flag("runs of each arm; each spends a budget of its own", type=int)] = 1
@@ -102,6 +102,8 @@ class Settings(Options):
         if not 0 <= (self.outsiders or 0) <= 0.5:
             raise UsageError(f"--outsiders must be a share from 0 to 0.5, not {self.outsiders:g}.")
         recipes_for(self.arms, self.recipes)
+        if self.devices < 2 and (pooled := [name for name in self.arms if ARMS[name].pooled]):
+            raise UsageError(f"{pooled[0]} shares its noise among sites, so it needs --devices 2 or more.")
 
     def budgets(self) -> list[Budget]:
         return [Budget(epsilon, self.delta) for epsilon in dict.fromkeys(self.epsilon)]

@@ -1,6 +1,7 @@
 """Training and attacking one arm's model. Every rank of the arm runs this code."""
 
 import json
+import os
 import secrets
 import time
 from dataclasses import asdict, dataclass, field, replace
@@ -21,7 +22,7 @@ from lightning_wgt.comparison.published.model_files import model_files
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.partition import hold_out, split_across_sites
 from lightning_wgt.data.pictures import as_png
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.dpsgd.head_statistics import Units, heads_in, inputs_of, set_exact_statistics
@@ -29,10 +30,12 @@ from lightning_wgt.dpsgd.statement import pretrained_in
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.integration.image_datamodule import ImageDataModule
 from lightning_wgt.integration.pe_datamodule import PEDataModule
+from lightning_wgt.integration.wgt.strategy import WGTStrategy
 from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.sites.distributed import joined_processes
+from lightning_wgt.sites.sites import Sites
 
 _ATTACKED_STEP = 30
 _UNITS_FOR_EACH_EXPOSED_SITE = 64
@@ -52,6 +55,16 @@ class Task:
     release_folder: Path | None = None
     partition: str = "shuffled"
     attempt: str = field(default_factory=lambda: secrets.token_hex(4))
+    sites: Sites | None = None
+    """In a process that stands for one site of a pooled arm."""
+
+    @property
+    def local_rank(self) -> int:
+        return self.sites.names.index(self.sites.name) if self.sites else int(os.environ.get("LOCAL_RANK", "0"))
+
+    def own_images(self, images: ImageSet) -> ImageSet:
+        """This site's part, in a pooled arm."""
+        return split_across_sites(images, self.ranks, self.partition)[self.local_rank]
 
     @property
     def name(self) -> str:
@@ -97,8 +110,11 @@ def train(task: Task, splits: Splits) -> None:
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
     found, arm = as_trained.results | inversions, ARMS[task.arm]
     # The sites are processes of this machine, so they may pool what the attacks found.
-    first, *others = joined_processes().all_gather(found) if arm.has_sites else [found]
-    if not model.trainer.is_global_zero:
+    if task.sites is not None:
+        first, *others = task.sites._together("gathering results", lambda sites: sites.all_gather(found))
+    else:
+        first, *others = joined_processes().all_gather(found) if arm.has_sites else [found]
+    if not model.trainer.is_global_zero or (task.sites and task.local_rank):
         return
     result |= metrics.scores(metrics.log_probabilities(model, splits.test), splits.test)
     result |= {"leakage": first | {"other_sites": others}, "pretrained": pretrained_in(model)}
@@ -122,7 +138,7 @@ def fit_arm(
     decay = 1 - 1 / max(schedule.averaged_steps, 1)
     averaging = [EMAWeightAveraging(decay=decay, use_buffers=False)] if decay else []
     clock, dpsgd = _Clock(), _dpsgd(task, "ledgers", task.settings.cohort)
-    callbacks = [*averaging, clock, *audits, _Bar(task.name), *dpsgd]
+    callbacks = [*averaging, clock, *audits, *[_Bar(task.name)] * (task.sites is None or not task.local_rank), *dpsgd]
     trainer = _trainer(task, callbacks, max_epochs=schedule.epochs, accumulate_grad_batches=pieces)
     model = _fit(trainer, task, splits, release, batch_size)
     as_run = {"batch_size": schedule.batch_size, "epochs": schedule.epochs, "steps": trainer.global_step}
@@ -163,14 +179,14 @@ def _dpsgd(task: Task, ledgers: str, cohort: Path | None = None) -> list[DPSGD |
     budget, clip = task.budget, task.recipe.max_grad_norm
     if task.arm == "opacus":
         return [OpacusSGD(budget, clip, folder, cohort_for_a_run(cohort))]
-    return [DPSGD(budget.epsilon, budget.delta, clip, ledger_dir=folder, cohort=cohort)]
+    return [DPSGD(budget.epsilon, budget.delta, clip, ledger_dir=folder, cohort=cohort, pooled=ARMS[task.arm].pooled)]
 
 
 def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
     return L.Trainer(
         accelerator=task.accelerator,
-        devices=task.ranks,
-        strategy=ARMS[task.arm].strategy,
+        devices=task.ranks if task.sites is None else [task.local_rank] if task.accelerator == "cuda" else 1,
+        strategy=ARMS[task.arm].strategy if task.sites is None else WGTStrategy(sites=task.sites),
         callbacks=callbacks,
         logger=False,
         default_root_dir=task.folder,
@@ -185,7 +201,10 @@ def _trainer(task: Task, callbacks: list[Any], **options: Any) -> L.Trainer:
 def _fit(trainer: L.Trainer, task: Task, splits: Splits, release: Release | None, batch_size: int) -> Classifier:
     """The data module is handed the finished splits, so that all arms train and test on the same images."""
     data: ImageDataModule
-    if release is None:
+    if task.sites is not None:
+        splits = replace(splits, train=task.own_images(splits.train))
+        data = ImageDataModule(splits.train, batch_size)
+    elif release is None:
         partition = task.partition if ARMS[task.arm].has_sites else None
         data = ImageDataModule(splits.train, batch_size, partition=partition)
     else:

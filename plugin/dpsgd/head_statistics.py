@@ -45,7 +45,7 @@ def events_for(budget: Budget) -> dict[str, GaussianEvent]:
 
 
 def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, device: torch.device) -> Measure:
-    """Collective. Each site adds its own full noise, and the sites' sums are then added up.
+    """Collective. Unless the noise is pooled, each site adds all of it, and the sites' sums are then added up.
 
     A rank whose records another rank already covers passes `units=0`. Its ledger gets the events all the same.
     """
@@ -53,7 +53,13 @@ def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, devi
 
     def measure(name: str, exact: torch.Tensor) -> tuple[torch.Tensor, float]:
         mechanism = Mechanism(events[name], 1.0, ledger, noise)
-        total = torch.from_numpy(mechanism.release_once(name, exact.numpy)).to(device) * bool(units)
+        total = torch.from_numpy(mechanism.release_once(name, exact.numpy))
+        if ledger.pool is not None:
+            terms = ledger.pool.terms
+            return total.double() / terms.settings["units"], mechanism.scale * math.sqrt(
+                terms.variance
+            ) / terms.settings["units"]
+        total = total.to(device) * bool(units)
         group.sum_in_place(total)
         counts, variances = zip(*group.all_gather((units, mechanism.scale**2 * bool(units))), strict=True)
         return total.cpu().double() / sum(counts), math.sqrt(sum(variances)) / sum(counts)

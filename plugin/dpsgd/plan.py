@@ -59,6 +59,8 @@ class Plan:
         return Counter[Event](statistics) + Counter({self.event: self.steps * self.sampling.samplers})
 
 
-def spending_of(plans: Sequence[Plan], budget: Budget, rank: int = 0) -> Spending:
+def spending_of(plans: Sequence[Plan], budget: Budget, rank: int = 0, *, pooled: bool = False) -> Spending:
     unit = "patient" if plans[rank].sampling.unit == "patient" else "image"
-    return Spending("DP-SGD", unit, budget, tuple(plan.events(budget) for plan in plans))
+    return Spending(
+        "DP-SGD, pooled" if pooled else "DP-SGD", unit, budget, tuple(plan.events(budget) for plan in plans)
+    )

@@ -1,15 +1,16 @@
 """A DP-SGD run's guarantee, in words."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning_wgt.data.inferred import SETTINGS, inferred_in_words
 from lightning_wgt.privacy.events import Budget
 
-FACTS = ("planned", "patients", "sites", "earlier training", *SETTINGS)
 
-
-def in_words(budget: Budget, facts: set[str], pretrained: list[str], *, secure: bool = True) -> str:
-    """`facts` holds those of `FACTS` that are true of the run."""
+def in_words(
+    budget: Budget, facts: set[str], pretrained: list[str], *, secure: bool = True, trust: Sequence[str] = ()
+) -> str:
+    """`facts` holds the words below that are true of the run. `trust` has the assumption of each pool of noise."""
     if not secure:
         return "NOT PRIVATE. This model was trained with insecure_seed, so its noise can be predicted."
     unit, counted = ("all images of one patient", "patients") if "patients" in facts else ("one image", "images")
@@ -17,8 +18,12 @@ def in_words(budget: Budget, facts: set[str], pretrained: list[str], *, secure: 
         "Training has not begun, and this is the plan.": "planned" not in facts,
         f"The model's weights are (ε = {budget.epsilon:g}, δ = {budget.delta:g})-differentially private with respect "
         f"to adding or removing {unit}.": True,
-        f"The number of {counted}, the class names, image size, channels and intensity range are treated as public, "
-        "and so are the model's first weights and the training settings.": True,
+        " ".join(trust): bool(trust),
+        "The roster changed during training, so the weakest of these guarantees holds.": len(trust) > 1,
+        "The noise is to be pooled, so this will hold only if few enough sites collude.": "pooled" in facts
+        and not trust,
+        f"The number of {counted}{' at each site' * bool(trust)}, the class names, image size, channels and "
+        "intensity range are treated as public, and so are the model's first weights and the training settings.": True,
         f"Of these, the following were read off the private files: {inferred_in_words(facts)}.": bool(
             facts & SETTINGS.keys()
         ),

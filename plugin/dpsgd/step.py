@@ -17,7 +17,9 @@ class PrivateStep:
     """
 
     def __init__(self, plan: Plan, ledger: Ledger, noise: NoiseSource) -> None:
-        self._plan = plan
+        self._plan, sampling = plan, plan.sampling
+        # A pooled sum is over all sites, and over the draws of all their devices.
+        self._units = ledger.pool.terms.settings["units"] * sampling.samplers if ledger.pool else sampling.records
         self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)
         self._sums: Sums = {}
         self._sample = -1
@@ -36,8 +38,8 @@ class PrivateStep:
         sampling = self._plan.sampling
         sums, self._sums = self._sums, {}
         pieces = [sums[p].flatten().cpu() if p in sums else torch.zeros(p.numel()) for p in parameters]
-        noisy = self._mechanism.release("step", torch.cat(pieces).numpy(), copies=sampling.samplers)
-        return torch.from_numpy(noisy).to(parameters[0].device) / (sampling.rate * sampling.records)
+        noisy = self._mechanism.release("step", torch.cat(pieces).numpy(), sampling.samplers, units=self._units)
+        return torch.from_numpy(noisy).to(parameters[0].device) / (sampling.rate * self._units)
 
 
 def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:

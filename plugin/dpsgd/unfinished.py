@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lightning_wgt.common.files import write_file
+from lightning_wgt.privacy.ledger import Ledger
 
 SUFFIX = ".unfinished"
 
@@ -24,12 +25,18 @@ class Marker:
         self._path.unlink(missing_ok=True)
 
 
-def abandoned(folder: Path, rank: int | None = None) -> list[dict[str, Any]]:
-    """The states of the runs that neither ended nor still live, the latest first. By default of any rank."""
+def abandoned(folder: Path, rank: int | None = None, site: str | None = None) -> list[dict[str, Any]]:
+    """The states of the runs that neither ended nor still live, the latest first. By default of any rank.
+
+    With the fingerprint of a `site`, they are those in which that site spent something, whatever its rank was.
+    """
     found = []
-    for path in folder.glob(f"*.rank{'*' if rank is None else rank}{SUFFIX}"):
+    for path in folder.glob(f"*.rank{'*' if rank is None or site else rank}{SUFFIX}"):
         with suppress(Timeout, FileNotFoundError), _lock_of(path).acquire(timeout=0):
-            found.append((path.stat().st_mtime, json.loads(path.read_bytes())))
+            state, place = json.loads(path.read_bytes()), int(path.stem.rpartition(".rank")[2])
+            is_own = state.get("sites", [])[place : place + 1] == [site]
+            if site is None or (is_own and Ledger.copy_of(path.with_suffix(".jsonl")).entries):
+                found.append((path.stat().st_mtime, state))
     return [state for _, state in sorted(found, key=lambda pair: -pair[0])]
 
 

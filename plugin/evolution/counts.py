@@ -34,7 +34,7 @@ def plan_counts(method: Method, queries: NoisyQueries, sizes: torch.Tensor, cand
     of L = log₂(1/√s) doubling scales, and a population of 1 / (s √(2L + 1)).
     """
     typical, slow = float(sizes.mean()), candidates.is_slow
-    rounds = round(2 * math.log(max(typical * queries.budget.epsilon / math.sqrt(queries.sites), 2.0)))
+    rounds = round(2 * math.log(max(typical * queries.budget.epsilon / math.sqrt(queries.variance), 2.0)))
     rounds = method.rounds or min(rounds, _ROUNDS_IF_SLOW if slow and not candidates.has_pool else _MOST_ROUNDS)
     sigma = queries.noise_std(queries.round_event(rounds))
     finest = math.sqrt(min(max(sigma / typical, 1e-4), 0.25))

@@ -40,7 +40,7 @@ def _laplace_for_rounds(budget: Budget, rounds: int) -> Event:
 
 @dataclass
 class NoisyQueries:
-    """`answer` gives the sum of the noisy answers of `sites` sites.
+    """`answer` gives the sum of the sites' noisy answers.
 
     This class only plans the noise. Each site's `Voters` adds it, and refuses a plan that would overspend.
     """
@@ -49,7 +49,8 @@ class NoisyQueries:
     budget: Budget
     noise: str
     classes: int
-    sites: int = 1
+    variance: float = 1
+    """Of the noise in an answer, over that of one site alone."""
     clips_patients: bool = False
     """Whether patients' sums are clipped. An image then has another weight in each answer than in the counts."""
 
@@ -68,7 +69,7 @@ class NoisyQueries:
 
     def noise_std(self, event: Event, sensitivity: float = 1.0) -> float:
         """The standard deviation of the noise on each entry of an answer."""
-        variance = self.sites * (2 if isinstance(event, LaplaceEvent) else 1)
+        variance = self.variance * (2 if isinstance(event, LaplaceEvent) else 1)
         return event.noise_multiplier * sensitivity * math.sqrt(variance)
 
     def ask(self, name: str, query: Query, event: Event) -> list[torch.Tensor]:

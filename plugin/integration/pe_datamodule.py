@@ -19,11 +19,15 @@ from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.method import Method
 from lightning_wgt.evolution.private.cache import cache_folder, digest_of
 from lightning_wgt.evolution.private.job import Job
-from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.evolution.private.ranks import shared
+from lightning_wgt.evolution.release.release import MANIFEST, Release
 from lightning_wgt.integration.image_datamodule import AsItem, ImageDataModule, Transform
 from lightning_wgt.integration.trainers import group_of
+from lightning_wgt.integration.wgt.strategy import sites_in
 from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
+from lightning_wgt.sites.site_group import led_by_first
+from lightning_wgt.sites.sites import Sites
 
 DEFAULT_CACHE_ROOT = Path("lightning_wgt_cache")
 
@@ -40,8 +44,10 @@ class PEDataModule(ImageDataModule):
         batch_size: Images in a batch on each rank.
         cache_dir: Keeps the ledger and the release, and is private. By default a folder for this source in
             `lightning_wgt_cache`.
-        sites: True if each rank has private images of its own. They then evolve one population together, and each
-            adds full noise to its votes. Otherwise rank 0's source is the only one.
+        sites: A `Sites`, or True if each rank has private images of its own. They then evolve one population together,
+            and each adds full noise to its votes. Otherwise rank 0's source is the only one.
+        pooled: With a `Sites`, share one dose of noise. The guarantee then assumes that no more of them collude than
+            the roster allows.
         val_fraction: The share of the synthetic images that is used for validation.
         test_fraction: The share of the private images that is held out if the source has no test split.
         method: Further options of `synthesize`'s method, such as `{"images": 20000}`.
@@ -57,7 +63,8 @@ class PEDataModule(ImageDataModule):
         batch_size: int = 64,
         *,
         cache_dir: str | os.PathLike[str] | None = None,
-        sites: bool = False,
+        sites: bool | Sites = False,
+        pooled: bool = False,
         size: int | Sequence[int] | None = None,
         channels: int | None = None,
         classes: Sequence[str | int] | None = None,
@@ -93,14 +100,21 @@ class PEDataModule(ImageDataModule):
         check_fraction("val_fraction", val_fraction)
         options = {"generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds, **(method or {})}
         chosen, account = Method.of({"pretrained": pretrained, **options}), cohort_for_a_run(cohort, insecure_seed)
-        self._job = Job(Budget(epsilon, delta), chosen, insecure_seed, cohort=account)
-        self._cache_dir, self._as_sites, self._groups = cache_dir, sites, groups
+        self._job = Job(Budget(epsilon, delta), chosen, insecure_seed, cohort=account, pooled=pooled)
+        if isinstance(sites, str | os.PathLike) or (pooled and not isinstance(sites, Sites)):
+            raise UsageError(
+                "Sites with a roster, which pooled=True needs, are given as sites=Sites(roster, identity=...)."
+            )
+        self._roster_sites = sites if isinstance(sites, Sites) else None
+        self._cache_dir, self._as_sites, self._groups = cache_dir, bool(sites), groups
         self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
         self._release: Release | None = None
 
     @property
     def release(self) -> Release:
         """Made, or loaded from the cache, on first use."""
+        if self._release is None and self._roster_sites is not None:
+            self._release = self._with_the_sites(self._job)
         if self._release is None:
             if self._as_sites and self.trainer is None:
                 raise UsageError("With sites=True the release is made by all ranks together. Call Trainer.fit first.")
@@ -115,17 +129,38 @@ class PEDataModule(ImageDataModule):
             self._training_images()
             return
         job = replace(self._job, device=self.trainer.strategy.root_device)
-        if (group := group_of(self.trainer)).size == 1:
+        group = group_of(self.trainer)
+        if self._as_sites and sites_in(self.trainer) and not self._roster_sites:
+            raise UsageError("Give PEDataModule the same Sites as the strategy, in place of sites=True.")
+        if self._roster_sites is not None:
+            # The first device speaks for the site, and hands the release to the others.
+            self._release = shared(led_by_first(group, lambda: self._with_the_sites(job)), group)
+        elif group.size == 1:
             self._release = self._release or job.run(*self._images_and_folder())
         elif not all(held := group.all_gather(self._identity())) or len(set(held)) > 1:
             self._release = job.run_together(
                 group, self._images_and_folder, as_sites=self._as_sites, across_hosts=self.trainer.num_nodes > 1
             )
 
+    def _with_the_sites(self, job: Job) -> Release:
+        """During a fit with the sites, all take part. Otherwise a site that has the release needs no other."""
+        own = self._roster_sites
+        assert own is not None
+        if (sites := sites_in(self.trainer) if self.trainer else None) is not None:
+            if (sites.roster, sites.roster.names[sites.rank]) != (own._roster, own.name):
+                raise UsageError("PEDataModule and WGTStrategy have different Sites. Give both the same.")
+            return job.run_as_site(sites.of_first_device(), self._images_and_folder)
+        if self._release is not None:
+            return self._release
+        if (self._cache_folder() / "release" / MANIFEST).exists():
+            return job.reopen(own._roster, own.names.index(own.name), *self._images_and_folder())
+        return own._together("making a release", lambda group: job.run_as_site(group, self._images_and_folder))
+
     def test_dataloader(self) -> DataLoader[Any]:
         images = self._items(self.private_images_for_audit("test"), self._eval_transform)
-        # A site's test images are its own, so Lightning must not shard them.
-        return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if self._as_sites else None)
+        # Where each rank is a site, its test images are its own, so Lightning must not shard them.
+        is_own = self._as_sites and not self._roster_sites
+        return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if is_own else None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "release": self._identity()}
@@ -146,6 +181,8 @@ class PEDataModule(ImageDataModule):
         return self._private().train, folder
 
     def _cache_folder(self) -> Path:
+        if self._roster_sites is not None:
+            return cache_folder(self._cache_root(), self._roster_sites.names.index(self._roster_sites.name))
         return cache_folder(self._cache_root(), self.trainer.global_rank if self._as_sites and self.trainer else None)
 
     def _cache_root(self) -> Path:

@@ -7,6 +7,8 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,11 @@ from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.privacy.accounting import epsilon_of
 from lightning_wgt.privacy.cohort import Reservation
 from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json
+from lightning_wgt.privacy.pooling import Pool, Share, Terms
 
-FORMAT = 1
+FORMAT = 2
+"""Only a ledger with pooled noise needs format 2. The others are still written in format 1."""
+Result = NDArray[np.float32] | Share
 
 
 class Ledger:
@@ -29,9 +34,24 @@ class Ledger:
     An entry is on disk before `record` returns. The file is read again under a lock before each entry, so
     processes that open the same ledger share its budget. A file that lost its last lines would look whole, so the
     number of entries is also kept in a file beside it.
+
+    With a `pool`, the header holds its terms, and the stored results are shares, so only the owner may read the file.
+    Two more kinds of line may then follow: new terms, and the partners to which a share is bound.
     """
 
-    def __init__(self, budget: Budget, path: Path | None = None, *, secure: bool = True, identity: str = "") -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        path: Path | None = None,
+        *,
+        secure: bool = True,
+        identity: str = "",
+        pool: Pool | None = None,
+    ) -> None:
+        self.pool = pool
+        self.terms: list[Terms] = [pool.terms] if pool else []
+        """All under which this ledger has pooled its noise, in order."""
+        self._partners: dict[str, str] = {}
         self.budget = budget
         self.path = path
         self.secure = secure
@@ -41,12 +61,17 @@ class Ledger:
         self.entries: list[tuple[str, Event]] = []
         self._tally: Counter[Event] = Counter()
         self._known_to_fit: Counter[Event] = Counter()
-        self._results: dict[str, NDArray[np.float32]] = {}
+        self._results: dict[str, Result] = {}
         self._bytes_read = self._counted = 0
         if path is not None:
             make_folder(path.parent)
             with self._up_to_date():
-                pass
+                if bool(self.terms) != bool(pool):
+                    raise UsageError(
+                        f"The ledger {path} cannot mix runs with and without pooled noise. Start a new run."
+                    )
+                if pool and pool.terms != self.terms[-1]:
+                    self._note({"pooled": asdict(pool.terms)})
 
     @classmethod
     def copy_of(cls, path: Path) -> "Ledger":
@@ -83,10 +108,20 @@ class Ledger:
             self._reservation.make(self.identity, self.path and self.path.parent)
             self._is_reserved = True
 
-    def result(self, name: str) -> NDArray[np.float32] | None:
-        """The noisy result that was stored with the entry `name`, if any."""
-        stored = self._results.get(name)
-        return None if stored is None else stored.copy()
+    def result(self, name: str) -> Result | None:
+        """The noisy result that was stored with the entry `name`, if any. A share counts only under its own terms."""
+        return deepcopy(self._results.get(name))
+
+    def bind(self, name: str, partners: str) -> None:
+        """Allow the share `name` to be added to those of `partners`, and never to any others."""
+        with self._up_to_date():
+            if name not in self._partners:
+                self._note({"name": name, "partners": partners})
+        if self._partners[name] != partners:
+            raise UsageError(
+                f"Another site no longer has its part of {name!r}, so its ledger was lost or put back. This site's "
+                "part was not sent. Restore that ledger, or start a new run, whose ε adds to this one's."
+            )
 
     def fits(self, event: Event, count: int = 1) -> bool:
         """Whether `count` more of `event` stay in the budget. A yes is remembered, so that `record` need not ask."""
@@ -100,7 +135,7 @@ class Ledger:
             return True
         return False
 
-    def record(self, name: str, event: Event, result: NDArray[np.float32] | None = None) -> None:
+    def record(self, name: str, event: Event, result: Result | None = None) -> None:
         """Spend `event`, or refuse. A noisy `result` is stored in the same write, so a resume can reuse it."""
         with self._up_to_date():
             if not self.fits(event):
@@ -122,14 +157,29 @@ class Ledger:
         return self._header_line() + "".join(_entry_line(name, event, None) for name, event in self.entries)
 
     def _header_line(self) -> str:
-        header = {"format": FORMAT, "id": self.identity, **vars(self.budget), "secure": self.secure}
-        return json.dumps(header) + "\n"
+        header = {"format": 1, "id": self.identity, **vars(self.budget), "secure": self.secure}
+        return json.dumps(header | ({"format": FORMAT, "pooled": asdict(self.terms[0])} if self.terms else {})) + "\n"
 
-    def _remember(self, name: str, event: Event, result: NDArray[np.float32] | None) -> None:
+    def _remember(self, name: str, event: Event, result: Result | None) -> None:
         self.entries.append((name, event))
         self._tally[event] += 1
         if result is not None:
-            self._results[name] = result.copy()
+            # If two processes answered at once, both events count, and the first answer stays the stored one.
+            self._results.setdefault(name, deepcopy(result))
+
+    def _note(self, fields: dict[str, Any]) -> None:
+        if self.path is not None:
+            self._append(self.path, json.dumps(fields) + "\n")
+        self._adopt_line(fields)
+
+    def _adopt_line(self, fields: dict[str, Any]) -> None:
+        if "pooled" in fields:
+            self.terms.append(Terms(**fields["pooled"]))
+            self._results, self._partners = {}, {}
+        elif "partners" in fields:
+            self._partners[fields["name"]] = fields["partners"]
+        else:
+            self._remember(fields["name"], event_from_json(fields["event"]), _stored_result(fields))
 
     def _append(self, path: Path, line: str) -> None:
         with path.open("r+b") as file:
@@ -148,7 +198,7 @@ class Ledger:
             return
         with FileLock(f"{self.path}.lock"):
             if not self._bytes_read and not self.path.exists():
-                write_file(self.path, self._header_line().encode())
+                write_file(self.path, self._header_line().encode(), private=bool(self.pool))
             self._read_new_lines(self.path)
             yield
 
@@ -165,7 +215,7 @@ class Ledger:
                 try:
                     fields = json.loads(line)
                     if self._bytes_read:
-                        self._remember(fields["name"], event_from_json(fields["event"]), _stored_result(fields))
+                        self._adopt_line(fields)
                     else:
                         self._adopt_header(fields, path)
                 except UsageError:
@@ -193,20 +243,32 @@ class Ledger:
         if header["secure"] != self.secure:
             raise UsageError(f"The ledger {path} cannot mix runs with and without insecure_seed. Start a new run.")
         self.identity = header["id"]
+        self.terms = [Terms(**header["pooled"])] if "pooled" in header else []
 
 
 def _count_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.count")
 
 
-def _entry_line(name: str, event: Event, result: NDArray[np.float32] | None) -> str:
+def _entry_line(name: str, event: Event, result: Result | None) -> str:
     fields: dict[str, Any] = {"name": name, "event": event_to_json(event)}
-    if result is not None:
+    if isinstance(result, Share):
+        steps = base64.b64encode(result.steps.astype("<i8").tobytes()).decode()
+        fields["share"] = {
+            "shape": result.steps.shape,
+            "int64": steps,
+            "deviation": result.deviation,
+            "id": result.identity,
+        }
+    elif result is not None:
         fields["result"] = {"shape": result.shape, "float32": base64.b64encode(result.astype("<f4").tobytes()).decode()}
     return json.dumps(fields) + "\n"
 
 
-def _stored_result(fields: dict[str, Any]) -> NDArray[np.float32] | None:
+def _stored_result(fields: dict[str, Any]) -> Result | None:
+    if share := fields.get("share"):
+        steps = np.frombuffer(base64.b64decode(share["int64"]), dtype="<i8").reshape(share["shape"])
+        return Share(steps, share["deviation"], share["id"])
     if "result" not in fields:
         return None
     values = np.frombuffer(base64.b64decode(fields["result"]["float32"]), dtype="<f4")

@@ -3,14 +3,18 @@
 The one exception is the steps of the `opacus` arm, whose noise is Opacus's own.
 """
 
+import math
+import secrets
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.events import Event, LaplaceEvent, require_positive
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.pooling import STEPS_IN_A_DEVIATION, Pool, Share
 
 
 class Mechanism:
@@ -22,36 +26,64 @@ class Mechanism:
     Assumptions: adding or removing one record, or one patient, moves the value by at most `sensitivity`, in the L2
     norm for Gaussian noise and in the L1 norm for Laplace noise. If the event has a `sampling_rate` below 1, the value
     comes from a fresh and secret Poisson sample at that rate. The caller publishes nothing else of the value.
+
+    If the ledger has a pool, a release is collective and its result is the total over the sites. Each adds a part of
+    the noise, so the guarantee also assumes that no more sites collude than the pool's terms allow.
     """
 
     def __init__(self, event: Event, sensitivity: float, ledger: Ledger, noise: NoiseSource) -> None:
         require_positive("sensitivity", sensitivity)
         if ledger.secure and not noise.secure:
             raise ValueError("A seeded noise source cannot serve a ledger that claims privacy.")
+        if ledger.pool is not None and isinstance(event, LaplaceEvent):
+            raise UsageError("Laplace noise cannot be pooled, since its parts do not add up to it. Use Gaussian noise.")
         self.event = event
         self.scale = event.noise_multiplier * sensitivity
         self._ledger = ledger
         self._noise = noise
 
-    def release(self, name: str, value: ArrayLike, copies: int = 1) -> NDArray[np.float32]:
-        """Return `value` with noise. The event is recorded `copies` times, once for each rank with the same records."""
+    def release(self, name: str, value: ArrayLike, copies: int = 1, *, units: float = math.inf) -> NDArray[np.float32]:
+        """Return `value` with noise. The event is recorded `copies` times, once for each rank with the same records.
+
+        `units` is a public bound on the number of terms in a pooled total, which also covers those ranks' values.
+        """
         noisy = self._noised(value)
         for _ in range(copies):
             self._ledger.record(name, self.event)
-        return noisy
+        if not isinstance(noisy, Share):
+            return noisy
+        largest = units * self.scale / self.event.noise_multiplier
+        return self._pool.total(name, noisy, largest=largest, all_devices=copies > 1)
+
+    def record_once(self, name: str, query: Callable[[], ArrayLike]) -> None:
+        """The part of `release_once` that needs no peer, and may be refused."""
+        if self._ledger.result(name) is None:
+            self._ledger.record(name, self.event, self._noised(query()))
 
     def release_once(self, name: str, query: Callable[[], ArrayLike]) -> NDArray[np.float32]:
         """Like `release`, but the result is kept in the ledger: asking for `name` again spends nothing."""
+        self.record_once(name, query)
         noisy = self._ledger.result(name)
-        if noisy is None:
-            noisy = self._noised(query())
-            self._ledger.record(name, self.event, noisy)
-        return noisy
+        assert noisy is not None
+        if not isinstance(noisy, Share):
+            return noisy
+        # If a stored share met new noise from another site, the mean of the totals would hold less and less of it.
+        self._ledger.bind(name, partners := self._pool.partners_of(noisy))
+        return self._pool.total(f"{name} among {partners}", noisy)
 
-    def _noised(self, value: ArrayLike) -> NDArray[np.float32]:
+    @property
+    def _pool(self) -> Pool:
+        assert self._ledger.pool is not None
+        return self._ledger.pool
+
+    def _noised(self, value: ArrayLike) -> NDArray[np.float32] | Share:
         exact = np.asarray(value, dtype=np.float64)
         if not np.isfinite(exact).all():
             raise ValueError("A query of bounded sensitivity cannot be NaN or infinite.")
+        if self._ledger.pool is not None:
+            deviation = self._pool.terms.deviation(self.scale)
+            steps = (exact / deviation + self._noise.normal(1.0, exact.shape)) * STEPS_IN_A_DEVIATION
+            return Share(np.asarray(np.rint(steps), dtype=np.int64), deviation, secrets.token_hex(16))
         draw = self._noise.laplace if isinstance(self.event, LaplaceEvent) else self._noise.normal
         # Rounding the 64-bit sum to 32 bits drops the low bits in which floating-point noise betrays its input.
         return np.asarray(exact + draw(self.scale, exact.shape), dtype=np.float32)

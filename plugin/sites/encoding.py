@@ -26,6 +26,14 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def fill(tensor: torch.Tensor, content: bytes | bytearray) -> torch.Tensor:
+    """The reverse of `bytes_of`, into a tensor of that size."""
+    if tensor.numel():
+        writable = content if isinstance(content, bytearray) else bytearray(content)
+        tensor.copy_(torch.frombuffer(writable, dtype=tensor.dtype).view(tensor.shape))
+    return tensor
+
+
 def _encode(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value

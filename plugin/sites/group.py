@@ -22,6 +22,19 @@ Wait = Callable[[], object]
 """Returns when a posted message is out or in."""
 
 
+class SiteRestarted(BaseException):
+    """A peer came back as a new process, so the work in hand must be taken up again from a point that it has too.
+
+    It is no `Exception`, so that it passes all code that catches those, up to the place that can resume.
+    """
+
+
+def told_to_peers(error: BaseException) -> str:
+    """Only WGT's own messages are passed on, since any other may quote this site's private data."""
+    is_safe = isinstance(error, UsageError) and str(error).startswith(("WGT", "Rank"))
+    return type(error).__name__ + f": {error}" * is_safe
+
+
 class Transport(Protocol):
     """The part of a `Group` that sends to single peers, which is all that a step of WGT needs."""
 
@@ -67,6 +80,9 @@ class Group(ABC):
         """Whether these two ranks can `post` to each other. Every rank must give the same answer."""
         return True
 
+    def name_of(self, rank: int) -> str:
+        return f"rank {rank}"
+
     def host_transport(self) -> Transport:
         """For small messages that stay on the CPU while the model is on a GPU."""
         return self
@@ -111,8 +127,10 @@ class Group(ABC):
             for name in {**first, **theirs}:
                 if first.get(name) != theirs.get(name):
                     raise UsageError(
-                        f"The ranks have different {subject}: {name} is {first.get(name, 'absent')} on rank 0 and "
-                        f"{theirs.get(name, 'absent')} on rank {rank}. Start every rank with the same {subject}."
+                        f"The ranks have different {subject}: {name} is {first.get(name, 'absent')} "
+                        f"on {self.name_of(0)} and "
+                        f"{theirs.get(name, 'absent')} on {self.name_of(rank)}. "
+                        f"Start every rank with the same {subject}."
                     )
 
     @contextmanager
@@ -128,7 +146,7 @@ class Group(ABC):
             raise
         for rank, message in enumerate(self.all_gather(None)):
             if message is not None:
-                raise UsageError(f"On rank {rank}: {message}")
+                raise UsageError(f"On {self.name_of(rank)}: {message}")
 
 
 class SingleProcess(Group):

@@ -1,12 +1,15 @@
-"""Joining again after torchrun has restarted the ranks.
+"""The store through which torch.distributed's ranks find each other.
 
 torchrun keeps its store over a restart. A rank can then read a peer's address from the attempt before, and fail to
 connect. So each attempt agrees on a prefix of its own, by a handshake that no stale key can complete.
 """
 
+import ipaddress
 import os
 import secrets
+import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,11 +17,26 @@ import torch.distributed as dist
 from lightning_wgt.errors import PeerError
 
 
-def store_outlives_ranks() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+def store_at(address: tuple[str, int], rank: int, ranks: int, timeout: timedelta) -> dist.Store | None:
+    """None leaves the store to torch, whose server listens on every interface."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _fresh_store(rank, ranks, timeout)
+    try:
+        # A host's own name often stands for loopback there, so only a number says where the other hosts will dial.
+        host = ipaddress.ip_address("127.0.0.1" if address[0] == "localhost" else address[0])
+    except ValueError:
+        return None
+    listener = None
+    if rank == 0:
+        with suppress(OSError):  # The address may be that of a router. Torch then listens as it always does.
+            family = socket.AF_INET if host.version == 4 else socket.AF_INET6
+            listener = socket.create_server((str(host), address[1]), family=family).detach()
+    return dist.TCPStore(
+        str(host), address[1], ranks, rank == 0, timeout, multi_tenant=listener is None, master_listen_fd=listener
+    )
 
 
-def fresh_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
+def _fresh_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
     own = secrets.token_hex(8)
     if rank:

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from lightning_wgt.errors import PeerError, UsageError
-from lightning_wgt.sites.group import Group
+from lightning_wgt.errors import PeerError
+from lightning_wgt.sites.group import Group, told_to_peers
 
 _MISSED_BEATS = 4
 _LINK_FAULTS = ("gloo", "nccl", "timed out", "connection closed", "connection reset", "broken pipe")
@@ -86,10 +86,7 @@ class Watchdog:
         if _is_link_fault(error):
             error.add_note(str(self._peer_error()))
         elif self.failure is None:
-            # Only WGT's own messages are passed on, since any other may quote this site's private data.
-            is_safe = isinstance(error, UsageError) and str(error).startswith(("WGT", "Rank"))
-            detail = f": {error}" if is_safe else ""
-            self._share(f"{self._name(self._rank)} failed with {type(error).__name__}{detail}")
+            self._share(f"{self._name(self._rank)} failed with {told_to_peers(error)}")
 
     def stop(self) -> None:
         self._stopped.set()

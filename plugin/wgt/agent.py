@@ -37,6 +37,7 @@ class Site:
     mixing_seed: int | None
     weight: float = 1.0
     """This site's part in the objective. The weights of all sites average to 1."""
+    name: str = "this rank"
     in_use: set[str] = field(default_factory=set)
     """Parameters that have had a gradient, here or at a peer. Optimisers must not touch the others."""
     listeners: list[Listener] = field(default_factory=list)

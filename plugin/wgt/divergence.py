@@ -8,6 +8,15 @@ CHECK_EVERY = 10
 _GROWTH = 1e6
 
 
+def require_finite_gradients(module: torch.nn.Module, where: str) -> None:
+    """Once NaN has been sent it reaches every rank, and nobody can tell where it began."""
+    if not all(parameter.grad.isfinite().all() for parameter in module.parameters() if parameter.grad is not None):
+        raise DivergenceError(
+            f"WGT diverged: the loss and the gradient on {where} are NaN or infinite. Look for NaN in its data or its "
+            "loss. Otherwise lower the learning rate, or set gradient_clip_val."
+        )
+
+
 class DivergenceWatch:
     def __init__(self, largest_at_start: float) -> None:
         self._limit = _GROWTH * max(largest_at_start, 1.0)

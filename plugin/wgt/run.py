@@ -13,7 +13,7 @@ from lightning_wgt.common.replacing import replaced
 from lightning_wgt.errors import UsageError
 from lightning_wgt.sites.group import Transport
 from lightning_wgt.wgt.agent import Agent, Site
-from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch
+from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch, require_finite_gradients
 from lightning_wgt.wgt.messages.sync import StepSync
 
 
@@ -29,7 +29,7 @@ class Run:
     ) -> None:
         self.site = site
         self.agents: list[Agent] = []
-        self.measuring = self.in_batch = self.stop_requested = self._stepping = False
+        self.has_infinite_loss = self.measuring = self.in_batch = self.stop_requested = self._stepping = False
         self._first_step, self._position = first_step, position
         names = [name for name, _ in site.module.named_parameters()]
         self._sync: StepSync | None = None
@@ -123,6 +123,9 @@ class Run:
         if callable(closure):
             with torch.enable_grad():
                 args, kwargs = args[:1], {**kwargs, "closure": _already_run(closure(), optimizer)}
+        if self.has_infinite_loss:
+            require_finite_gradients(self.site.module, self.site.name)
+            self.has_infinite_loss = False
         agent = self.attach(optimizer)
         agent.track()
         self._adjustments.enter_context(agent.adjusted_optimizer())

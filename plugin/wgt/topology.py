@@ -64,6 +64,18 @@ class Topology:
             )
         return cls(agents, tuple(graphs), mixing == "auto" and isinstance(description, str) and len(graphs) > 1)
 
+    def on_links(self, has_link: Callable[[int, int], bool]) -> "Topology":
+        """This topology if all its edges are links. Otherwise a single graph, with two hops for each missing link."""
+        edges, ranks = frozenset().union(*self.graphs), range(self.agents)
+        if all(has_link(*edge) for edge in edges):
+            return self
+        usable = {edge for edge in edges if has_link(*edge)}
+        for sender, receiver in edges - usable:
+            relays = [rank for rank in ranks if has_link(sender, rank) and has_link(rank, receiver)]
+            relay = relays[(sender + receiver) % len(relays)]
+            usable |= {(sender, relay), (relay, receiver)}
+        return Topology(self.agents, (frozenset(usable),))
+
     def require_links(self, has_link: Callable[[int, int], bool]) -> None:
         """Refuse a topology with an edge between two ranks that cannot reach each other."""
         for sender, receiver in sorted(frozenset().union(*self.graphs)):

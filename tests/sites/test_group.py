@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import Failure, on_ranks
+from support import Failure, in_threads, on_ranks, roster_of
 
 from lightning_wgt import UsageError
 from lightning_wgt.sites import distributed
@@ -26,6 +26,8 @@ BACK_ENDS = {
     "one process": lambda check: [check(SingleProcess())],
     "gloo": lambda check: on_ranks(3, on_gloo, check, False),
     "gloo under NCCL's rules": lambda check: on_ranks(3, on_gloo, check, True),
+    "TLS": lambda check: in_threads(roster_of("."), check),
+    "TLS through a relay": lambda check: in_threads(roster_of(".", (False, True, False)), check),
 }
 
 
@@ -74,13 +76,14 @@ def messages(group):
         for wait in transport.post(5, sends, inboxes):
             wait()
         received.append([inbox.tolist() for inbox in inboxes.values()])
-    return received
+    return peers, received
 
 
 def test_posted_messages_reach_their_peer_in_order(on_each_rank):
     results = on_each_rank(messages)
-    for rank, received in enumerate(results):
-        assert received == [[[peer, rank, n] for peer in range(len(results)) if peer != rank] for n in range(3)]
+    for rank, (peers, received) in enumerate(results):
+        assert bool(peers) == (len(results) > 1)
+        assert received == [[[peer, rank, n] for peer in peers] for n in range(3)]
 
 
 def failures(group):
@@ -102,7 +105,7 @@ def failures(group):
             found.append("")
         except UsageError as error:
             found.append(Failure(error).message)
-    return found
+    return [text.replace("site A", "rank 0").replace("site C", "rank 2") for text in found]
 
 
 def test_all_ranks_fail_together_and_a_private_message_stays_on_its_rank(on_each_rank):

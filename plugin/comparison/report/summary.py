@@ -57,7 +57,9 @@ def render(outcome: dict[str, Any], tasks: list[Task]) -> str:
         cohort_total=cohort and rounded_up(cohort["spent"]),
         bounds=_bounds(budgets) if budgets else None,
         arms={task.arm: ARMS[task.arm] for task in tasks},
-        has_sites=any(task.budget and ARMS[task.arm].has_sites and task.ranks > 1 for task in tasks),
+        has_sites=any(
+            task.budget and (ARMS[task.arm].has_sites or ARMS[task.arm].pooled) and task.ranks > 1 for task in tasks
+        ),
         public_models=sorted(models),
         generator=settings.evolution.generator.partition(":")[0].lower() if releases else None,
         inferred=inferred_in_words(outcome["data"]["inferred"]),

@@ -44,7 +44,7 @@ class GuidedPlan:
 
 def plan_guided(method: Method, queries: NoisyQueries, sizes: torch.Tensor, values: int) -> GuidedPlan:
     """Everything grows with the signal: a class's noisy size over the noise that the whole budget would put on it."""
-    signals = sizes * queries.mu / math.sqrt(queries.sites)
+    signals = sizes * queries.mu / math.sqrt(queries.variance)
     signal = float(signals.mean())
 
     def grown(at_1500: float, power: float, lowest: int, highest: int) -> int:

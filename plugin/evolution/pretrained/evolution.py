@@ -40,7 +40,7 @@ def plan_pretrained(method: Method, queries: NoisyQueries, sizes: torch.Tensor) 
     total, classes = float(sizes.sum()), len(sizes)
     moved = min(max(total / _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED), _MOST_MOVED, method.images or _MOST_MOVED)
     population = method.population or 2 * max(round(moved / classes / 2), 1)
-    rounds = method.rounds or min(max(round(math.sqrt(total * queries.mu / math.sqrt(queries.sites))), 10), 60)
+    rounds = method.rounds or min(max(round(math.sqrt(total * queries.mu / math.sqrt(queries.variance))), 10), 60)
     return PretrainedPlan(rounds, population, method.steps or _STEPS, method.images or _COPIES * population * classes)
 
 

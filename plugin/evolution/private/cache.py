@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.release.release import MANIFEST, Release
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.pooling import Pool
 
 FORMAT = 2
 _SITES, _KEPT = "site[0-9]*", "kept"
-_DIGESTS = {"source": "other images", "pool": "another pool"}
+_DIGESTS = {"source": "other images", "pool": "another pool", "pooled": "another roster, or another pooled="}
 
 
 def digest_of(images: ImageSet) -> str:
@@ -129,13 +131,13 @@ class Cache:
             return None
         return Release.load(self._folder / "release")
 
-    def ledger(self) -> Ledger:
+    def ledger(self, pool: Pool | None = None) -> Ledger:
+        opened = partial(Ledger, self._budget, secure=self._secure, identity=self.ledger_id, pool=pool)
         if self._folder is None:
-            return Ledger(self._budget, secure=self._secure, identity=self.ledger_id)
+            return opened()
         if _has_spent_nothing(self._folder):  # It keeps its id, under which a cohort may already have an entry.
-            blank = Ledger(self._budget, secure=self._secure, identity=self.ledger_id)
-            write_file(self._folder / "ledger.jsonl", blank.public_text().encode())
-        ledger = Ledger(self._budget, self._folder / "ledger.jsonl", secure=self._secure, identity=self.ledger_id)
+            write_file(self._folder / "ledger.jsonl", opened().public_text().encode(), private=bool(pool))
+        ledger = opened(self._folder / "ledger.jsonl")
         stored = {"format": self._format, "seed": self.seed, "run": self._earlier | self._identity}
         write_file(self._folder / "run.json", json.dumps(stored).encode())
         return ledger
@@ -183,7 +185,7 @@ class Cache:
             ) from error
         if self._format > FORMAT:
             raise UsageError(f"The cache {folder} has format {self._format}. Upgrade lightning-wgt to use it.")
-        self._earlier = {"pretrained": [], **earlier}  # A cache from before this setting was made without it.
+        self._earlier = {"pretrained": [], "pooled": None, **earlier}  # An older cache was made without these.
         for name, value in list(self._identity.items()):
             self.require_same(name, value)
 

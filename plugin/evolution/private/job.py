@@ -7,10 +7,11 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.evolution.private import ranks
 from lightning_wgt.evolution.private.site import Settings, Site
 from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.sites.site_group import SiteGroup
 
 
 class Job(Settings):
-    """The way in to Private Evolution: `run` for one process, and `run_together` for the ranks of a `Group`."""
+    """The way in to Private Evolution: for one process, for the ranks of a `Group`, or for a roster's sites."""
 
     def run(self, images: ImageSet, folder: Path | None, before_spending: Callable[[], None] = lambda: None) -> Release:
         """If `folder` already holds the release, nothing is spent."""
@@ -26,4 +27,9 @@ class Job(Settings):
                 site.ledger()  # The release may have been made without the cohort, and must count in it.
             return release
 
+    def run_as_site(self, sites: SiteGroup, read: Callable[[], tuple[ImageSet, Path]]) -> Release:
+        """Collective. `read` gives this site's images and cache folder."""
+        return self.run_together(sites, read, as_sites=True, across_hosts=True)
+
     run_together = ranks.run_together
+    reopen = ranks.reopen

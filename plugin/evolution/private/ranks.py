@@ -1,19 +1,24 @@
 """One run of Private Evolution over several ranks. Rank 0 runs the loop, and all end with the same release.
 
-As sites, each rank has images and a ledger of its own, and answers every query with the full noise. Otherwise only
+As sites, each rank has images and a ledger of its own, and answers every query with noise of its own. Otherwise only
 rank 0 has images, and the others help with the public work.
 """
 
+import json
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.private.site import Facts, Settings, Site
 from lightning_wgt.evolution.private.workers import SharedCandidates, Worker
 from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.privacy.pooling import Pool
 from lightning_wgt.sites.group import Group
+from lightning_wgt.sites.roster import Roster
+from lightning_wgt.sites.site_group import SiteGroup, terms_of
 
 
 def run_together(
@@ -22,30 +27,50 @@ def run_together(
     """Collective. `read` gives this rank's images and cache folder, and is called only on the ranks that vote."""
     sites = group.size if as_sites else 1
     private = as_sites or across_hosts  # An error may name a private file, so its text must not reach another host.
+    _require_same_settings(settings, group)
+    pool = group.pool(_agreed(settings)) if settings.pooled and isinstance(group, SiteGroup) else None
     with ExitStack() as stack:
         site = release = own = None
         with group.failing_together(private=private):
             if group.rank < sites:
-                site = Site(settings, *read(), sites)
+                site = Site(settings, *read(), sites, pool)
                 stack.enter_context(site.cache.locked())
                 release = site.cache.release()
                 progress = {"done": release is not None, "answers": site.cache.answers(), "run": site.cache.ledger_id}
                 own = site.public_facts() | progress
         facts = group.all_gather(own)[:sites]
         _require_same_form(facts)
-        _require_same_settings(settings, group)
         if not facts[0]["done"]:
             _require_same_progress(facts)
             release = _evolve(settings, group, site, facts, private=private)
-        names = group.broadcast(list(files := release._files() if release and group.rank == 0 else {}))
-        files = {name: group.broadcast_bytes(files.get(name, b"")) for name in names}
-        release = Release._from_files(files, "from rank 0")
+        release = shared(release, group)
         with group.failing_together(private=private):
             if site is not None:
                 # Without a ledger beside it, the next run would take the release for a damaged cache.
                 site.ledger(group.rank, str(facts[0]["run"]))
                 site.cache.store(release)
         return release
+
+
+def reopen(settings: Settings, roster: Roster, rank: int, images: ImageSet, folder: Path) -> Release:
+    """The release that the roster's sites have finished, from this site's cache and without the others."""
+    pool = Pool(terms_of(roster, _agreed(settings)), None) if settings.pooled else None
+    site = Site(settings, images, folder, len(roster.cards), pool)
+    with site.cache.locked():
+        release = site.cache.release()
+        assert release is not None
+        site.ledger(rank, json.loads(release._ledger.partition("\n")[0])["id"])  # It must count in a cohort.
+        return release
+
+
+def _agreed(settings: Settings) -> dict[str, Any]:
+    return {"method": "Private Evolution", **vars(settings.budget), "secure": settings.insecure_seed is None}
+
+
+def shared(release: Release | None, group: Group) -> Release:
+    """Collective. Rank 0's release, on every rank."""
+    names = group.broadcast(list(files := release._files() if release and group.rank == 0 else {}))
+    return Release._from_files({name: group.broadcast_bytes(files.get(name, b"")) for name in names}, "from rank 0")
 
 
 def _evolve(
@@ -62,7 +87,7 @@ def _evolve(
     if len(facts) > 1 and site is not None:
         with group.failing_together(private=True):
             site.cache.require_no_duplicate_site()
-    worker = Worker(group, candidates, voters)
+    worker = Worker(group, candidates, voters, pooled=settings.pooled)
     # Several sites answer through `Worker`, which keeps an error that names a private file from the peers. A single
     # site's voters are called directly, so their errors arrive here whole and must be withheld from other hosts.
     with group.failing_together(private=private and len(facts) == 1):
@@ -76,7 +101,7 @@ def _evolve(
 
 def _require_same_settings(settings: Settings, group: Group) -> None:
     each = group.all_gather(
-        [vars(settings.budget), settings.method.public_description(), settings.insecure_seed is None]
+        [vars(settings.budget), settings.method.public_description(), settings.insecure_seed is None, settings.pooled]
     )
     if any(theirs != each[0] for theirs in each):
         raise UsageError(f"The ranks have different settings for Private Evolution: {each}. Give them the same.")

@@ -9,7 +9,7 @@ import torch
 from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet, groups_of, inferred_settings, unit_of
 from lightning_wgt.data.inferred import notify_inferred
-from lightning_wgt.errors import notify
+from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.evolution.candidates import CandidateSource
 from lightning_wgt.evolution.generators import Pool
 from lightning_wgt.evolution.loop import evolve
@@ -21,6 +21,7 @@ from lightning_wgt.evolution.private.pool_overlap import require_no_overlap
 from lightning_wgt.evolution.private.voters import Voters
 from lightning_wgt.evolution.release.release import Release
 from lightning_wgt.evolution.release.unit import Contribution, common_unit
+from lightning_wgt.privacy import pooling
 from lightning_wgt.privacy.cohort import Cohort, Reservation
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
@@ -37,10 +38,17 @@ class Settings:
     insecure_seed: int | None = None
     device: torch.device | None = None
     cohort: Cohort | None = None
+    pooled: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pooled, bool):
+            raise UsageError(f"pooled must be True or False, not {self.pooled!r}.")
+        if self.pooled and self.method.noise != "gaussian":
+            raise UsageError("Laplace noise cannot be pooled, since its parts do not add up to it. Use Gaussian noise.")
 
     def spending(self, unit: str, sites: int = 1) -> Spending:
         events = planned_events(self.budget, self.method.noise, self.method.rounds)
-        return Spending("Synthetic images", unit, self.budget, (events,) * sites)
+        return Spending("Images, pooled" if self.pooled else "Synthetic images", unit, self.budget, (events,) * sites)
 
     def require_room(self, folder: Path | None) -> None:
         """Refuse a new run that its cohort cannot afford, so that no image is read in vain."""
@@ -61,9 +69,16 @@ class Settings:
 class Site:
     """One of `sites` holders of private images. Lock its `cache`, then call `voters`, and then `evolve`."""
 
-    def __init__(self, settings: Settings, images: ImageSet, folder: Path | None, sites: int = 1) -> None:
-        self._settings, self._images, self._sites = settings, images, sites
-        key = settings.method.cache_key() | {"sites": sites}
+    def __init__(
+        self,
+        settings: Settings,
+        images: ImageSet,
+        folder: Path | None,
+        sites: int = 1,
+        noise_pool: pooling.Pool | None = None,
+    ) -> None:
+        self._settings, self._images, self._sites, self._noise_pool = settings, images, sites, noise_pool
+        key = settings.method.cache_key() | {"sites": sites, "pooled": noise_pool and noise_pool.terms.roster}
         if folder is not None and isinstance(pool := settings.method.generator, Pool):
             with seeded(0):  # A pool with random transforms must read as it does in `candidates_for`.
                 key["pool"] = digest_of(pool._read(images.image_shape))
@@ -79,7 +94,7 @@ class Site:
 
     def ledger(self, rank: int = 0, run: str = "") -> Ledger:
         """The run's ledger, charged to the cohort. Several sites all give rank 0's `cache.ledger_id` as `run`."""
-        ledger = self.cache.ledger()
+        ledger = self.cache.ledger(self._noise_pool)
         if (cohort := self._settings.cohort) is not None:
             spending = self._settings.spending(unit_of(self._images), self._sites)
             ledger.charge_to(Reservation(cohort, spending, run or ledger.identity, rank))
@@ -105,7 +120,9 @@ class Site:
         clips_patients = (
             any(site["grouped"] or site["multilabel"] for site in sites) and not self.cache.averages_patients
         )
-        queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), len(sites), clips_patients)
+        terms = self._noise_pool.terms if self._noise_pool else None
+        variance = terms.variance if terms else len(sites)
+        queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), variance, clips_patients)
         with seeded(self.cache.seed), torch.no_grad():
             outcome = evolve(method, candidates, queries, self.cache.kept, multilabel=self._images.multilabel)
         facts = {
@@ -118,4 +135,6 @@ class Site:
             "public_models": candidates.public_models,
             "plan": outcome.plan,
         }
+        if terms is not None:
+            facts["pooled"] = {"sites": terms.sites, "colluding": terms.colluding}
         return Release(outcome.images, outcome.rounds, facts, self._ledger.public_text())

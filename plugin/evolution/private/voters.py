@@ -59,8 +59,19 @@ class Voters:
     def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
         """The classes' noisy sums as one vector. A name in the ledger gets its stored answer and spends nothing.
 
-        Whatever is wrong with the query or the event is refused before a private image is read.
+        Under pooled noise this is collective, and gives the total over the sites.
         """
+        return torch.from_numpy(self._mechanism(name, query, event).release_once(name, self._exact(query, event)))
+
+    def prepare(self, name: str, query: Query, event: Event) -> None:
+        """Store the answer in the ledger, without the peers. `answer` then has nothing left to refuse."""
+        self._mechanism(name, query, event).record_once(name, self._exact(query, event))
+
+    def _exact(self, query: Query, event: Event) -> Callable[[], np.ndarray]:
+        return lambda: self._exact_sums(query, l1=isinstance(event, LaplaceEvent)).numpy()
+
+    def _mechanism(self, name: str, query: Query, event: Event) -> Mechanism:
+        """Whatever is wrong with the query or the event is refused here, before a private image is read."""
         l1 = isinstance(event, LaplaceEvent)
         if not (isinstance(event, LaplaceEvent) or event.sampling_rate == 1):
             raise UsageError("Every image votes, so the event cannot claim sampling.")
@@ -71,7 +82,7 @@ class Voters:
                 f"{name!r} would take the run past its budget of epsilon={self._ledger.budget.epsilon:g}. Nothing was "
                 "released. A new run needs a budget of its own."
             )
-        return torch.from_numpy(mechanism.release_once(name, lambda: self._exact_sums(query, l1=l1).numpy()))
+        return mechanism
 
     def _fits(self, event: Event) -> bool:
         """The accountant would run out of memory on far too little noise, so the event must first fit on its own."""

@@ -23,26 +23,40 @@ _WIDEST_NOISE = 1e12
 class Worker:
     """One rank. Rank 0 makes requests, handles each itself too, and ends with `close`. The other ranks `serve`."""
 
-    def __init__(self, group: Group, candidates: CandidateSource, voters: Voters | None) -> None:
+    def __init__(
+        self, group: Group, candidates: CandidateSource, voters: Voters | None, *, pooled: bool = False
+    ) -> None:
+        self._pooled = pooled
         self._group, self._candidates, self._voters = group, candidates, voters
         self.ranks = group.size
 
     def serve(self) -> None:
         while (request := self._group.broadcast(None)) is not None:
-            self._gather(request)
+            if self._pooled and request[0] == "total":
+                self._total(request)
+            else:
+                self._gather(request)
 
     def close(self) -> None:
         self._group.broadcast(None)
 
     def ask_all_sites(self, name: str, query: Query, event: Event) -> torch.Tensor:
-        """The sum of the sites' answers. Each site adds the full noise, so its guarantee rests on no other."""
-        return torch.stack(self.request("answer", name, query_to_message(query), event_to_json(event))).sum(dim=0)
+        """The sum of the sites' answers. Unless it is pooled, each site adds the full noise, and rests on no other."""
+        question = name, query_to_message(query), event_to_json(event)
+        if not self._pooled:
+            return torch.stack(self.request("answer", *question)).sum(dim=0)
+        self.request("prepare", *question)  # A site that refused during the masked sum would leave the others waiting.
+        return self._total(self._group.broadcast(("total", *question)))
+
+    def _total(self, request: tuple[Any, ...]) -> torch.Tensor:
+        assert self._voters is not None
+        return self._voters.answer(*_question_in(request[1:]))
 
     def request(self, *request: Any) -> list[torch.Tensor]:
         replies = self._gather(self._group.broadcast(request))
         for rank, reply in enumerate(replies):
             if isinstance(reply, str):
-                raise UsageError(f"On rank {rank}: {reply}")
+                raise UsageError(f"On {self._group.name_of(rank)}: {reply}")
         return [reply for reply in replies if reply is not None]
 
     def _gather(self, request: tuple[Any, ...]) -> list[Any]:
@@ -51,16 +65,19 @@ class Worker:
             reply = self._handle(*request)
         except UsageError as error:
             reply = str(error)
-            if request[0] == "answer":  # The message may name a private file, so only this site's log gets it.
+            if request[0] in (
+                "answer",
+                "prepare",
+            ):  # The message may name a private file, so only this site's log gets it.
                 notify(reply)
                 reply = "it could not answer from its own data. See its log."
         return self._group.all_gather(reply)
 
     def _handle(self, task: str, *arguments: Any) -> torch.Tensor | None:
-        if task == "answer":
+        if task in ("answer", "prepare"):
             if self._voters is None:
                 raise UsageError("A query was refused: this rank has no private images.")
-            return self._voters.answer(*_question_in(arguments))
+            return getattr(self._voters, task)(*_question_in(arguments))
         if task == "descend":
             seed, batches = arguments
             if self._group.rank >= len(batches):

@@ -7,6 +7,9 @@ from typing import Any
 
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.inferred import inferred_in_words
+from lightning_wgt.privacy import pooling
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.spending import whole_budget
 
 SAMPLES = "DATACARD.png"
 
@@ -19,6 +22,7 @@ def guarantee(facts: Mapping[str, Any]) -> str:
         f"These images are (ε = {facts['epsilon']:g}, δ = {facts['delta']:g})-differentially private with respect to "
         f"adding or removing {unit}.",
         "So is any model that is trained on them alone.",
+        *_about_pooled_noise(facts),
         "Class names, image size, channels and intensity range are treated as public, and so are the generator and "
         "the embedder.",
     ]
@@ -39,6 +43,13 @@ def guarantee(facts: Mapping[str, Any]) -> str:
             f"The guarantee is for each of {facts['sites']} sites, and is weaker for a person who is at several."
         )
     return " ".join(sentences)
+
+
+def _about_pooled_noise(facts: Mapping[str, Any]) -> list[str]:
+    if "pooled" in facts:
+        budget, terms = Budget(facts["epsilon"], facts["delta"]), facts["pooled"]
+        return [pooling.assumption(terms["sites"], terms["colluding"], budget, whole_budget(budget))]
+    return [f"For one part alone: {text}" for part in facts.get("parts", ()) for text in _about_pooled_noise(part)]
 
 
 def _about_the_parts(facts: Mapping[str, Any]) -> list[str]:

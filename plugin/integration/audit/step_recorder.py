@@ -12,7 +12,7 @@ from lightning_wgt.data.readers.datasets import image_and_label
 from lightning_wgt.dpsgd.batches import joined
 from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
-from lightning_wgt.integration.wgt.strategy import WGTStrategy
+from lightning_wgt.integration.wgt.strategy import WGTStrategy, sites_in
 
 
 class StepRecorder:
@@ -23,8 +23,8 @@ class StepRecorder:
         self._trainer, self._step = trainer, step
         self._batches: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._start = self._parameters = self._snapshot()
-        has_neighbours = isinstance(trainer.strategy, WGTStrategy) and trainer.world_size > 1
-        self._run = trainer.strategy._tracking.run if has_neighbours else None  # type: ignore[attr-defined]
+        run = trainer.strategy._tracking.run if isinstance(trainer.strategy, WGTStrategy) else None
+        self._run = run if run is not None and run.site.topology.agents > 1 else None
         self._wiretap = Wiretap(self._run.site.topology.neighbour_weight if self._run else 1.0)
         self._kept_update: Named = {}
         if self._run is not None:
@@ -76,13 +76,12 @@ class StepRecorder:
         step, size = recorded.step, len(recorded.images)
         if self._run is None:
             update = self._kept_update or self._update()
-            recorded.transcripts.append(
-                Transcript("update", self._parameters, update, [], size * self._trainer.world_size)
-            )
+            ranks = self._trainer.world_size * (sites.size if (sites := sites_in(self._trainer)) else 1)
+            recorded.transcripts.append(Transcript("update", self._parameters, update, [], size * ranks))
             return
         site, agent = self._run.site, self._run.agents[0]
         recorded.decay = agent.last_decay
-        one_neighbour = self._wiretap.receivers(step)[:1] if self._trainer.world_size > 2 else []
+        one_neighbour = self._wiretap.receivers(step)[:1] if site.topology.agents > 2 else []
         for neighbour in (None, *one_neighbour):
             recorded.transcripts.append(
                 self._wiretap.transcript(

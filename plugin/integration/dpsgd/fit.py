@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,9 @@ from lightning_wgt.integration.dpsgd import trainer_checks
 from lightning_wgt.integration.dpsgd.module_state import BufferGuard
 from lightning_wgt.integration.dpsgd.units import UnitSteps
 from lightning_wgt.integration.patches import patched
-from lightning_wgt.integration.wgt.strategy import WGTStrategy
+from lightning_wgt.integration.trainers import group_of
+from lightning_wgt.integration.wgt.strategy import WGTStrategy, sites_in
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.sites.group import Group
 
 _LOOK_AT_NO_BATCH = ("lightning.", "lightning_wgt.integration.wgt.")
 
@@ -37,7 +38,6 @@ class PrivateFit:
     def __init__(
         self,
         trainer: Any,
-        group: Group,
         account: Account,
         noise: NoiseSource,
         session: ExitStack,
@@ -45,7 +45,9 @@ class PrivateFit:
     ) -> None:
         self._trainer, self._account, self._noise, self._session = trainer, account, noise, session
         self._sampling_noise = noise.for_purpose(2)
-        self._group, self._patients = group, patients
+        self._patients, self._ranks, self._sites = patients, group_of(trainer), sites_in(trainer)
+        self._group = self._sites or self._ranks
+        """Those who each keep a ledger: the sites of a roster, or else the Trainer's ranks."""
         self._shares_data = self._has_spent = self._batch_is_used = False
         strategy, module_type = trainer.strategy, type(trainer.lightning_module)
         self._training_step = strategy.training_step
@@ -66,6 +68,7 @@ class PrivateFit:
         ]
         if isinstance(strategy, WGTStrategy):
             wrappers.append((strategy._tracking, "Tracking.use_average", self._if_buffers_hold))
+            strategy._tracking.has_summed_gradients = account.options.pooled
         for owner, name, wrapper in wrappers:
             session.enter_context(patched(owner, name, partial(wrapper, getattr(owner, name.partition(".")[2]))))
 
@@ -75,7 +78,7 @@ class PrivateFit:
 
         Several hosts always count, because checking that they hold the same records would send something about them.
         """
-        return self._trainer.num_nodes > 1 or (self._trainer.world_size > 1 and not self._shares_data)
+        return bool(self._sites) or self._trainer.num_nodes > 1 or (self._ranks.size > 1 and not self._shares_data)
 
     def prepare(self) -> None:
         trainer = self._trainer
@@ -110,8 +113,7 @@ class PrivateFit:
             raise UsageError(f"DPSGD measures the statistics of one LinearHead, but this module has {len(heads)}.")
         run = (self._group, self._sampling, int(steps), sum(head.linear.weight.numel() for head in heads))
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
-        with self._group.failing_together():
-            self._plan, self._ledger = self._account.open(*run)
+        self._plan, self._ledger = self._account.open(*run)
         if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, self._ledger, self._noise)
@@ -141,7 +143,7 @@ class PrivateFit:
 
     def _measure_statistics(self, head: LinearHead) -> None:
         """Ranks that share one data set would all measure the same, so only the first reads it."""
-        units, found = 0 if self._shares_data and self._group.rank else self._loader.units, []
+        units, found = 0 if self._shares_data and self._ranks.rank else self._loader.units, []
         with self._group.failing_together(private=True), self._failure_explained():
             for stacks in self._loader.every_unit() if units else ():
                 found += self._units.inputs_of(head, stacks, self._trained())
@@ -178,8 +180,10 @@ class PrivateFit:
         self.check_buffers()
         parameters = self._trained()
         gradient = self._step.release(parameters)
-        if not isinstance(self._trainer.strategy, WGTStrategy):  # WGT exchanges the noisy gradient in its own way.
-            self._group.sum_in_place(gradient.div_(self._group.size))
+        # WGT exchanges the noisy gradient between its agents in its own way, and a pooled one is a sum already.
+        are_agents = isinstance(self._trainer.strategy, WGTStrategy) and not self._sites
+        if not are_agents and not self._account.options.pooled:
+            self._ranks.sum_in_place(gradient.div_(self._ranks.size))
         set_gradients(parameters, gradient)
         self._steps_left, self._has_spent = self._steps_left - 1, True
         self._stop_at_the_budget(self._trainer.global_step + 1)
@@ -198,13 +202,19 @@ class PrivateFit:
             return process(loader)
         with self._group.failing_together(private=True):  # A refusal may give the number of images.
             members, unit = loaders.units_of(loader, self._patients)
-        self._shares_data = loaders.shards(loader)
-        sizes = self._group.all_gather(len(members))
-        loaders.check_sites(sizes, shared=self._shares_data)
+        # Nothing can show that the devices of one site hold different records, so they count as sharing them.
+        self._shares_data = self._ranks.size > 1 if self._sites else loaders.shards(loader)
+        loaders.check_sites(self._ranks.all_gather(len(members)), shared=self._shares_data)
         pieces = trainer.accumulate_grad_batches
         expected, samplers = loader.batch_sampler.batch_size * pieces, trainer.world_size if self._shares_data else 1
         self._sampling = Sampling.of(len(members), expected, samplers, unit)
-        steps = math.ceil(max(sizes) / (expected * samplers))
+        sizes, batches = zip(*self._group.all_gather((len(members), expected * samplers)), strict=True)
+        if self._account.options.pooled:
+            # The sites sample at one rate, as a centre with all their records and the sum of their batches would.
+            rate = self._account.pooled_rate or min(1.0, sum(batches) / samplers / sum(sizes))
+            self._sampling, steps = replace(self._sampling, rate=rate), math.ceil(1 / (rate * samplers) - 1e-9)
+        else:
+            steps = math.ceil(max(sizes) / (expected * samplers))
         self._loader = PoissonLoader(loader, members, self._sampling.rate, steps, pieces, self._sampling_noise)
         return process(self._loader)
 

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.integration.patches import patched
+from lightning_wgt.integration.wgt.strategy import sites_in
 
 
 def check_module(trainer: Any, module: Any) -> None:
@@ -112,7 +113,7 @@ def without_peers(strategy: Any) -> Iterator[None]:
         return torch.stack([tensor if sync_grads else tensor.detach()] * strategy.world_size)
 
     with ExitStack() as stack:
-        if strategy.world_size > 1:
+        if strategy.world_size > 1 or sites_in(strategy.lightning_module.trainer):
             stack.enter_context(_torchmetrics_unsynced())
             stack.enter_context(patched(strategy, "Strategy.all_gather", gather))
             for name in ("reduce", "reduce_boolean_decision", "broadcast", "barrier"):

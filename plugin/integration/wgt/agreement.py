@@ -16,10 +16,12 @@ _TRAINER_SETTINGS = (
 _CHECKPOINT_SETTINGS = ("monitor", "mode", "save_top_k", "save_last", "every_n_epochs", "_every_n_train_steps")
 
 
-def trainer_facts(trainer: Any) -> dict[str, Any]:
+def trainer_facts(trainer: Any, *, as_site: bool) -> dict[str, Any]:
     facts = {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
     facts["the call"] = trainer.state.fn.value
-    facts["use_distributed_sampler"] = shards_loaders(trainer)
+    facts["use_distributed_sampler"] = not as_site and shards_loaders(
+        trainer
+    )  # A site shards only among its own devices.
     facts["ModelCheckpoint"] = [
         [getattr(callback, name, None) for name in _CHECKPOINT_SETTINGS] for callback in trainer.checkpoint_callbacks
     ]

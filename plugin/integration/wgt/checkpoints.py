@@ -25,9 +25,10 @@ class Checkpoints:
 
     def __init__(self, io: Any, group: Group, *, plain_io: bool) -> None:
         self._io, self._group, self._rank, self._plain_io = io, group, group.rank, plain_io
+        self._owner = f"rank{group.rank}"
         self._agreed_paths: dict[str, str] = {}
 
-    def agree_on(self, path: str | None) -> str | None:
+    def agree_on(self, path: str | None, weights_only: bool | None) -> str | None:
         """Rank 0's file name in this rank's folder. Names that hold an unsynced metric differ between ranks."""
         first = self._group.broadcast(path)
         if path is None and first is not None and "://" in first:
@@ -41,7 +42,7 @@ class Checkpoints:
         if own is not None:
             marker = {"format": FORMAT, "name": _name(path), "token": token, "ranks": self._group.size}
             checkpoint = {**checkpoint, "wgt": marker}
-            self._write({**checkpoint, "wgt_rank": own}, _rank_file(path, self._rank, token), options)
+            self._write({**checkpoint, "wgt_rank": own}, _rank_file(path, self._rank, token), options, private=True)
         elif self._plain_io:
             self._write({}, _rank_file(path, self._rank, token), options)
         # The lowest rank on each disk writes the main file there. Ranks that see each other's files share a disk.
@@ -83,13 +84,17 @@ class Checkpoints:
         except FileNotFoundError:
             return  # Another rank on the same disk was faster.
 
-    def _write(self, content: dict[str, Any], path: str, options: Any) -> None:
+    def _write(self, content: dict[str, Any], path: str, options: Any, *, private: bool = False) -> None:
+        """A rank's own state holds its gradients, so that file is `private` to its owner."""
         if not self._plain_io or "://" in path or options is not None:
             self._io.save_checkpoint(content, path, storage_options=options)
+            if private and Path(path).is_file():
+                Path(path).chmod(0o600)
             return
         # Lightning stages the file in the temp folder, and a move from there to another disk is not atomic.
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as scratch:
+            scratch.touch(0o600 if private else 0o666)
             torch.save(content, scratch)
 
     def _read(self, path: str, weights_only: bool | None) -> dict[str, Any]:
@@ -104,7 +109,7 @@ class Checkpoints:
     def _remove_rank_files(self, path: str, keep: str | None) -> None:
         files, inner = url_to_fs(path)
         folder = inner.rpartition("/")[0]
-        pattern = re.compile(rf"{re.escape(_name(path))}\.rank{self._rank}\.(?!{keep})[0-9a-f]{{8}}")
+        pattern = re.compile(rf"{re.escape(_name(path))}\.{re.escape(self._owner)}\.(?!{keep})[0-9a-f]{{8}}")
         for file in files.ls(folder, detail=False) if files.exists(folder) else ():
             if pattern.fullmatch(_name(file)):
                 files.rm(file)

@@ -1,5 +1,7 @@
 """Lightning's `Strategy` interface for weighted gradient tracking. `tracking.py` follows the course of a fit."""
 
+import atexit
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -8,6 +10,7 @@ from typing import Any, Literal
 import lightning as L
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
@@ -17,13 +20,20 @@ from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.trainers import shards_loaders
 from lightning_wgt.integration.wgt import agreement, loaders
 from lightning_wgt.integration.wgt.checkpoints import Checkpoints
+from lightning_wgt.integration.wgt.rejoining import RejoiningLauncher
+from lightning_wgt.integration.wgt.site_checkpoints import SiteCheckpoints
 from lightning_wgt.integration.wgt.tracking import Tracking
 from lightning_wgt.sites import rendezvous
 from lightning_wgt.sites.distributed import joined_processes
 from lightning_wgt.sites.group import Group, SingleProcess
+from lightning_wgt.sites.site_group import SiteGroup
+from lightning_wgt.sites.sites import Sites
 from lightning_wgt.wgt import averaging
 from lightning_wgt.wgt.optimizers import check_optimizer
 from lightning_wgt.wgt.settings import Settings
+
+_AS_LONG_AS_A_SITE_MAY_WAIT = timedelta(days=20)
+"""A site's other devices wait this long for its first, which may be waiting for a link. Gloo allows little more."""
 
 
 class WGTStrategy(DDPStrategy):
@@ -36,7 +46,8 @@ class WGTStrategy(DDPStrategy):
             (sender, receiver) edges, or a list of such graphs that repeats.
         decay: λ, as a number (1.0 is plain gradient tracking) or a function of the step. By default `LateDecay`
             over the length of the run.
-        timeout: A rank that dies or freezes ends the others within this time.
+        timeout: A rank that dies or freezes ends the others within this time. It does not apply to `sites`.
+        sites: The institutions to fit with. Each is then one agent, and the Trainer's ranks are its own devices.
         mixing: `"equal"` weights, or `"random"` ones that each rank draws anew at every step. `"auto"` staggers x and y
             on the default graph from 3 ranks on, which suits sites whose data differ, and is `"equal"` elsewhere.
         step_sizes: A factor on the learning rate for each rank.
@@ -57,6 +68,7 @@ class WGTStrategy(DDPStrategy):
         decay: float | Callable[[int], float] | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
         *,
+        sites: Sites | None = None,
         mixing: str = "auto",
         step_sizes: Sequence[float] | None = None,
         site_weights: str = "equal",
@@ -74,13 +86,17 @@ class WGTStrategy(DDPStrategy):
             raise UsageError(f"timeout must be a positive timedelta, such as timedelta(minutes=5), not {timeout!r}.")
         if site_weights not in ("equal", "size"):
             raise UsageError(f"site_weights must be 'equal' or 'size', not {site_weights!r}.")
+        if not isinstance(sites, Sites | None):
+            raise UsageError(f"sites must be a Sites(roster, identity=...), not {sites!r}.")
         super().__init__(
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             process_group_backend=process_group_backend,
-            timeout=timeout,
+            timeout=timeout if sites is None else _AS_LONG_AS_A_SITE_MAY_WAIT,
             start_method=start_method or ("fork" if _IS_INTERACTIVE else "popen"),
         )
+        self._sites, self._ddp_kwargs["find_unused_parameters"] = sites, True
+        self._site_group: SiteGroup | None = None
         settings = Settings(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
         self._tracking, self._limit = Tracking(settings, site_weights), timeout
         self._group: Group | None = None
@@ -108,7 +124,23 @@ class WGTStrategy(DDPStrategy):
             return self._group
         return joined_processes() if self.world_size > 1 else SingleProcess()
 
+    @property
+    def _is_alone(self) -> bool:
+        """Whether this is a site's only device. It then keeps away from torch.distributed, even if that is running."""
+        return self._sites is not None and self.world_size == 1
+
+    @property
+    def _agents(self) -> Group:
+        """Those that exchange with each other: the sites, or else the ranks."""
+        return self._site_group or self._peers
+
     # Start and end
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._sites is not None:
+            has_others = self.num_processes * self.num_nodes > 1
+            self._launcher = RejoiningLauncher(self._sites, self._launcher if has_others else None)
 
     def setup_environment(self) -> None:
         trainer = self._module.trainer
@@ -116,7 +148,7 @@ class WGTStrategy(DDPStrategy):
             raise UsageError(
                 "WGT cannot use sync_batchnorm, which is a global step. It mixes BatchNorm's buffers itself."
             )
-        if getattr(trainer, "_val_check_time_interval", None) is not None and self.world_size > 1:
+        if getattr(trainer, "_val_check_time_interval", None) is not None and (self.world_size > 1 or self._sites):
             raise UsageError(
                 "WGT cannot use a time as val_check_interval, since the ranks' clocks would choose different steps. "
                 "Give a number of batches."
@@ -126,33 +158,63 @@ class WGTStrategy(DDPStrategy):
         super().setup_environment()
         self._failed = self._uneven_evaluation = False
         group, undo = self._group, self._undo = self._peers, ExitStack()
-        checkpoints = Checkpoints(self.checkpoint_io, group, plain_io=type(self.checkpoint_io) is TorchCheckpointIO)
+        if self._is_alone:
+            undo.enter_context(
+                patched(trainer._accelerator_connector, "_AcceleratorConnector.use_distributed_sampler", False)
+            )
+        plain_io = type(self.checkpoint_io) is TorchCheckpointIO
+        if not isinstance(self._launcher, RejoiningLauncher):
+            checkpoints = Checkpoints(self.checkpoint_io, group, plain_io=plain_io)
+        elif trainer.state.fn == "fit":
+            self._site_group, checkpoints = self._launcher.join(trainer, group, undo, plain_io=plain_io)
+            undo.callback(self._leave_the_sites)
+            group = self._site_group
+        else:  # A site evaluates and predicts by itself.
+            return
         self._checkpoints, resume_start = checkpoints, trainer._checkpoint_connector.resume_start
 
         def resume(path: Any = None, weights_only: bool | None = None) -> None:
-            resume_start(checkpoints.agree_on(str(path) if path else None), weights_only if path else True)
+            resume_start(
+                checkpoints.agree_on(str(path) if path else None, weights_only),
+                weights_only if path or self._sites else True,
+            )
 
         undo.enter_context(patched(trainer._checkpoint_connector, "_CheckpointConnector.resume_start", resume))
         self._tracking.attach(trainer, group, undo)
-        group.require_same("settings", agreement.trainer_facts(trainer) | self._tracking.facts())
+        group.require_same(
+            "settings", agreement.trainer_facts(trainer, as_site=self._sites is not None) | self._tracking.facts()
+        )
+
+    def _leave_the_sites(self) -> None:
+        self._site_group = self._checkpoints = None
 
     def setup_distributed(self) -> None:
-        if rendezvous.store_outlives_ranks() and not dist.is_initialized():
-            self.set_world_ranks()
+        self.set_world_ranks()
+        if self._is_alone:
+            return
+        assert self.cluster_environment is not None
+        address = self.cluster_environment.main_address, self.cluster_environment.main_port
+        if not dist.is_initialized() and (
+            store := rendezvous.store_at(address, self.global_rank, self.world_size, self._limit)
+        ):
+            os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
             dist.init_process_group(
                 self._get_process_group_backend(),
-                store=rendezvous.fresh_store(self.global_rank, self.world_size, self._limit),
+                store=store,
                 rank=self.global_rank,
                 world_size=self.world_size,
-                timeout=self._limit,
+                timeout=self._timeout,
                 device_id=None if self.root_device.type == "cpu" else self.root_device,
             )
+            if self.root_device.type == "cuda":  # Lightning does this for a group that it starts itself.
+                atexit.register(_destroy_dist_connection)
         super().setup_distributed()
 
     def setup(self, trainer: L.Trainer) -> None:
         assert self._undo is not None
-        group, fitting = self._peers, trainer.state.fn == "fit"
-        self._undo.enter_context(group.watched(self._limit))
+        group, fitting = self._agents, trainer.state.fn == "fit"
+        if self._sites is None:
+            self._undo.enter_context(group.watched(self._limit))
         Strategy.setup(self, trainer)  # DDPStrategy.setup is skipped, because it would wrap the model in DDP.
         group.require_same("models", agreement.model_facts(self._module, self.optimizers if fitting else []))
         group.require_same("data", agreement.data_facts(trainer))
@@ -164,7 +226,14 @@ class WGTStrategy(DDPStrategy):
             averaging.put_back(self._module, self._tracking.resumed["weights"])
 
     def _setup_model(self, model: Any) -> Any:
-        return model
+        """The devices of one site are one agent, so they all-reduce their gradients."""
+        return super()._setup_model(model) if self._site_group and self.world_size > 1 else model
+
+    def on_train_start(self) -> None:
+        if isinstance(self._checkpoints, SiteCheckpoints):
+            trainer = self._module.trainer
+            self._agents.require_same("data", {"having no validation": trainer.fit_loop.epoch_loop.val_loop.skip})
+            self._checkpoints.save_the_start(trainer.save_checkpoint)
 
     def on_exception(self, exception: BaseException) -> None:
         if not self._tracking.all_stop_on(exception):
@@ -188,7 +257,7 @@ class WGTStrategy(DDPStrategy):
         trainer = self._module.trainer
         if shards_loaders(trainer) and self.world_size > 1:
             loaders.require_one_dataset_if_sharded(dataloader, self._peers, compare_records=trainer.training)
-        lengths = self._peers.all_gather(loaders.length_of(dataloader))
+        lengths = (self._agents if trainer.training else self._peers).all_gather(loaders.length_of(dataloader))
         if not trainer.training:
             self._uneven_evaluation |= len(set(lengths)) > 1
             return dataloader
@@ -240,14 +309,14 @@ class WGTStrategy(DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         own, self._state_to_save = self._state_to_save, None
-        if self._checkpoints is None or not dist.is_initialized():
+        if self._checkpoints is None or not (dist.is_initialized() or self._site_group):
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        resumable = all(self._peers.all_gather(own is not None and "optimizer_states" in checkpoint))
+        resumable = all(self._agents.all_gather(own is not None and "optimizer_states" in checkpoint))
         self._checkpoints.save(checkpoint, own if resumable else None, str(filepath), storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        if self._checkpoints is None or not dist.is_initialized():
+        if self._checkpoints is None or not (dist.is_initialized() or self._site_group):
             return super().load_checkpoint(checkpoint_path, weights_only)
         resuming = self._module.trainer.state.fn == "fit"
         checkpoint = self._checkpoints.load(str(checkpoint_path), weights_only, resuming=resuming)
@@ -264,15 +333,23 @@ class WGTStrategy(DDPStrategy):
     # Lightning's global collectives
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._peers.waiting():
-            super().barrier()
+        if not self._is_alone:
+            with self._peers.waiting():
+                super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self._peers.broadcast(obj, src)
+        obj = self._peers.broadcast(obj, src)
+        # Paths are each site's own, but Lightning's timers broadcast a yes or no that all sites must follow.
+        return any(self._site_group.all_gather(obj)) if self._site_group and isinstance(obj, bool) else obj
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        decision = super().reduce_boolean_decision(decision, all)
+        votes = self._site_group.all_gather(decision) if self._site_group else [decision]
+        return False not in votes if all else True in votes
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         with self._peers.waiting():
-            return super().all_gather(tensor, group, sync_grads)
+            return tensor if self._is_alone else super().all_gather(tensor, group, sync_grads)
 
     def reduce(self, tensor: torch.Tensor, group: Any = None, reduce_op: Any = "mean") -> torch.Tensor:
         if self._uneven_evaluation and self._evaluating_batch:
@@ -281,7 +358,12 @@ class WGTStrategy(DDPStrategy):
                 "Log it with on_step=False, or with sync_dist=False."
             )
         with self._peers.waiting():
-            return super().reduce(tensor, group, reduce_op)
+            return tensor if self._is_alone else super().reduce(tensor, group, reduce_op)
+
+
+def sites_in(trainer: Any) -> SiteGroup | None:
+    """The other institutions, while the Trainer is fitting with them."""
+    return trainer.strategy._site_group if isinstance(trainer.strategy, WGTStrategy) else None
 
 
 WGTStrategy.register_strategies(StrategyRegistry)

@@ -2,8 +2,10 @@
 
 import math
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -14,13 +16,14 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_wgt.errors import UsageError
 from lightning_wgt.integration.patches import patched
 from lightning_wgt.integration.wgt.data_order import DataOrder
-from lightning_wgt.sites.group import Group
+from lightning_wgt.sites.group import Group, SingleProcess
+from lightning_wgt.sites.site_group import SiteGroup
 from lightning_wgt.wgt import averaging
 from lightning_wgt.wgt.agent import Site
 from lightning_wgt.wgt.decay import Decay, LateDecay, resolve_decay
 from lightning_wgt.wgt.run import Run
 from lightning_wgt.wgt.settings import Settings
-from lightning_wgt.wgt.topology import Topology
+from lightning_wgt.wgt.topology import Topology, check_name
 
 
 class Tracking(L.Callback):
@@ -36,6 +39,8 @@ class Tracking(L.Callback):
         """This rank's own state from a checkpoint, until tracking starts from it."""
         self.records = 0
         """The size of this site's training data, for `site_weights="size"`."""
+        self.has_summed_gradients = False
+        """Set by pooled DP-SGD. Every site then takes the same step, and there is nothing left to exchange."""
         self._average: averaging.TemporaryAverage | None = None
         self._finished: tuple[dict[str, int], dict[str, Any]] | None = None
 
@@ -43,6 +48,7 @@ class Tracking(L.Callback):
         """Collective. Take part in one call of the Trainer, until `undo` closes."""
         self._trainer, self._group, self._undo = trainer, group, undo
         self.resumed, self.records, self.data_order, self._terminating = None, 0, DataOrder(), False
+        self.has_summed_gradients = False
         loop = trainer.fit_loop.epoch_loop
         start_epoch = loop.on_run_start
 
@@ -58,6 +64,8 @@ class Tracking(L.Callback):
         settings = self._settings
         with group.failing_together():
             self._topology = Topology.build(settings.topology, group.size, settings.mixing)
+            if isinstance(settings.topology, str) and check_name(settings.topology) == Settings.topology:
+                self._topology = self._topology.on_links(group.has_link)
             self._topology.require_links(group.has_link)
             settings.step_size(group.rank, group.size)
 
@@ -77,15 +85,22 @@ class Tracking(L.Callback):
         if not all(sizes):
             raise UsageError("site_weights='size' needs a training loader whose data set has a length on every rank.")
         saved, self.resumed, self._finished = self.resumed or {}, None, None
+        mixing_seed = saved.get("mixing_seed") or self._settings.draw_mixing_seed()
         site = Site(
             pl_module, self._settings, self._topology, group, decay,
-            mixing_seed=saved.get("mixing_seed") or self._settings.draw_mixing_seed(),
+            mixing_seed=group.devices.broadcast(mixing_seed) if isinstance(group, SiteGroup) else mixing_seed,
             weight=sizes[group.rank] * len(sizes) / sum(sizes),
+            name=group.name_of(group.rank),
             in_use=set(saved.get("in_use", ())),
         )  # fmt: skip
+        if self.has_summed_gradients:
+            alone = Topology.build("complete", 1)
+            site = replace(
+                site, settings=Settings(), topology=alone, transport=SingleProcess(), decay=lambda _: 1.0, weight=1.0
+            )
         self.run = Run(
             site,
-            group.host_transport() if group.size > 1 else None,
+            group.host_transport() if site.topology.agents > 1 else None,
             trainer.global_step // max(len(trainer.optimizers), 1),
             lambda: (trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_idx),
         )
@@ -102,6 +117,11 @@ class Tracking(L.Callback):
             self.run.in_batch = True
             last = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
             self.run.measuring = not trainer.barebones and (last or trainer._logger_connector.should_update_logs)
+
+    def on_before_backward(self, trainer: L.Trainer, pl_module: L.LightningModule, loss: torch.Tensor) -> None:
+        # Reading the loss on a GPU would make the host wait at every step.
+        if self.run is not None and loss.is_cpu and not loss.isfinite().all():
+            self.run.has_infinite_loss = True
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         if self.run is not None:
@@ -169,6 +189,8 @@ class Tracking(L.Callback):
 
     def _sigterm(self, signum: int, frame: Any) -> None:
         trainer = self._trainer
+        if isinstance(self._group, SiteGroup):  # One site's shutdown must not stop the others, who wait for its return.
+            sys.exit(128 + signum)
         if not self._terminating and trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(signal.SIGTERM)
         self._terminating = True

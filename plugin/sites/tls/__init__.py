@@ -1,0 +1,1 @@
+"""Links between sites: gRPC streams with mutual TLS, which outlast a cut."""
