@@ -32,9 +32,7 @@ from lightning_wgt.sites.sites import Sites
 
 # A fork server imports torch once, where each spawned process would take seconds to.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["lightning_wgt.callbacks", "lightning_wgt.models", "torch._dynamo", "dp_accounting", "pytest"]
-)
+PROCESSES.set_forkserver_preload(["lightning_wgt.comparison.launch", "torch._dynamo", "dp_accounting", "pytest"])
 
 _SYSTEM_ENTROPY = secrets.randbits
 COMMAND = str(Path(sys.executable).with_name("lightning-wgt"))

@@ -1,6 +1,7 @@
 """Running the arms, each on the ranks that it needs."""
 
 import logging
+import multiprocessing
 import os
 import socket
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import ProcessExitedException, spawn
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from lightning_wgt.common import console
 from lightning_wgt.common.processes import end_with_parent
@@ -66,9 +67,13 @@ def release_of_sites(task: Task, job: Job, images: ImageSet) -> Release:
 
 def in_processes(count: int, work: Callable[[int], None]) -> None:
     """No process outlives this call, because the output folder is locked only while the command lasts."""
+    # A fork server imports torch once for the whole command, where each spawned process would take seconds to.
+    if (method := "forkserver" if sys.platform == "linux" else "spawn") == "forkserver":
+        multiprocessing.set_forkserver_preload([__name__, "torch._dynamo", "dp_accounting"])
     with tempfile.TemporaryDirectory() as scratch:
         error = Path(scratch, "error")
-        ranks = spawn(_process, (count, work, error, feature_cache.remembered), count, join=False)
+        inherited = dict(os.environ), feature_cache.remembered, max(1, torch.get_num_threads() // count)
+        ranks = start_processes(_process, (work, error, *inherited), count, join=False, start_method=method)
         try:
             while not ranks.join(grace_period=1):
                 pass
@@ -82,11 +87,19 @@ def in_processes(count: int, work: Callable[[int], None]) -> None:
                 process.join()
 
 
-def _process(rank: int, count: int, work: Callable[[int], None], error: Path, features: dict[bytes, Any]) -> None:
+def _process(
+    rank: int,
+    work: Callable[[int], None],
+    error: Path,
+    environment: dict[str, str],
+    features: dict[bytes, Any],
+    threads: int,
+) -> None:
+    os.environ.update(environment)
     feature_cache.remembered.update(features)
     end_with_parent()
     console.tidy()
-    torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    torch.set_num_threads(threads)
     try:
         work(rank)
     except UsageError as mistake:

@@ -9,7 +9,9 @@ from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.results import Row
 
-_COLOURS = dict(zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00"), strict=True))
+_COLOURS = dict(
+    zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fa3"), strict=True)
+)
 
 
 def _axes(xlabel: str, ylabel: str) -> Axes:
