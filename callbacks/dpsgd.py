@@ -136,6 +136,7 @@ class DPSGD(L.Callback):
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._running.check_buffers()
         self._account.mark_finished()
+        self._account.has_finished = True
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self._session is not None:

@@ -12,7 +12,7 @@ from lightning_wgt.dpsgd.plan import Plan, Sampling, spending_of
 from lightning_wgt.dpsgd.reported import Reported
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.privacy import pooling
-from lightning_wgt.privacy.cohort import Cohort, Reservation
+from lightning_wgt.privacy.cohort import Cohort, Reservation, run_among
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.sites.group import Group, SingleProcess
@@ -40,6 +40,8 @@ class Account:
         self._marker: unfinished.Marker | None = None
         self._run = ""
         self._plans: list[Plan] = []
+        self._place = 0
+        """Which of the plans is this site's."""
         self._sites: list[str] = []
         """Under a roster, the fingerprint of the site of each plan. Later rosters may have fewer sites."""
         self._pools: list[list[Any]] = []
@@ -48,6 +50,9 @@ class Account:
         self._reported = Reported()
         self._guarantee = (options.budget, options.secure)
         """What holds for the weights. A loaded checkpoint brings its own, whatever this object was given."""
+        self._weakest: list[Any] = []
+        """The largest ε and δ of any site, and whether all are secure: the guarantee of the model that they share."""
+        self.has_finished = False
         self.caveats: set[str] = set()
         """The facts for the statement that do not follow from the plans."""
         self.pretrained: list[str] = []
@@ -71,7 +76,7 @@ class Account:
         if self._ledger is None:
             return 0
         entries = sum(name not in head_statistics.SHARES for name, _ in self._ledger.entries)
-        return -(-entries // self._plans[0].sampling.samplers)
+        return -(-entries // self._plans[self._place].sampling.samplers)
 
     def report(self) -> None:
         self._reported.spent = self.spent
@@ -79,6 +84,8 @@ class Account:
 
     def statement(self, *, grouped: bool) -> str:
         (budget, secure), known = self._guarantee, self._description()
+        if weakest := known.get("weakest"):
+            budget, secure = Budget(*weakest[:2]), weakest[2]
         facts = set(known.get("facts", ["patients" * grouped, "pooled" * self.options.pooled]))
         pools = known.get("pools", []) * secure
         events = Plan.from_json(known["plan"]).events(budget) if pools else {}
@@ -91,7 +98,13 @@ class Account:
         patients = all(plan.sampling.unit == "patient" for plan in self._plans)
         sites = bool(self._sites) or len(self._plans) > self._plans[0].sampling.samplers
         facts = ["planned", *["patients"] * patients, *["sites"] * sites, *self.caveats]
-        return {"facts": facts, "pretrained": self.pretrained, "pools": self._pools, "plan": asdict(self._plans[0])}
+        return {
+            "facts": facts,
+            "pretrained": self.pretrained,
+            "pools": self._pools,
+            "plan": asdict(self._plans[self._place]),
+            "weakest": self._weakest,
+        }
 
     def begin(self, group: Group, default_folder: Path) -> None:
         """Collective. Give the run a name, unless it has one or a checkpoint that is loaded afterwards brings one."""
@@ -105,6 +118,7 @@ class Account:
         if not self._steps_at_save and not self.spent:
             self.mark_finished()
             self._run, self._plans, self._sites, self._pools, self._ledger = "", [], [], [], None
+            self._weakest = []
 
     def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
@@ -169,7 +183,9 @@ class Account:
             places = list(range(group.size)) if is_new else self._places_of(group)
         if own is not None:
             self._plan_together(group, own)
-        plan = self._plans[place := places[group.rank]]
+        place = self._place = places[group.rank]
+        plan = self._plans[place]
+        self._share_the_guarantee(group)
         pool = self._pool(group, plan, places) if options.pooled else None
         # A site's first device records the draws of all its devices, and nothing leaves the site past it.
         path = None if _devices_in(group).rank else self._folder.absolute() / f"{self._run}.rank{place}.jsonl"
@@ -191,10 +207,17 @@ class Account:
                 raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
             if path is not None and options.cohort is not None:
                 spending = spending_of(self._plans, options.budget, place, pooled=options.pooled)
-                self._ledger.charge_to(Reservation(options.cohort, spending, self._run, place))
+                self._ledger.charge_to(Reservation(options.cohort, spending, run_among(self._run, self._sites), place))
         # If the ranks are killed before they report, their parent process assumes that the whole budget is spent.
         self._reported.spent = options.budget.epsilon
         return plan, self._ledger
+
+    def _share_the_guarantee(self, group: Group) -> None:
+        budget, secure = self._guarantee
+        own = [[budget.epsilon, budget.delta, secure], *([self._weakest] if self._weakest else [])]
+        guarantees, caveats = zip(*group.all_gather((own, self.caveats)), strict=True)
+        epsilons, deltas, secures = zip(*(one for some in guarantees for one in some), strict=True)
+        self._weakest, self.caveats = [max(epsilons), max(deltas), all(secures)], set().union(*caveats)
 
     def _plan_together(self, group: Group, own: Plan) -> None:
         plans = [Plan.from_json(fields) for fields in group.all_gather(asdict(own))]
@@ -246,13 +269,15 @@ class Account:
             "pretrained": self.pretrained,
             "sites": self._sites,
             "pools": self._pools,
+            "weakest": self._weakest,
         }
 
     def load(self, state: dict[str, Any]) -> None:
         if state["format"] > FORMAT:
             raise UsageError(f"The checkpoint's DP-SGD state has format {state['format']}. Upgrade lightning-wgt.")
         if state["run"] != self._run:
-            self._ledger = None
+            self._ledger, self._place = None, 0
+        self._weakest = state.get("weakest", [])
         self._run, self._steps_at_save = state["run"], state["steps"]
         self._guarantee = (Budget(state["epsilon"], state["delta"]), state["secure"])
         self.caveats, self.pretrained = set(state.get("caveats", ())), state.get("pretrained", [])
@@ -267,4 +292,4 @@ def _devices_in(group: Group) -> Group:
 
 
 def _fingerprints_in(group: Group) -> list[str]:
-    return [card.fingerprint for card in group.roster.cards] if isinstance(group, SiteGroup) else []
+    return group.roster.fingerprints if isinstance(group, SiteGroup) else []

@@ -16,6 +16,7 @@ PATCHES = {
     "_TrainingEpochLoop.on_run_start": "A resumed epoch must go on with the batches that it would have seen.",
     "_CheckpointConnector.resume_start": "Sites share no disk, so each looks for rank 0's file name in its own folder.",
     "ModelCheckpoint.save_on_exception": "A save needs all ranks, and after one has failed the others will not come.",
+    "OnExceptionCheckpoint.on_exception": "As for ModelCheckpoint.save_on_exception.",
     "_AcceleratorConnector.use_distributed_sampler": "A site with one device has nothing to shard.",
     "ModelCheckpoint.file_exists": "Sites have their own folders, so whether a name is taken is each one's own matter.",
     # DPSGD and the opacus arm

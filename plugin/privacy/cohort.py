@@ -1,5 +1,6 @@
 """One account for all the releases and models that are made from the same patients."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -156,6 +157,11 @@ class Reservation(NamedTuple):
             if is_free and stated.allows(self.site, wanted.sites[self.site]):
                 return place
         return None
+
+
+def run_among(run: str, sites: Sequence[str]) -> str:
+    """A run's name under a roster. A peer chooses `run`, and could else reuse an entry made under another rank."""
+    return f"{run} among {hashlib.sha256(repr(list(sites)).encode()).hexdigest()[:16]}" if sites else run
 
 
 def cohort_for_a_run(cohort: str | os.PathLike[str] | None, insecure_seed: int | None = None) -> Cohort | None:

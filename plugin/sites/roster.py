@@ -103,6 +103,10 @@ class Roster:
         return [card.name for card in self.cards]
 
     @property
+    def fingerprints(self) -> list[str]:
+        return [card.fingerprint for card in self.cards]
+
+    @property
     def listeners(self) -> list[int]:
         """The ranks that have an address. Each of them has a link to every site."""
         return [rank for rank, card in enumerate(self.cards) if card.address]

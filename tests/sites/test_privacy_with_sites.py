@@ -30,6 +30,7 @@ from torch import nn
 
 from lightning_wgt import Cohort, ImageDataModule, PEDataModule, Release, Sites, UsageError, WGTStrategy
 from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.evolution.private.site import Site
 from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.sites.roster import Roster
@@ -155,6 +156,46 @@ def test_no_peer_gets_a_new_budget_by_breaking_a_run_off(tmp_path):
         at_sites(2, broken_off, sites, 3, may_fail=True)[:1], "cannot go on with its ledger", "ledger_dir"
     )
     assert len(ledger_of(0).entries) == 12
+
+
+def killed_at_the_end(rank, sites, epochs, devices=1):
+    class Dying(Net):
+        def on_train_epoch_end(self):
+            if rank == 0 and self.current_epoch == epochs - 1:
+                kill_once()
+
+    private, own = DPSGD(1.0 + rank), devices if rank else 1
+    callbacks = [private, ModelCheckpoint("checkpoints", save_last=True)]
+    strategy = WGTStrategy(sites=sites[rank], start_method="fork")
+    fitting = trainer(strategy=strategy, devices=own, max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True)
+    fitting.fit(Dying(), loader(points(60, rank), 20 // own))
+    return private.statement
+
+
+def test_a_restart_that_finds_the_budget_spent_gets_no_new_one(tmp_path):
+    sites = roster_of(tmp_path, (True, False))
+    for _ in range(2):
+        assert_all_refused(at_sites(2, killed_at_the_end, sites, 1, may_fail=True), "had spent its budget")
+        assert len(ledger_of(0).entries) == 3
+
+
+def test_unlike_sites_end_together_and_state_the_weakest_guarantee(tmp_path):
+    statements = at_sites(2, killed_at_the_end, roster_of(tmp_path, (True, False)), 2, 2)
+    assert all("(ε = 2, δ = 1e-05)" in statement for statement in statements)
+    assert [len(ledger_of(rank).entries) for rank in range(2)] == [6, 12]
+
+
+def forging(rank, sites):
+    if rank == 0:
+        guarantee = Site.guarantee
+        Site.guarantee = lambda *facts: guarantee(*facts) | {"unit": "patient"}
+    return evolve(rank, sites, False)
+
+
+def test_a_site_keeps_no_release_that_misstates_its_guarantee(tmp_path):
+    results = at_sites(2, forging, roster_of(tmp_path, (True, False)), may_fail=True)
+    assert_all_refused(results[1:], "misstates its guarantee (unit)")
+    assert not list(Path("site1").rglob("release.json"))
 
 
 def pretrained_on_patients(rank, sites, weights, grouped):

@@ -9,7 +9,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from support import (
     Net,
     assert_all_refused,
@@ -26,6 +26,7 @@ from torch.optim import SGD
 from wgt.reference import LeastSquares, optimum
 
 from lightning_wgt import Sites, UsageError, WGTStrategy
+from lightning_wgt.integration.wgt import rejoining
 from lightning_wgt.integration.wgt.checkpoints import Checkpoints
 from lightning_wgt.sites.roster import Roster
 
@@ -89,16 +90,26 @@ def fit_until_killed(rank, sites, victim, when):
                 kill_once()
 
     def write(self, content, path, options, *, private=False, write=Checkpoints._write):
+        if rank == victim and when == "in the first save":
+            kill_once()
         if rank == victim and when == "in a save" and not private and content["global_step"] == 12:
             kill_once()
         write(self, content, path, options, private=private)
 
     Checkpoints._write = write
     # The logger gives a restarted site a new folder, and the script names no checkpoint.
-    return fit(rank, sites, callbacks=[Killer()], logger=L.pytorch.loggers.CSVLogger("logs"), enable_checkpointing=True)
+    return fit(
+        rank,
+        sites,
+        callbacks=[Killer(), ModelCheckpoint(), OnExceptionCheckpoint("failed")],
+        logger=L.pytorch.loggers.CSVLogger("logs"),
+        enable_checkpointing=True,
+    )
 
 
-@pytest.mark.parametrize(("victim", "when"), [(0, 15), (1, "in a save"), (2, 3), (0, "at the start")])
+@pytest.mark.parametrize(
+    ("victim", "when"), [(0, 15), (1, "in a save"), (2, 3), (0, "at the start"), (2, "in the first save")]
+)
 def test_a_killed_site_rejoins_and_the_others_only_wait(tmp_path, over_gloo, victim, when):
     results = at_sites(3, fit_until_killed, roster_of(tmp_path, (True, False, True)), victim, when)
     assert [path.parent.name for path in Path().glob("site*/killed")] == [f"site{victim}"]
@@ -131,6 +142,19 @@ def test_all_sites_resume_and_go_on_with_fewer_only_by_choice(tmp_path):
     assert steps == 18
     assert np.array_equal(first, second)
     assert 0 < np.linalg.norm(first - before) < np.linalg.norm(before) / 2
+
+
+def with_a_peer_that_names_an_old_save(rank, sites):
+    if rank:
+        token = next(Path().rglob("last.ckpt.rank*")).suffix[1:]
+        rejoining.History = partial(rejoining.History, tokens=[token])
+    return fit(rank, sites)
+
+
+def test_a_peer_cannot_make_a_site_load_a_finished_fit_s_checkpoint(tmp_path):
+    sites = roster_of(tmp_path, (True, False))
+    at_sites(2, fit_for, sites, 1)
+    assert_all_refused(at_sites(2, with_a_peer_that_names_an_old_save, sites, may_fail=True), "site A lacks")
 
 
 def stopped_by_one(rank, sites):

@@ -15,6 +15,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.evolution.private.site import Facts, Settings, Site
 from lightning_wgt.evolution.private.workers import SharedCandidates, Worker
 from lightning_wgt.evolution.release.release import Release
+from lightning_wgt.privacy.cohort import run_among
 from lightning_wgt.privacy.pooling import Pool
 from lightning_wgt.sites.group import Group
 from lightning_wgt.sites.roster import Roster
@@ -45,9 +46,11 @@ def run_together(
             release = _evolve(settings, group, site, facts, private=private)
         release = shared(release, group)
         with group.failing_together(private=private):
+            if site is not None and isinstance(group, SiteGroup):
+                _require_stated(site.guarantee(facts), release, group)
             if site is not None:
                 # Without a ledger beside it, the next run would take the release for a damaged cache.
-                site.ledger(group.rank, str(facts[0]["run"]))
+                site.ledger(group.rank, _run_of(group, facts))
                 site.cache.store(release)
         return release
 
@@ -59,8 +62,20 @@ def reopen(settings: Settings, roster: Roster, rank: int, images: ImageSet, fold
     with site.cache.locked():
         release = site.cache.release()
         assert release is not None
-        site.ledger(rank, json.loads(release._ledger.partition("\n")[0])["id"])  # It must count in a cohort.
+        run = json.loads(release._ledger.partition("\n")[0])["id"]
+        site.ledger(rank, run_among(run, roster.fingerprints))  # It must count in a cohort.
         return release
+
+
+def _run_of(group: Group, facts: list[Facts]) -> str:
+    return run_among(str(facts[0]["run"]), group.roster.fingerprints if isinstance(group, SiteGroup) else [])
+
+
+def _require_stated(guarantee: Facts, release: Release, group: Group) -> None:
+    """The first site writes the release, and another one must not publish a guarantee that is not its own."""
+    for name in (*guarantee, "pooled", "parts"):
+        if release._facts.get(name) != guarantee.get(name):
+            raise UsageError(f"The release from {group.name_of(0)} misstates its guarantee ({name}), and was not kept.")
 
 
 def _agreed(settings: Settings) -> dict[str, Any]:
@@ -79,7 +94,7 @@ def _evolve(
     """Collective. Only rank 0 gets the release."""
     with group.failing_together(private=private):
         candidates = settings.candidates_for(facts[0])
-        voters = None if site is None else site.voters(candidates, group.rank, str(facts[0]["run"]))
+        voters = None if site is None else site.voters(candidates, group.rank, _run_of(group, facts))
     # One site may load a model by its name and another from a folder, so only the checksums must agree.
     checksums = [named.rpartition(" ")[2] for named in candidates.public_models]
     if any(theirs != checksums for theirs in group.all_gather(checksums)):
@@ -90,7 +105,8 @@ def _evolve(
     worker = Worker(group, candidates, voters, pooled=settings.pooled)
     # Several sites answer through `Worker`, which keeps an error that names a private file from the peers. A single
     # site's voters are called directly, so their errors arrive here whole and must be withheld from other hosts.
-    with group.failing_together(private=private and len(facts) == 1):
+    # The same holds for a pooled total.
+    with group.failing_together(private=private and (len(facts) == 1 or settings.pooled)):
         if site is None or voters is None or group.rank:
             worker.serve()
             return None

@@ -112,11 +112,19 @@ class Site:
         noise = NoiseSource(None if seed is None else seed + 7919 * rank)
         return Voters(images, candidates.view_named, self._ledger, noise, average_patients=self.cache.averages_patients)
 
+    def guarantee(self, sites: list[Facts]) -> Facts:
+        """What the release must state. Each site works it out for itself."""
+        settings, is_gaussian = self._settings, self._settings.method.noise == "gaussian"
+        unit = common_unit([Contribution(site["grouped"], site["multilabel"], is_gaussian) for site in sites])
+        facts = {**vars(settings.budget), "private": settings.insecure_seed is None, "unit": unit, "sites": len(sites)}
+        if self._noise_pool is not None:
+            facts["pooled"] = {"sites": self._noise_pool.terms.sites, "colluding": self._noise_pool.terms.colluding}
+        return facts
+
     def evolve(self, candidates: CandidateSource, answer: Answer, sites: list[Facts]) -> Release:
         """Run the public loop on the noisy answers of all `sites`, and attach the guarantee to its images."""
         budget, method = self._settings.budget, self._settings.method
-        is_gaussian = method.noise == "gaussian"
-        unit = common_unit([Contribution(site["grouped"], site["multilabel"], is_gaussian) for site in sites])
+        guarantee = self.guarantee(sites)
         clips_patients = (
             any(site["grouped"] or site["multilabel"] for site in sites) and not self.cache.averages_patients
         )
@@ -126,15 +134,10 @@ class Site:
         with seeded(self.cache.seed), torch.no_grad():
             outcome = evolve(method, candidates, queries, self.cache.kept, multilabel=self._images.multilabel)
         facts = {
-            **vars(budget),
-            "private": self._ledger.secure,
-            "unit": unit,
-            "sites": len(sites),
+            **guarantee,
             "inferred": sorted({name for site in sites for name in site["inferred"]}),
             "method": method.public_description(),
             "public_models": candidates.public_models,
             "plan": outcome.plan,
         }
-        if terms is not None:
-            facts["pooled"] = {"sites": terms.sites, "colluding": terms.colluding}
         return Release(outcome.images, outcome.rounds, facts, self._ledger.public_text())

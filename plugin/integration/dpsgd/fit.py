@@ -119,7 +119,8 @@ class PrivateFit:
         self._step = PrivateStep(self._plan, self._ledger, self._noise)
         self._steps_left = min(self._group.all_gather(self._plan.steps - self._account.steps_taken))
         if self._steps_left <= 0 and not trainer.global_step:
-            if adopted:  # It stays marked as unfinished, or the next automatic restart would spend anew.
+            # It stays marked as unfinished, or the next automatic restart would spend anew.
+            if adopted or (self._sites and not self._account.has_finished):
                 raise BudgetExceededError(
                     "The run that died had spent its budget. Resume it from a checkpoint, or choose another "
                     "DPSGD(ledger_dir=...) for a new run, whose ε adds to it."

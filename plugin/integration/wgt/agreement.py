@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning.pytorch.callbacks import Timer
 from torch import nn
 from torch.optim import Optimizer
 
@@ -26,6 +27,11 @@ def trainer_facts(trainer: Any, *, as_site: bool) -> dict[str, Any]:
         [getattr(callback, name, None) for name in _CHECKPOINT_SETTINGS] for callback in trainer.checkpoint_callbacks
     ]
     facts["EarlyStopping"] = [callback.monitor for callback in trainer.early_stopping_callbacks]
+    # These make Lightning ask the other ranks at every step.
+    facts["having a max_time"] = any(isinstance(c, Timer) and c._duration is not None for c in trainer.callbacks)
+    facts["having a train_time_interval"] = [
+        bool(getattr(c, "_train_time_interval", 0)) for c in trainer.checkpoint_callbacks
+    ]
     return facts
 
 

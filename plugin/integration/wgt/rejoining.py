@@ -51,7 +51,7 @@ class RejoiningLauncher(_Launcher):
         finally:
             del self._connection  # It holds the secret key, and a Trainer may be pickled.
         if trainer.is_global_zero:
-            self._history.remove_the_start()
+            self._history.forget()
 
     def join(
         self, trainer: Any, devices: Group, undo: ExitStack, *, plain_io: bool
@@ -78,5 +78,6 @@ def _finishes(fit: Callable[[], Any], trainer: Any) -> bool:
         # A new process remembers no save, and all sites must decide alike when to make the next.
         for callback in trainer.checkpoint_callbacks:
             callback._last_global_step_saved, callback._defer_save_until_validation = 0, False
+            callback._last_checkpoint_saved = ""
         return False
     return True

@@ -9,6 +9,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,29 +27,34 @@ _TOKEN = re.compile("[0-9a-f]{8}")
 
 @dataclass
 class History:
-    """What a site knows of its saves. `home` also keeps the fit's start, for a restart before the first save."""
+    """The saves of a site's unfinished fit. A peer may choose among these, and among no other files.
+
+    `home` also keeps the fit's start, for a restart before the first save.
+    """
 
     home: Path
     tokens: list[str] = field(default_factory=list)
-    """Of this fit, in order. A process that was just started has none."""
+    """Of the saves that all sites have, in order. A process that was just started knows none."""
 
     @property
     def start(self) -> str:
-        return str(self.home / "start" / "start.ckpt")
+        return str(self.home / "start.ckpt")
 
-    def folders(self) -> list[str]:
-        """Where this site has saved lately. A restarted script may choose a new folder, as Lightning's loggers do."""
-        file = self.home / "folders.json"
-        return json.loads(file.read_bytes())["folders"] if file.exists() else []
+    def paths(self, fit: str) -> dict[str, str]:
+        """By their tokens. They are on disk, since a restarted script may choose a new folder, as loggers do."""
+        file = self.home / "saves.json"
+        stored: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {"fit": None}
+        return stored["paths"] if stored["fit"] == fit else {}
 
-    def add_folder(self, folder: str) -> None:
-        if folder not in (folders := self.folders()):
-            make_folder(self.home)
-            content = {"format": 1, "folders": [folder, *folders[:_REMEMBERED]]}
-            write_file(self.home / "folders.json", json.dumps(content).encode())
+    def keep(self, fit: str, paths: dict[str, str]) -> None:
+        make_folder(self.home)
+        latest = dict(list(paths.items())[-_REMEMBERED:])
+        write_file(self.home / "saves.json", json.dumps({"format": 1, "fit": fit, "paths": latest}).encode())
 
-    def remove_the_start(self) -> None:
-        shutil.rmtree(Path(self.start).parent, ignore_errors=True)
+    def forget(self) -> None:
+        shutil.rmtree(self.home, ignore_errors=True)
+        with suppress(OSError):  # Another site on this disk may still use it.
+            self.home.parent.rmdir()
 
 
 class SiteCheckpoints(Checkpoints):
@@ -59,6 +65,9 @@ class SiteCheckpoints(Checkpoints):
         self._trainer, self._devices, self._history = trainer, group.devices, history
         self._roster, self._accept_new_roster = group.roster.members_digest, accept_new_roster
         self._owner = f"rank{group.devices.rank}.{group.roster.cards[group.rank].fingerprint[:8]}"
+        # What a died fit with other sites, or without DPSGD, has saved must not be taken for a save of this one.
+        callbacks = {type(callback).__name__ for callback in trainer.callbacks} - {"Tracking"}
+        self._fit = repr([self._roster, sorted(callbacks)])
         self._own_file: str | None = None
         self._is_rejoining = False
 
@@ -71,15 +80,19 @@ class SiteCheckpoints(Checkpoints):
         asked = [marker["token"]] if marker.get("roster") == self._roster else []
         under_way, given = zip(*group.all_gather((history.tokens[: -_REMEMBERED - 1 : -1], asked)), strict=True)
         self._is_rejoining = any(under_way)
-        wanted = [token for tokens in (under_way if self._is_rejoining else given) for token in tokens]
+        wanted = [token for tokens in (under_way if self._is_rejoining else given) for token in tokens[:_REMEMBERED]]
+        paths = history.paths(self._fit) | ({asked[0]: _resolved(path)} if path and asked else {})
         if not wanted:
             self._require_one_start(main)
+            self._remember({})
             return path
-        files = self._own_files([*([_folder_of(path)] if path else []), *history.folders()])
+        files = {token: f"{own}.{self._owner}.{token}" for token, own in paths.items()}
+        files = {token: file for token, file in files.items() if url_to_fs(file)[0].exists(file)}
         held = group.all_gather([token for token in wanted if all(self._devices.all_gather(token in files))])
         for token in wanted:
             if all(token in own for own in held):
                 self._own_file, history.tokens = files[token], [token]
+                self._remember({token: paths[token]})
                 return path if asked == [token] else self._own_file
         lacking = next(rank for rank, own in enumerate(held) if wanted[0] not in own)
         raise UsageError(
@@ -119,11 +132,10 @@ class SiteCheckpoints(Checkpoints):
         if own is not None:
             # No group has 0 ranks, so a run without this roster takes the file for an ordinary checkpoint.
             checkpoint = {**checkpoint, "wgt": {"format": FORMAT, "token": token, "ranks": 0, "roster": self._roster}}
-            if self._devices.rank == 0:
-                self._history.add_folder(_folder_of(path))
+            self._remember(self._history.paths(self._fit) | {token: _resolved(path)})
             self._write({**checkpoint, "wgt_rank": own}, f"{path}.{self._owner}.{token}", options, private=True)
-            self._history.tokens.append(token)
         self._barrier()
+        self._history.tokens += [token] * (own is not None)
         if self._devices.rank == 0 and path != self._history.start:
             self._write(checkpoint, path, options)
         self._barrier()
@@ -133,16 +145,11 @@ class SiteCheckpoints(Checkpoints):
         self._devices.barrier()
         self._group.barrier()
 
-    def _own_files(self, folders: list[str]) -> dict[str, str]:
-        """By their tokens."""
-        found = {}
-        for folder in folders:
-            files, inner = url_to_fs(folder)
-            for file in files.ls(inner, detail=False) if files.exists(inner) else ():
-                if (start := file[:-8]).endswith(f".{self._owner}."):
-                    found[file.removeprefix(start)] = files.unstrip_protocol(file) if "://" in folder else file
-        return found
+    def _remember(self, paths: dict[str, str]) -> None:
+        if self._devices.rank == 0:
+            self._history.keep(self._fit, paths)
 
 
-def _folder_of(path: str) -> str:
-    return path.rpartition("/")[0] if "://" in path else str(Path(path).resolve().parent)
+def _resolved(path: str) -> str:
+    """`last.ckpt` may be a link, and the files of the sites lie beside its target."""
+    return path if "://" in path else str(Path(path).resolve())

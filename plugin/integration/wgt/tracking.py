@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_wgt.errors import UsageError
@@ -139,6 +139,8 @@ class Tracking(L.Callback):
         if self._group.size > 1 and not self.all_stop_on(exception):
             for callback in trainer.checkpoint_callbacks:
                 self._undo.enter_context(patched(callback, "ModelCheckpoint.save_on_exception", False))
+                if isinstance(callback, OnExceptionCheckpoint):
+                    self._undo.enter_context(patched(callback, "OnExceptionCheckpoint.on_exception", lambda *_: None))
 
     def finish(self) -> None:
         """Leave the average on every rank, and remember the rest for a checkpoint that is saved after the fit."""
