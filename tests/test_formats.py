@@ -15,7 +15,9 @@ from lightning_wgt.cli.main import main
 from lightning_wgt.comparison import results
 from lightning_wgt.comparison.report import findings
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.spending import total_epsilon
+from lightning_wgt.sites.roster import Card, Roster
 
 COMPARE = "compare --epsilon 4 --devices 1 --arms pe_wgt,dpsgd --model lenet --fid-features none --attack-seconds 1"
 COMPARE += ' --votes counts --rounds 1 --images 40 --recipes {"pe_wgt":{"epochs":2},"dpsgd":{"epochs":2}}'
@@ -31,6 +33,15 @@ def test_a_release(stored):
     assert (release.epsilon, release.delta, release.private, release.classes) == (4, 1e-5, True, ["0", "1"])
     assert (len(release), release.image_shape, len(release.rounds)) == (40, (1, 8, 8), 2)
     assert "ε = 4" in release.statement
+
+
+def test_a_roster_a_card_and_a_ledger_of_pooled_noise():
+    folder = Path(__file__).with_name("formats") / "version2/pooled"
+    roster, ledger = Roster.load(folder / "roster.json"), Ledger.copy_of(folder / "ledger.jsonl")
+    assert (roster.names, roster.listeners, roster.cards[0]) == (["A", "B", "C"], [0, 2], Card.load(folder))
+    assert [(terms.roster, terms.colluding) for terms in ledger.terms] == [(roster.members_digest, 1)]
+    assert [(name, event.noise_multiplier) for name, event in ledger.entries] == [("votes", 3)]
+    assert ledger.result("votes").steps.tolist() == [-1702, 562, 3146]
 
 
 def test_a_combined_release_with_a_public_model(stored):

@@ -150,6 +150,8 @@ def _read(path: Path, what: str, build: Callable[[Any], _Content]) -> _Content:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError("it is larger than 1 MB")
         fields = json.loads(path.read_bytes())
+        if not isinstance(fields["format"], int):
+            raise ValueError(f"its format must be a whole number, not {fields['format']!r}")
         if fields["format"] > FORMAT:
             raise ValueError(f"it has format {fields['format']}, which needs a newer lightning-wgt")
         return build(fields)
