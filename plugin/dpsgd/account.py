@@ -215,7 +215,7 @@ class Account:
     def _share_the_guarantee(self, group: Group) -> None:
         budget, secure = self._guarantee
         own = [[budget.epsilon, budget.delta, secure], *([self._weakest] if self._weakest else [])]
-        guarantees, caveats = zip(*group.all_gather((own, self.caveats)), strict=True)
+        guarantees, caveats = zip(*group.all_gather([own, self.caveats]), strict=True)
         epsilons, deltas, secures = zip(*(one for some in guarantees for one in some), strict=True)
         self._weakest, self.caveats = [max(epsilons), max(deltas), all(secures)], set().union(*caveats)
 

@@ -56,9 +56,8 @@ def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, devi
         total = torch.from_numpy(mechanism.release_once(name, exact.numpy))
         if ledger.pool is not None:
             terms = ledger.pool.terms
-            return total.double() / terms.settings["units"], mechanism.scale * math.sqrt(
-                terms.variance
-            ) / terms.settings["units"]
+            everyone = terms.settings["units"]
+            return total.double() / everyone, mechanism.scale * math.sqrt(terms.variance) / everyone
         total = total.to(device) * bool(units)
         group.sum_in_place(total)
         counts, variances = zip(*group.all_gather((units, mechanism.scale**2 * bool(units))), strict=True)

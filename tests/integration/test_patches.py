@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from support import Net, trainer
 from torchmetrics import MeanMetric
 
@@ -26,6 +26,7 @@ def test_every_line_of_the_table_names_something_that_exists_and_is_used():
         fitting.state,
         *connectors,
         ModelCheckpoint(),
+        OnExceptionCheckpoint("."),
         Net(),
         MeanMetric(),
     ]

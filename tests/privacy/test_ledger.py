@@ -57,7 +57,7 @@ def test_a_write_cut_at_any_byte_loses_no_finished_entry(path):
     [
         (b'"gaussian"', b'"other"', "damaged"),
         (b'{"name"', b"{", "damaged"),
-        (b'"format": 1', b'"format": 2', "Upgrade"),
+        (b'"format": 1', b'"format": 3', "Upgrade"),
         (b'"secure": true', b'"secure": false', "insecure_seed"),
     ],
 )
