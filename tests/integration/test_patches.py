@@ -17,7 +17,7 @@ SOURCE = "".join(
 def test_every_line_of_the_table_names_something_that_exists_and_is_used():
     fitting = trainer(strategy=WGTStrategy())
     loop, strategy = fitting.fit_loop.epoch_loop, fitting.strategy
-    connectors = [fitting._signal_connector, fitting._checkpoint_connector]
+    connectors = [fitting._signal_connector, fitting._checkpoint_connector, fitting._accelerator_connector]
     owners = [
         fitting,
         loop,
