@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from lightning_wgt import read_images
-from lightning_wgt.common import console
-from lightning_wgt.comparison.arms import recipes_for
-from lightning_wgt.comparison.metrics import log_probabilities, scores
-from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.training import Task, fit_arm
+from lightning_wgt import console, read_images
+from lightning_wgt.compare.arms import ARMS
+from lightning_wgt.compare.recipes import recipes_for
+from lightning_wgt.compare.runs import Run
+from lightning_wgt.compare.settings import Settings
+from lightning_wgt.compare.training import fit_arm, scores_of
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget
@@ -37,13 +37,14 @@ def main() -> None:
     train, test = hold_out(train, 0.1, "tuning") if options.validation else (train, read_images(options.data, "test"))
     recipes = recipes_for(options.arms, {"dpsgd": options.recipe})
     for epsilon, (arm, recipe) in itertools.product(options.epsilon, recipes.items()):
-        for run in range(options.runs):
+        for repeat in range(options.runs):
             with tempfile.TemporaryDirectory() as folder:
-                task = Task(arm, run, Budget(epsilon, 1e-5), recipe, 1, "cpu", Settings(Path(folder), [epsilon]))
+                run = Run(ARMS[arm], repeat, Budget(epsilon, 1e-5), recipe, 1, "cpu", Settings(Path(folder), [epsilon]))
+                run = run.sized(train)
                 start = time.monotonic()
-                model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
+                model, _ = fit_arm(run, Splits(train, test.subset([]), test), None, [])
             seconds = time.monotonic() - start
-            accuracy = scores(log_probabilities(model, test), test)["accuracy"]
+            accuracy = scores_of(model, test)["accuracy"]
             print(f"{arm} at ε = {epsilon:g}: {100 * accuracy:.2f} in {seconds:.0f} s", flush=True)
 
 

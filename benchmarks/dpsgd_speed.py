@@ -9,7 +9,6 @@ import logging
 import multiprocessing
 import resource
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -74,7 +73,6 @@ class TakingTurns(L.Callback):
 
 
 def train(method: str, model: str, batch: int, pipe: Any, options: argparse.Namespace) -> None:
-    sys.path[:0] = [options.earlier] if options.earlier and "earlier" in method else []
     from lightning_wgt.callbacks import DPSGD
     from lightning_wgt.models import Classifier
 
@@ -89,7 +87,10 @@ def train(method: str, model: str, batch: int, pipe: Any, options: argparse.Name
         module = WithOpacus(module.network, method.split()[1], records)
         records = module.records
     with tempfile.TemporaryDirectory() as folder:
-        callbacks = [TakingTurns(pipe), *([DPSGD(8.0, ledger_dir=folder)] if "DPSGD" in method else [])]
+        callbacks = [
+            TakingTurns(pipe),
+            *([DPSGD(8.0, ledger_dir=folder, public_size=count)] if "DPSGD" in method else []),
+        ]
         quiet: Any = dict.fromkeys(
             ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
         )
@@ -126,10 +127,9 @@ def main() -> None:
     parser.add_argument("--resnet18", type=int, nargs="*", default=[32, 64], help="batch sizes")
     parser.add_argument("--memory", type=int, nargs="*", default=[1024, 16384], help="batch sizes")
     parser.add_argument("--opacus", nargs="*", default=OPACUS_MODES, choices=OPACUS_MODES)
-    parser.add_argument("--earlier", help="a folder that holds another release's lightning_wgt, to time its DPSGD too")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     options = parser.parse_args()
-    methods = ["no privacy", "DPSGD", *["earlier DPSGD"] * bool(options.earlier)]
+    methods = ["no privacy", "DPSGD"]
     for model, steps in (("cnn", 40), ("resnet18", 5)):
         for batch in getattr(options, model):
             modes = [f"Opacus {mode}" for mode in options.opacus if model == "cnn" or batch <= 32 or mode == "ghost"]
@@ -138,7 +138,7 @@ def main() -> None:
             for method, (seconds, _) in found.items():
                 print(f"  {method:17} {1000 * seconds:7.1f} ms  {seconds / found['no privacy'][0]:5.2f} × no privacy")
     for batch in options.memory:
-        found = side_by_side(methods[:2], "cnn", batch, 1, options)
+        found = side_by_side(methods, "cnn", batch, 1, options)
         print(f"cnn, batch {batch}, peak MB:", ", ".join(f"{method} {peak:.0f}" for method, (_, peak) in found.items()))
 
 

@@ -13,10 +13,9 @@ from typing import Any
 import lightning as L
 import torch
 
-from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, WGTStrategy, read_images
+from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, WGTStrategy, console, read_images
 from lightning_wgt.audit import inversion
 from lightning_wgt.callbacks import DPSGD, Leakage
-from lightning_wgt.common import console
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.models import Classifier
 

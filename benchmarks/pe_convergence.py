@@ -17,22 +17,22 @@ from matplotlib.figure import Figure
 from torchmetrics.image.fid import _compute_fid
 
 from lightning_wgt import Gaussian, Glyphs, Notice, read_images
-from lightning_wgt.common.randomness import seeded
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.evolution.candidates import CandidateSource
-from lightning_wgt.evolution.counts import CountEvolution, CountPlan
-from lightning_wgt.evolution.method import Method
-from lightning_wgt.evolution.noisy_queries import NoisyQueries
-from lightning_wgt.evolution.private.voters import Voters
-from lightning_wgt.evolution.spaces.basis import Basis
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.randomness import seeded
+from lightning_wgt.synthesis.candidates import CandidateSource
+from lightning_wgt.synthesis.counts import CountEngine, CountPlan
+from lightning_wgt.synthesis.method import Method
+from lightning_wgt.synthesis.noisy_queries import NoisyQueries
+from lightning_wgt.synthesis.private.voters import Voters
+from lightning_wgt.synthesis.spaces.basis import Basis
 
 Trial = Callable[..., tuple[float, CountPlan]]
 
 
-def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> CountEvolution:
+def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> CountEngine:
     """The product's own loop. The theory is about the last population, which a release would round and enlarge."""
     method = Method.of({"votes": "counts", **options})
     candidates = CandidateSource(
@@ -41,7 +41,7 @@ def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> Coun
     voters = Voters(private, candidates.view_named, Ledger(budget, secure=False), NoiseSource(seed))
     queries = NoisyQueries(voters.answer, budget, method.noise, len(private.classes))
     with seeded(seed):
-        evolution = CountEvolution(method, candidates, queries, queries.class_counts())
+        evolution = CountEngine(method, candidates, queries, queries.class_counts(), lambda name, make: make())
         for _ in evolution.rounds():
             pass
     return evolution

@@ -13,19 +13,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from lightning_wgt import Diffusion, Release, synthesize
-from lightning_wgt.common import console
-from lightning_wgt.common.public_network import PublicNetwork
-from lightning_wgt.comparison.arms import ARMS
-from lightning_wgt.comparison.metrics import log_probabilities, scores
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
-from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.splits import with_val_in_training
-from lightning_wgt.comparison.training import Task, fit_arm
+from lightning_wgt import Diffusion, Release, console, synthesize
+from lightning_wgt.compare.arms import ARMS
+from lightning_wgt.compare.preparation import for_a_pretrained_model
+from lightning_wgt.compare.recipes import RECIPES
+from lightning_wgt.compare.runs import Run
+from lightning_wgt.compare.settings import Settings
+from lightning_wgt.compare.splits import with_val_in_training
+from lightning_wgt.compare.training import fit_arm, scores_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget
+from lightning_wgt.synthesis.spaces.networks import PublicNetwork
 
 LEARNERS = {"DINOv2-S": ("cnn", True), "ResNet-50": ("resnet50.a1_in1k", True), "CNN from scratch": ("cnn", False)}
 
@@ -47,9 +47,9 @@ def balanced_accuracy(release: Release, splits: Splits, model: str, device: str,
     """By the recipe of `pe_wgt`, on one rank."""
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(Path(folder), [1], model=model, pretrained=pretrained)
-        task = Task("pe_wgt", 0, Budget(release.epsilon, release.delta), ARMS["pe_wgt"].recipe, 1, device, settings)
-        trained, _ = fit_arm(for_a_pretrained_model(task, splits.train) if pretrained else task, splits, release, [])
-    return 100 * scores(log_probabilities(trained, splits.test), splits.test)["balanced_accuracy"]
+        run = Run(ARMS["pe_wgt"], 0, Budget(release.epsilon, release.delta), RECIPES["pe_wgt"], 1, device, settings)
+        trained, _ = fit_arm(for_a_pretrained_model(run, splits.train) if pretrained else run, splits, release, [])
+    return 100 * scores_of(trained, splits.test)["balanced_accuracy"]
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 from lightning_wgt import Notice, synthesize
-from lightning_wgt.evolution.private.terms import terms_of, weighted_sum
-from lightning_wgt.evolution.queries import Votes
+from lightning_wgt.synthesis.private.terms import terms_of, weighted_sum
+from lightning_wgt.synthesis.queries import Votes
 
 
 def voting() -> None:

@@ -11,28 +11,29 @@ from statistics import fmean, stdev
 import numpy as np
 import torch
 
-from lightning_wgt import Release
-from lightning_wgt.common import console
-from lightning_wgt.comparison.arms import ARMS
-from lightning_wgt.comparison.launch import release_of_sites, run_tasks
-from lightning_wgt.comparison.metrics import log_probabilities, scores
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
-from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.splits import with_val_in_training
-from lightning_wgt.comparison.training import Task, fit_arm
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of
+from lightning_wgt import Release, console
+from lightning_wgt.compare.arms import ARMS
+from lightning_wgt.compare.launch import launch, release_of_sites
+from lightning_wgt.compare.preparation import for_a_pretrained_model
+from lightning_wgt.compare.recipes import RECIPES
+from lightning_wgt.compare.runs import Run
+from lightning_wgt.compare.settings import Settings
+from lightning_wgt.compare.splits import with_val_in_training
+from lightning_wgt.compare.training import fit_arm, scores_of
+from lightning_wgt.data.images import ImageSet, fingerprints_of, patients_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.evolution.private.cache import digest_of
-from lightning_wgt.evolution.private.job import Job
 from lightning_wgt.models import Classifier, LinearHead
 from lightning_wgt.privacy.events import Budget
+from lightning_wgt.synthesis.private.cache import digest_of
+from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.running import run_alone
 
 CHOICES = ["dpsgd", "dpsgd_pooled", "dpsgd_wgt", "single sites", "pe_wgt", "pe_pooled"]
 
 
-class HeadTask(Task):
+class HeadRun(Run):
     """Trains the same head on features that were computed before, which is far quicker."""
 
     def classifier(self, images: ImageSet) -> Classifier:
@@ -49,18 +50,18 @@ def as_features(images: ImageSet, model: str, folder: Path) -> ImageSet:
         np.save(file, torch.cat(list(map(backbone, images.batches()))).numpy())
     features = np.load(file)[:, None, None]
     return ImageSet(
-        features, images.labels, images.classes, fingerprints=fingerprints_of(images), groups=groups_of(images)
+        features, images.labels, images.classes, fingerprints=fingerprints_of(images), patients=patients_of(images)
     )
 
 
-def fit_and_score(task: Task, splits: Splits, release: Release | None = None) -> None:
+def fit_and_score(run: Run, splits: Splits, release: Release | None = None) -> None:
     warnings.simplefilter("ignore")
     console.quiet_lightning()
-    model, _ = fit_arm(task, splits, release, [])
-    if task.local_rank == 0:
-        task.folder.mkdir(parents=True, exist_ok=True)
-        found = scores(log_probabilities(model, splits.test), splits.test)
-        (task.folder / "score").write_text(str(100 * found["balanced_accuracy"]))
+    model, _ = fit_arm(run, splits, release, [])
+    if run.local_rank == 0:
+        run.folder.mkdir(parents=True, exist_ok=True)
+        found = scores_of(model, splits.test)
+        (run.folder / "score").write_text(str(100 * found["balanced_accuracy"]))
 
 
 def measure(title: str, arm: str, splits: Splits, sites: int, options: argparse.Namespace) -> None:
@@ -69,18 +70,19 @@ def measure(title: str, arm: str, splits: Splits, sites: int, options: argparse.
             Settings(Path(folder), [1], model=options.model, pretrained=True),
             Budget(options.epsilon, 1e-5),
         )
-        first = (Task if ARMS[arm].synthetic else HeadTask)(
-            arm, 0, budget, ARMS[arm].recipe, sites, "cpu", settings, partition="dirichlet"
+        first = (Run if ARMS[arm].synthetic else HeadRun)(
+            ARMS[arm], 0, budget, RECIPES[arm], sites, "cpu", settings, partition="dirichlet"
         )
-        tasks = [replace(for_a_pretrained_model(first, splits.train), repeat=run) for run in range(options.runs)]
+        runs = [replace(first, repeat=number).sized(splits.train) for number in range(options.runs)]
+        runs = [for_a_pretrained_model(run, splits.train) for run in runs]
         if ARMS[arm].synthetic:
             job = Job(budget, settings.evolution.method(settings.networks()), pooled=ARMS[arm].pooled)
-            for task in tasks:
-                release = release_of_sites(task, job, splits.train) if job.pooled else job.run(splits.train, None)
-                fit_and_score(replace(task, ranks=1), splits, release)
+            for run in runs:
+                release = release_of_sites(run, job, splits.train) if job.pooled else run_alone(job, splits.train, None)
+                fit_and_score(replace(run, ranks=1), splits, release)
         else:
-            run_tasks(tasks, splits, fit_and_score)
-        each = [float((task.folder / "score").read_text()) for task in tasks]
+            launch(runs, splits, fit_and_score)
+        each = [float((run.folder / "score").read_text()) for run in runs]
     error = stdev(each) / len(each) ** 0.5 if len(each) > 1 else float("nan")
     print(f"{title}: {fmean(each):.1f} ± {error:.1f} (standard error of {len(each)} runs)", flush=True)
 

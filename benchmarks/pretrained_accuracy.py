@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import RandomAffine
 
-from lightning_wgt.common import console
-from lightning_wgt.comparison.arms import ARMS
-from lightning_wgt.comparison.metrics import log_probabilities, scores
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
-from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.splits import with_val_in_training
-from lightning_wgt.comparison.training import Task, fit_arm
+from lightning_wgt import console
+from lightning_wgt.compare.arms import ARMS
+from lightning_wgt.compare.preparation import for_a_pretrained_model
+from lightning_wgt.compare.recipes import RECIPES
+from lightning_wgt.compare.runs import Run
+from lightning_wgt.compare.settings import Settings
+from lightning_wgt.compare.splits import with_val_in_training
+from lightning_wgt.compare.training import fit_arm, scores_of
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
@@ -33,7 +34,7 @@ def as_patients(images: ImageSet, count: int) -> ImageSet:
     chosen = generator.permutation(len(images))[:count]
     patients = np.repeat(chosen, generator.integers(1, 9, len(chosen)))
     pixels = torch.stack([alter(images[patient][0]) for patient in patients]).numpy()
-    return ImageSet(pixels, images.labels[patients], images.classes, groups=patients.astype(np.uint64))
+    return ImageSet(pixels, images.labels[patients], images.classes, patients=patients.astype(np.uint64))
 
 
 def main() -> None:
@@ -59,14 +60,15 @@ def main() -> None:
     for arm in options.arms:
         for budget in [Budget(epsilon, 1e-5) for epsilon in options.epsilon] if ARMS[arm].is_private else [None]:
             found, start = [], time.monotonic()
-            for run in range(options.runs if budget else 1):
+            for repeat in range(options.runs if budget else 1):
                 with tempfile.TemporaryDirectory() as folder:
                     settings = Settings(
                         Path(folder), [1], model=options.model, pretrained=True, recipes=options.recipes
                     )
-                    task = for_a_pretrained_model(Task(arm, run, budget, ARMS[arm].recipe, 1, "cpu", settings), train)
-                    model, _ = fit_arm(task, Splits(train, test.subset([]), test), None, [])
-                found.append(scores(log_probabilities(model, test), test))
+                    run = Run(ARMS[arm], repeat, budget, RECIPES[arm], 1, "cpu", settings)
+                    run = for_a_pretrained_model(run.sized(train), train)
+                    model, _ = fit_arm(run, Splits(train, test.subset([]), test), None, [])
+                found.append(scores_of(model, test))
             each = [100 * run["balanced_accuracy"] for run in found]
             lowest = min(fmean(run["recall"][name] for run in found) for name in test.classes)
             print(

@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 
 from lightning_wgt import read_images
-from lightning_wgt.common.processes import cores
+from lightning_wgt.processes import cores
 
 SIZE, FINDINGS, TABLE = 224, ["Effusion", "Mass", "Nodule", "Edema"], "Data_Entry_2017.csv"
 COLUMNS = {"path": "Image Index", "label": "Finding Labels", "patient": "Patient ID"}

@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 import hosts
 
-from lightning_wgt.sites.identity import create_identity
-from lightning_wgt.sites.roster import Roster
+from lightning_wgt.peers.identity import create_identity
+from lightning_wgt.peers.roster import Roster
 
 CASES = ("WGT over gloo", "WGT over TLS", "DP-SGD under WGT", "DP-SGD, pooled")
 
@@ -43,7 +43,7 @@ def at_a_host(steps: int, turns: int) -> None:
         if case == CASES[0]:
             step_timer.fit(WGTStrategy(), "cnn", last + 2, meter)
         else:
-            private = [DPSGD(1.0, pooled=case == CASES[3])] * (case in CASES[2:])
+            private = [DPSGD(1.0, pooled=case == CASES[3], public_size=32 * (last + 2))] * (case in CASES[2:])
             with patch.dict(os.environ, clear=True):  # A site runs with plain python, and sees no launcher.
                 step_timer.fit(WGTStrategy(sites=sites), "cnn", last + 2, meter, *private)
         found[case].append([(values[last] - values[first]) / steps for values in (meter.times, meter.sent)])

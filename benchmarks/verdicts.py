@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_wgt import ImageDataModule, read_images
-from lightning_wgt.audit.references import train_reference
+from lightning_wgt import ImageDataModule, console, read_images
+from lightning_wgt.audit.membership_audit import train_reference
 from lightning_wgt.audit.verdicts import has_shifted_test_images
 from lightning_wgt.callbacks import Leakage
-from lightning_wgt.common import console
 from lightning_wgt.data.images import ImageSet
 
 CASES = {

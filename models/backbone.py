@@ -8,17 +8,17 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
-from lightning_wgt.common.pooling import fitted_side, pooled_parts
-from lightning_wgt.common.pretrained import load_timm, with_checksum, without_classifier
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models import feature_cache
 from lightning_wgt.models.adapters import add_adapters
+from lightning_wgt.models.layer_features import fitted_side, layer_features
+from lightning_wgt.models.pretrained import Pretrained, load_timm, without_classifier
 
 TUNE = ("head", "adapters", "all")
 _WIDEST_PART = 768
 
 
-class Backbone(nn.Module):
+class Backbone(Pretrained):
     """Maps grey or colour images in [0, 1] to `width` features. No image affects the features of another.
 
     One part is the network's own output, which tells everyday objects apart. The others are means of earlier layers
@@ -34,20 +34,18 @@ class Backbone(nn.Module):
     ) -> None:
         import timm
 
-        super().__init__()
         if not timm.is_model(name := name.removeprefix("timm/")):
             raise UsageError(f"pretrained= needs the name of a timm model, such as resnet18, and {name!r} is none.")
         if weights is False:
-            self._pretrained = without_classifier(timm.create_model(name))
+            super().__init__(without_classifier(name, timm.create_model(name)))
         else:
-            file = None if weights is True else weights
-            self._pretrained = load_timm(name, file, option="pretrained= (--pretrained)")
-        self.network: Any = self._pretrained.network.eval()
-        self._name, self._checksum = name, self._pretrained.checksum
-        self._side = fitted_side(self.network, self._pretrained.side, max(image_shape[1:]))
+            super().__init__(load_timm(name, None if weights is True else weights, option="pretrained= (--pretrained)"))
+        self.side = fitted_side(self.network, self.side, max(image_shape[1:]))
         self.network.requires_grad_(tune == "all")
         if tune == "adapters":
-            add_adapters(self.network)
+            add_adapters(self.network, lambda: self._parts(torch.zeros(1, *image_shape)))
+            if weights and not any(parameter.requires_grad for parameter in self.network.parameters()):
+                raise UsageError(f"{name} has no plain layer that could take an adapter. Use tune='head' or 'all'.")
         _freeze_buffers(self.network)
         with torch.no_grad():
             widths = [part.shape[1] for part in self._parts(torch.zeros(1, *image_shape))]
@@ -60,21 +58,23 @@ class Backbone(nn.Module):
         })  # fmt: skip
         self.width = sum(min(width, _WIDEST_PART) for width in widths)
 
-    @property
-    def public_weights(self) -> str:
-        """Names the pretrained weights in a privacy statement."""
-        return with_checksum(self._name, self._checksum)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Migrate a network that an earlier version stored among a checkpoint's hyper-parameters."""
+        if (old := state.pop("_pretrained", None)) is not None:
+            state |= {name: state.pop(f"_{name}") for name in ("name", "side", "checksum")}
+            state["_normalisation"] = [old.mean, old.std]
+        super().__setstate__(state)
 
     @property
     def description(self) -> list[Any]:
         """All that decides the features, beside the weights."""
-        return [self._name, self._side]
+        return [self.name, self.side]
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(list(bytes.fromhex(self._checksum)), dtype=torch.uint8)
+        return torch.tensor(list(bytes.fromhex(self.checksum)), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self._checksum = bytes(state.tolist()).hex()
+        self.checksum = bytes(state.tolist()).hex()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         needs_gradient = images.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
@@ -91,7 +91,7 @@ class Backbone(nn.Module):
 
     def _parts(self, images: torch.Tensor) -> list[torch.Tensor]:
         # BatchNorm keeps its pretrained statistics and dropout stays off, also in training.
-        return pooled_parts(self.network.eval(), self._pretrained.prepared(images, self._side))
+        return layer_features(self.network.eval(), self.prepared(images, self.side))
 
 
 def _freeze_buffers(network: nn.Module) -> None:

@@ -14,14 +14,14 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
-from lightning_wgt.common.linear_head import LinearHead
-from lightning_wgt.common.losses import classification_loss, probabilities
-from lightning_wgt.common.pretrained import backbone_for
 from lightning_wgt.data.images import is_multilabel
 from lightning_wgt.errors import UsageError
-from lightning_wgt.integration.trainers import training_loader
 from lightning_wgt.models.backbone import TUNE, Backbone
+from lightning_wgt.models.linear_head import LinearHead
 from lightning_wgt.models.networks import build_network, find_library, use_group_norm
+from lightning_wgt.models.pretrained import backbone_for
+from lightning_wgt.randomness import seeded
+from lightning_wgt.tasks import Task, task_for
 
 _DEFAULT_LR = {"adam": 2e-3, "momentum": 0.03, "sgd": 0.1}
 _PRETRAINED_LR = {
@@ -92,12 +92,17 @@ class Classifier(L.LightningModule):
             saved["pretrained"] = pretrained
         self.network: nn.Module | None = None
         self._classes: list[str] = []
+        self.is_from_a_fit = False
         if num_classes is not None and image_shape is not None:
             self._build(num_classes, image_shape, has_weights=_has_checkpoint.get())
 
     @property
     def multilabel(self) -> bool:
         return bool(self.hparams["multilabel"])
+
+    @property
+    def task(self) -> Task:
+        return task_for(self.multilabel)
 
     def _become_multilabel(self) -> None:
         self.hparams["multilabel"] = True
@@ -156,6 +161,7 @@ class Classifier(L.LightningModule):
         checkpoint["classes"] = self._classes
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.is_from_a_fit = checkpoint.get("global_step", 0) > 0
         of_the_data, self._classes = self._classes, checkpoint.get("classes") or self._classes
         self._require_same_labels(of_the_data)
 
@@ -179,7 +185,7 @@ class Classifier(L.LightningModule):
             self._require_same_labels(classes)
             self._classes = classes if stage == "fit" else self._classes or classes
         if self.hparams["multilabel"] is None:
-            given = training_loader(self.trainer) if data is None and stage == "fit" else data
+            given = _training_loader(self.trainer) if data is None and stage == "fit" else data
             if is_multilabel(given):
                 self._become_multilabel()
         self._require_same_kind(data)
@@ -188,14 +194,15 @@ class Classifier(L.LightningModule):
         num_classes = self.hparams["num_classes"] or getattr(data, "num_classes", None)
         image_shape = self.hparams["image_shape"] or getattr(data, "image_shape", None)
         if stage == "fit" and not (num_classes and image_shape):
-            loader = training_loader(self.trainer)
+            loader = _training_loader(self.trainer)
             dataset = getattr(loader, "dataset", None)
             while isinstance(dataset, torch.utils.data.Subset):
                 dataset = dataset.dataset
             if self.hparams["multilabel"] is None and is_multilabel(dataset):
                 self._become_multilabel()
             num_classes = num_classes or len(getattr(dataset, "classes", ()))
-            image_shape = image_shape or next(iter(loader))[0].shape[1:]
+            with seeded(0):  # The first weights are public, so they must not depend on what reading a batch draws.
+                image_shape = image_shape or next(iter(loader))[0].shape[1:]
         if not (num_classes and image_shape):
             if stage != "fit":  # A checkpoint may bring the shape.
                 return
@@ -222,16 +229,11 @@ class Classifier(L.LightningModule):
             raise UsageError("The data is multi-label, but this Classifier is not. Pass multilabel=True.")
 
     def training_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> torch.Tensor:
-        loss = self._loss(self(batch[0]), batch[1], self.hparams["label_smoothing"])
+        loss = self.task.loss(self(batch[0]), batch[1], self.hparams["label_smoothing"])
         # Lightning reads a value for the bar at every step, which makes the host wait for a GPU, even without a bar.
         has_bar = self._trainer is not None and self._trainer.progress_bar_callback is not None
         self.log("train_loss", loss, prog_bar=has_bar)
         return loss
-
-    def _loss(self, logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
-        if self.multilabel and labels.shape != logits.shape:
-            raise UsageError("A multi-label Classifier needs a 0 or 1 for each class. Read with multilabel=True.")
-        return classification_loss(logits, labels, multilabel=self.multilabel, smoothing=smoothing)
 
     def validation_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> None:
         self._evaluate("val", batch[0], batch[1])
@@ -240,12 +242,11 @@ class Classifier(L.LightningModule):
         self._evaluate("test", batch[0], batch[1])
 
     def predict_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return probabilities(self(batch if isinstance(batch, torch.Tensor) else batch[0]), multilabel=self.multilabel)
+        return self.task.probabilities(self(batch if isinstance(batch, torch.Tensor) else batch[0]))
 
     def _evaluate(self, split: str, images: torch.Tensor, labels: torch.Tensor) -> None:
         logits = self(images)
-        loss = self._loss(logits, labels)
-        is_right = (logits > 0) == (labels > 0.5) if self.multilabel else logits.argmax(dim=1) == labels
+        loss, is_right = self.task.loss(logits, labels), self.task.is_right(logits, labels)
         scores = {f"{split}_loss": loss, f"{split}_accuracy": is_right.float().mean()}
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(labels))
 
@@ -276,3 +277,8 @@ class Classifier(L.LightningModule):
 def _warm_cosine(step: int, steps: float) -> float:
     warm_up = min(1.0, (step + 1) / min(100.0, 0.05 * steps))
     return warm_up * (1 + math.cos(math.pi * min(step / steps, 1.0))) / 2
+
+
+def _training_loader(trainer: Any) -> Any:
+    """The user's training loader, also before the fit has opened it."""
+    return trainer.fit_loop._data_source.dataloader()

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lightning_wgt.common.devices import all_32_bits, sent_to
+from lightning_wgt.devices import all_32_bits, sent_to
 
 _MOST_VALUES = 2**27
 _IMAGES_AT_A_TIME = 16

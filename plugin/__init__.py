@@ -6,7 +6,7 @@ Importing this package registers the strategy `"wgt"` with Lightning.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_wgt.common.imports import after_import, keep_importable
+from lightning_wgt import import_hook, migrations
 from lightning_wgt.errors import BudgetExceededError, DivergenceError, Notice, PeerError, UsageError
 
 if TYPE_CHECKING:
@@ -66,18 +66,10 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+for _error in (BudgetExceededError, DivergenceError, Notice, PeerError, UsageError):
+    _error.__module__ = __name__  # As `_public.py` does for the other names.
+
+migrations.register_moved_modules()
 # Lightning takes seconds to import, and `lightning-wgt --help` does not need it. So the strategy is registered, and
 # LightningCLI learns of our classes, as soon as anything else imports Lightning.
-after_import("lightning", "lightning_wgt._public")
-
-# Saved configs and pickled hyper-parameters name a public class by the module in which an earlier release had it.
-keep_importable(
-    __getattr__,
-    "lightning_wgt.data.datamodule",
-    "lightning_wgt.evolution.datamodule",
-    "lightning_wgt.evolution.synthesis",
-    "lightning_wgt.tracking",
-    "lightning_wgt.tracking.decay",
-    "lightning_wgt.tracking.simulator",
-    "lightning_wgt.tracking.strategy",
-)
+import_hook.load_with_lightning()

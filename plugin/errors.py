@@ -1,5 +1,6 @@
 """The exceptions and the warning that users may want to catch or filter."""
 
+import math
 import warnings
 
 
@@ -31,3 +32,12 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
         raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    try:
+        valid = not isinstance(value, bool | str) and 0 < float(value) < math.inf  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise UsageError(f"{name} must be a finite number above 0, not {value!r}.")

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pydicom
 from PIL import Image
 
 NIH_FINDINGS = ["Effusion", "Mass", "Nodule"]
@@ -19,6 +20,33 @@ def save(file, number, bars=(), mode="L", size=(16, 16)):
     file.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).resize(size).convert(mode).save(file)
     return file
+
+
+def save_dicom(file, values, **tags):
+    """A grey DICOM file that is signed if `values` are."""
+    header, values = pydicom.Dataset(), np.asarray(values)
+    header.SOPClassUID, header.SOPInstanceUID = pydicom.uid.MRImageStorage, pydicom.uid.generate_uid()
+    header.set_pixel_data(values, tags.pop("PhotometricInterpretation", "MONOCHROME2"), 8 * values.itemsize)
+    header.update({"Modality": "MR", **tags})
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    header.save_as(file, enforce_file_format=True)
+    return Path(file)
+
+
+def slices(patients, root="data"):
+    """A signed MR slice for each entry of `patients`, in two class folders."""
+    for number, patient in enumerate(patients):
+        values = (np.arange(64).reshape(8, 8) * (number + 7) % 997).astype("i2")
+        save_dicom(f"{root}/class{number % 2}/{number:03}.dcm", values, PatientID=patient)
+    return root
+
+
+def boxes():
+    """A manifest that lists each of 12 files on two rows."""
+    for number in range(12):
+        Image.fromarray((np.arange(64).reshape(8, 8) * (number + 3) % 251).astype("u1")).save(f"{number}.png")
+    write_rows(Path("boxes.csv"), "path,label", [[f"{row // 2}.png", "ab"[row // 2 % 2]] for row in range(24)])
+    return "boxes.csv"
 
 
 def write_rows(file, header, rows):

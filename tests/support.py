@@ -24,15 +24,16 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_wgt.common.processes import end_with_parent
-from lightning_wgt.data.images import ImageSet
-from lightning_wgt.sites.identity import create_identity
-from lightning_wgt.sites.roster import Roster
-from lightning_wgt.sites.sites import Sites
+from lightning_wgt.compare import opacus_arm
+from lightning_wgt.data.images import ImageSet, patients_of
+from lightning_wgt.peers.identity import create_identity
+from lightning_wgt.peers.roster import Roster
+from lightning_wgt.peers.sites import Sites, together
+from lightning_wgt.processes import end_with_parent
 
 # A fork server imports torch once, where each spawned process would take seconds to.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["lightning_wgt.comparison.launch", "torch._dynamo", "dp_accounting", "pytest"])
+PROCESSES.set_forkserver_preload(["lightning_wgt.compare.launch", "torch._dynamo", "dp_accounting", "pytest"])
 
 _SYSTEM_ENTROPY = secrets.randbits
 COMMAND = str(Path(sys.executable).with_name("lightning-wgt"))
@@ -165,7 +166,7 @@ def in_threads(sites, work):
 
     def run(site):
         try:
-            return site._together("a test", work)
+            return together(site, "a test", work)
         except Exception as error:
             return Failure(error)
 
@@ -281,3 +282,12 @@ def by_dp_accounting(*tallies):
         rate = event.sampling_rate
         accountant.compose(noise if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, noise), count)
     return accountant.get_epsilon(1e-5)
+
+
+def scores(logits, images):
+    return images.task.scores(torch.as_tensor(logits), images.labels, images.classes, patients_of(images))
+
+
+def without_the_check_of_opacus(set_attribute):
+    """Opacus takes seconds to find its noise. `compare` has it do so twice, the first time only as a check."""
+    set_attribute(opacus_arm, "require_reachable", lambda *_: None)

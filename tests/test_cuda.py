@@ -26,6 +26,7 @@ def fit(rank, accelerator, devices, wire_bits, precision="32-true"):
     return flat(module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(
     ("wire_bits", "precision", "tolerance"), [(32, "32-true", 1e-4), (8, "32-true", 0.05), (32, "16-mixed", 0.2)]
@@ -50,6 +51,7 @@ def fit_until_a_peer_stops(rank, stop):
     trainer(strategy=strategy, max_epochs=20, callbacks=[Stopping()], **options).fit(Net(), loader())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("stop", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
 def test_a_lost_peer_is_a_peer_error_under_nccl(stop):

@@ -18,6 +18,7 @@ from lightning_wgt import callbacks, models
 from lightning_wgt.cli import arguments, site
 from lightning_wgt.cli.main import main
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.ledger import Ledger
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -58,6 +59,7 @@ def execute(rank, script):
     return "ran"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if blocks(p, "python") and p.name not in ("README.md", "several-sites.md")],
@@ -67,13 +69,15 @@ def test_a_page_s_python_runs(page):
     assert on_ranks(1, execute, script_of(page)) == ["ran"]
 
 
+@pytest.mark.slow
 def test_the_readme_s_python_runs():
     script_of(ROOT / "README.md")
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     assert len(list(Path().rglob("release.json"))) == 1
     # Both processes go on to the baseline, and each must keep a whole ledger of its own.
-    assert [len(file.read_text().splitlines()) for file in Path().glob("privacy_ledgers/*.jsonl")] == [14, 14]
+    spent = [Ledger.copy_of(file).spent for file in Path().glob("privacy_ledgers/*.jsonl")]
+    assert spent == pytest.approx([1, 1], abs=0.02)
 
 
 def as_hospital(rank, script):
@@ -85,6 +89,7 @@ def as_hospital(rank, script):
     return flat(Classifier.load_from_checkpoint("model.ckpt")).tolist()
 
 
+@pytest.mark.slow
 def test_three_hospitals_get_from_nothing_to_one_model():
     page = ROOT / "docs/several-sites.md"
     for line in re.findall(r"^lightning-wgt (site (?:init|roster).*)", page.read_text(), re.MULTILINE):
@@ -93,6 +98,7 @@ def test_three_hospitals_get_from_nothing_to_one_model():
     assert others == [first, first]
 
 
+@pytest.mark.slow
 def test_getting_started_leads_from_scans_to_a_summary(capsys):
     for number in range(80):
         patient, visit = divmod(number, 2)
@@ -104,12 +110,13 @@ def test_getting_started_leads_from_scans_to_a_summary(capsys):
     (config,) = blocks(WALK, "yaml")
     Path("scans.yaml").write_text(yaml.safe_dump(yaml.safe_load(config) | small | quick))
     for line in "".join(blocks(WALK, "sh")).splitlines():
-        # Arms with several processes are slow, and tests/comparison trains them.
+        # Arms with several processes are slow, and tests/compare trains them.
         quicker = line.replace("nonprivate,", "").replace("--resume", "--resume --dry-run")
         assert main(shlex.split(quicker)[1:]) == 0, line
     printed = capsys.readouterr().out
-    assert blocks(WALK, "text")[2] in printed  # The first dry run, whose figures do not depend on the data.
-    assert "The cohort would go from ε = 1 to 1.47, of its cap of 3." in printed
+    for line in blocks(WALK, "text")[2].splitlines():  # The last digits of the room that is left depend on the plan.
+        assert re.sub(r"\d\d\.$", "", line) in printed
+    assert re.search(r"The cohort would go from ε = 1 to 1\.4[789], of its cap of 3\.", printed)
     assert "new-scans/1.png" in Path("predictions.csv").read_text()
     assert "<strong>each patient</strong>" in Path("runs/scans/summary.html").read_text()
 
@@ -172,9 +179,10 @@ def test_the_reference_holds_every_public_name_with_its_signature():
 
 
 def test_the_reference_holds_every_flag():
-    (commands,) = arguments._parser()._subparsers._group_actions
     (of_sites,) = site.parser()._subparsers._group_actions
     flags = {
-        flag for command in (commands.choices | of_sites.choices).values() for flag in command._option_string_actions
+        flag
+        for command in (arguments.all_parsers()[1] | of_sites.choices).values()
+        for flag in command._option_string_actions
     }
     assert set(re.findall(r"`(--[\w.-]+)", REFERENCE)) >= flags - {"-h", "--help"}

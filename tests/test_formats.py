@@ -12,12 +12,14 @@ from support import Net, bars, flat, loader, on_ranks, trainer
 from lightning_wgt import Cohort, ImageDataModule, Release, UsageError, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
-from lightning_wgt.comparison import results
-from lightning_wgt.comparison.report import findings
+from lightning_wgt.compare import results
+from lightning_wgt.compare.report import findings
 from lightning_wgt.models import Classifier
+from lightning_wgt.peers.roster import Card, Roster
+from lightning_wgt.privacy.cohort import entries_of
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.spending import total_epsilon
-from lightning_wgt.sites.roster import Card, Roster
+from lightning_wgt.synthesis.release.release import networks_of
 
 COMPARE = "compare --epsilon 4 --devices 1 --arms pe_wgt,dpsgd --model lenet --fid-features none --attack-seconds 1"
 COMPARE += ' --votes counts --rounds 1 --images 40 --recipes {"pe_wgt":{"epochs":2},"dpsgd":{"epochs":2}}'
@@ -47,7 +49,12 @@ def test_a_roster_a_card_and_a_ledger_of_pooled_noise():
 def test_a_combined_release_with_a_public_model(stored):
     """It is of format 2, and combines the release of format 1 with one that a tiny network made."""
     release = Release.load(Path(__file__).with_name("formats") / "version2/combined")
-    assert (release.epsilon, release.classes, len(release), release._networks()) == (4, ["0", "1"], 44, ["test_resnet"])
+    assert (release.epsilon, release.classes, len(release), networks_of(release)) == (
+        4,
+        ["0", "1"],
+        44,
+        ["test_resnet"],
+    )
     assert all(
         words in release.statement for words in ("test_resnet (SHA-256", "combine 2 releases that were declared")
     )
@@ -76,6 +83,7 @@ def test_an_unfinished_run_of_guided_votes_goes_on_with_the_same_questions(store
     assert questions() == [(name, pytest.approx(event)) for name, event in planned]
 
 
+@pytest.mark.slow
 def test_results_and_a_comparison_that_is_resumed(stored):
     before = json.loads((stored / "comparison/results.json").read_text())
     assert "pe_wgt" in results.as_text(before)
@@ -86,6 +94,7 @@ def test_results_and_a_comparison_that_is_resumed(stored):
     assert (after["runs"], after["total_epsilon"]) == (before["runs"], before["total_epsilon"])
 
 
+@pytest.mark.slow
 def test_a_comparison_that_left_out_the_val_split_goes_on_without_it(stored):
     """The first release read a `val` split and used it nowhere, so with one it would have written this same folder."""
     with np.load(stored / "scans.npz") as arrays:
@@ -110,7 +119,7 @@ def test_a_comparison_that_left_out_the_val_split_goes_on_without_it(stored):
 def test_a_cohort(tmp_path):
     """It has a release with Gaussian noise, one with Laplace noise, and DP-SGD at two uneven sites."""
     cohort = Cohort(shutil.copytree(Path(__file__).with_name("formats") / "cohort1", tmp_path / "cohort"))
-    spent, runs = cohort.spent, [entry.spending for entry in cohort._entries()]
+    spent, runs = cohort.spent, [entry.spending for entry in entries_of(cohort)]
     assert (cohort.epsilon, cohort.delta, len(runs)) == (5, 1e-5, 3)
     assert spent == pytest.approx(total_epsilon(runs, 1e-5), rel=1e-6)
     synthesize(bars(), 1, votes="counts", rounds=1, images=4, cohort=cohort)
@@ -126,6 +135,7 @@ def fit_sites(rank, folder, resume, callbacks=()):
     return fitting.global_step, private.spent, flat(model)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_sites_under_dpsgd_and_their_ledgers(stored):
     """It was saved after step 3 of 6, and the run died after step 4."""
     first, second = on_ranks(2, fit_sites, stored, stored / "sites.ckpt")
@@ -145,3 +155,31 @@ def test_a_checkpoint_under_dpsgd_with_patients(tmp_path):
     fitting.fit(Net(), loader(), ckpt_path=folder / "patients.ckpt")
     assert (fitting.global_step, private.spent) == (6, pytest.approx(2, abs=0.01))
     assert "one patient" in private.statement
+
+
+@pytest.mark.slow
+def test_an_unfinished_arm_with_a_noisy_count_and_its_cohort(stored):
+    """The comparison and the cohort are of format 2, and the ledger and the checkpoint of format 3.
+
+    The run died in its fourth step.
+    """
+    shutil.copytree(Path(__file__).with_name("formats") / "version3", ".", dirs_exist_ok=True)
+    (ledger,) = Path("comparison").rglob("*.jsonl")
+    before, flags = ledger.read_text(), '--epsilon 4 --arms dpsgd --model lenet --recipes {"dpsgd":{"epochs":4}}'
+    flags += f" --attack-seconds 0.1 --data {stored}/scans.npz --cohort cohort --out comparison"
+    assert main(["compare", *flags.split()]) == 0
+    outcome = json.loads(Path("comparison/results.json").read_text())
+    assert (outcome["total_epsilon"], len(entries_of(Cohort("cohort")))) == (4, 1)
+    assert ledger.read_text().startswith(before)
+    assert outcome["runs"][0]["recipe"]["steps"] == len(Ledger.copy_of(ledger).entries) - 2
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda c: c["entries"].pop(0), lambda c: c["entries"][1]["spending"].update(sites=[])]
+)
+def test_a_cohort_without_a_checksum_is_checked_by_its_totals(damage):
+    content = json.loads((Path(__file__).with_name("formats") / "cohort1/cohort.json").read_text())
+    damage(content)
+    Path("cohort.json").write_text(json.dumps(content))
+    with pytest.raises(UsageError, match="damaged"):
+        Cohort(".")

@@ -1,6 +1,10 @@
+import ast
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -17,6 +21,25 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
+def test_every_package_that_the_source_imports_is_declared():
+    def plain(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    declared, imported = set(map(plain, project["dependencies"] + extras)), set()
+    for file in (file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            imported |= {name.partition(".")[0] for name in ([node.module] if type(node) is ast.ImportFrom else names)}
+    providers = packages_distributions()
+    foreign = imported - sys.stdlib_module_names - {"lightning_wgt"}
+    assert "torch" in foreign
+    assert {name for name in foreign if not declared & set(map(plain, providers.get(name, [name])))} == set()
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_wheel_built_from_a_git_url_holds_every_file_and_runs_elsewhere(tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"

@@ -4,17 +4,40 @@ Each canary is put in or left out by a coin. If the run is (ε, δ)-private, no 
 coins much better than with the chance e^ε / (1 + e^ε).
 """
 
+import tempfile
+import warnings
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import lightning as L
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import optimize, special, stats
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.dpsgd.callback import DPSGD
+from lightning_wgt.errors import Notice, UsageError
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.synthesis.noisy_queries import NoisyQueries
+from lightning_wgt.synthesis.private.voters import Voters
+from lightning_wgt.synthesis.queries import ErrorVotes, GuidedVotes, Query, SecondMoments, Votes
 
 Run = Callable[[NDArray[np.bool_]], NDArray[np.floating]]
 """Runs the mechanism with the marked canaries, and scores all of them from its output alone. Higher means in."""
 
 _SHARES_GUESSED = (0.02, 0.1, 0.4, 1.0)
 _LARGEST_BOUND = 20.0
+CANARIES = 4096
+_TIMES_THE_CLIP_NORM = 20.0
+_ROUNDS, _STEPS, _EPOCHS = 4, 4, 4
+_SIDE = 64
+_OFFSET = 0.25 / _SIDE
+Included = NDArray[np.bool_]
 
 
 def lower_bound(run: Run, canaries: int, delta: float, confidence: float, coins: np.random.Generator) -> float:
@@ -47,3 +70,104 @@ def bound_from_guesses(right: int, guesses: int, canaries: int, delta: float, ri
     if excess_chance(0.0) >= 0:
         return 0.0
     return float(optimize.brentq(excess_chance, 0.0, _LARGEST_BOUND, xtol=1e-4))
+
+
+def _votes(
+    ask: Callable[[list[torch.Tensor]], Query],
+    score: Callable[[torch.Tensor], torch.Tensor],
+    budget: Budget,
+    seed: int | None,
+    included: Included,
+) -> NDArray[np.floating]:
+    """Each canary is an image of two pixels, just beside a candidate of its own."""
+    candidates = torch.cartesian_prod(*[torch.arange(_SIDE) / _SIDE] * 2)
+    pixels = (candidates + torch.tensor([_OFFSET, 0.0]))[torch.from_numpy(included)]
+    images = ImageSet(pixels.view(-1, 1, 1, 2).numpy(), np.zeros(len(pixels)), ["canaries"])
+    return score(_summed_answers(images, ask([candidates]), budget, seed)).numpy()
+
+
+def _error_votes(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """Each canary lies along an axis of its own, and the head gets it wholly wrong."""
+    pixels = np.eye(CANARIES, dtype=np.uint8)[included].reshape(-1, 1, _SIDE, _SIDE)
+    head = torch.zeros(2, CANARIES + 1)
+    head[1] = _TIMES_THE_CLIP_NORM
+    query = ErrorVotes("", [torch.zeros(1, CANARIES)] * 2, True, head)
+    sums = _summed_answers(ImageSet(pixels, np.zeros(len(pixels)), ["canaries", "others"]), query, budget, seed)
+    return (sums[0] - sums[1])[:-1].numpy()
+
+
+def _summed_answers(images: ImageSet, query: Query, budget: Budget, seed: int | None) -> torch.Tensor:
+    voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
+    queries = NoisyQueries(voters.answer, budget, "gaussian", len(images.classes))
+    answers = [queries.ask(f"round {number}", query, queries.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)]
+    return torch.stack(answers).sum(dim=0)
+
+
+class _OneWeightEach(Dataset[torch.Tensor]):
+    def __init__(self, included: Included, copies: int) -> None:
+        self.canary_of = np.tile(np.flatnonzero(included), copies)
+
+    def __len__(self) -> int:
+        return len(self.canary_of)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        record = torch.zeros(CANARIES)
+        record[self.canary_of[index]] = 1.0
+        return record
+
+
+class _Weights(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(CANARIES, 1, bias=False)
+
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return -_TIMES_THE_CLIP_NORM * self.layer(batch).mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+def _dpsgd(images_of_a_patient: int, budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """A canary is one image, or a patient whose images all pull the same way."""
+    module, records = _Weights(), _OneWeightEach(included, images_of_a_patient)
+    groups = records.canary_of.tolist() if images_of_a_patient > 1 else None
+    start = module.layer.weight.detach().clone()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Notice)
+        warnings.filterwarnings("ignore", ".*barebones")
+        private = DPSGD(budget.epsilon, budget.delta, groups=groups, ledger_dir=folder, insecure_seed=seed)
+        trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
+        trainer.fit(module, DataLoader(records, CANARIES // 2 // _STEPS))
+    return (module.layer.weight.detach() - start)[0].numpy()
+
+
+MECHANISMS: dict[str, Callable[..., Any]] = {
+    "count votes": partial(_votes, lambda candidates: Votes("", candidates, False), torch.clone),
+    "guided votes": partial(
+        _votes,
+        lambda candidates: GuidedVotes("", candidates, False, [_OFFSET / _TIMES_THE_CLIP_NORM]),
+        lambda sums: sums[:, 2] + sums[:, 0] / 4,
+    ),
+    "second moments": partial(
+        _votes,
+        lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _TIMES_THE_CLIP_NORM / _OFFSET]),
+        lambda sums: sums[:, 0, 0],
+    ),
+    "error votes": _error_votes,
+    "DP-SGD": partial(_dpsgd, 1),
+    "DP-SGD, patients": partial(_dpsgd, 6),
+}
+
+
+def bound_for(mechanism: str, budget: Budget, confidence: float, insecure_seed: int | None = None) -> float:
+    coins = np.random.default_rng(None if insecure_seed is None else [insecure_seed, 1])
+    return lower_bound(partial(MECHANISMS[mechanism], budget, insecure_seed), CANARIES, budget.delta, confidence, coins)
+
+
+def require_testable(budget: Budget, confidence: float) -> None:
+    if budget.epsilon > (testable := 0.5 * highest_bound(CANARIES, budget.delta, confidence)):
+        raise UsageError(
+            f"At this δ and confidence, the canaries could hardly refute an ε above {testable:.1f}, so the audit would "
+            "say nothing. Lower --epsilon or --delta: the same code runs at every budget."
+        )

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,16 +10,19 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_wgt.audit.transcript import Named, Transcript
-from lightning_wgt.common.linear_head import LinearHead
-from lightning_wgt.common.losses import classification_loss, probabilities
-from lightning_wgt.common.replacing import replaced
+from lightning_wgt.audit.work import Work
+from lightning_wgt.models.linear_head import LinearHead
+from lightning_wgt.patches import patched
+from lightning_wgt.tasks import CLASSIFICATION, Task
 
 _ITERATIONS = 400
 _DLG_STARTS, _DLG_ROUNDS = 8, 300
+_CALLS_OF_LBFGS = 130
+"""L-BFGS goes through its history for each evaluation, which takes about as long as this many operations."""
 
 
 @dataclass(frozen=True)
-class Task:
+class Attacker:
     """What an attacker knows without the transcript: the architecture, the kind of loss, and the format."""
 
     network: nn.Module
@@ -29,7 +31,8 @@ class Task:
     value_range: tuple[float, float]
     images: int
     seconds: float
-    multilabel: bool = False
+    """Of `Work`."""
+    task: Task = CLASSIFICATION
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,20 @@ def twice_differentiable() -> Iterator[None]:
     def hardsigmoid(values: torch.Tensor, inplace: bool = False) -> torch.Tensor:
         return (values / 6 + 0.5).clamp(0, 1)
 
-    with sdpa_kernel(SDPBackend.MATH), replaced(nn.functional, "hardsigmoid", hardsigmoid):
+    with sdpa_kernel(SDPBackend.MATH), patched(nn.functional, "functional.hardsigmoid", hardsigmoid):
         yield
 
 
 class _SearchEndedError(Exception):
-    """The time is up, or the loss is no longer finite."""
+    """The work is used up, or the loss is no longer finite."""
 
 
 class _Search:
     """Dummy images and labels, and the best that they have been so far."""
 
-    def __init__(self, task: Task, transcript: Transcript) -> None:
-        self.task = task
-        own = dict(task.network.named_parameters())
+    def __init__(self, attacker: Attacker, transcript: Transcript) -> None:
+        self.attacker = attacker
+        own = dict(attacker.network.named_parameters())
         with torch.no_grad():
             for name, values in transcript.parameters.items():
                 own[name].copy_(values)
@@ -68,59 +71,67 @@ class _Search:
         self._parameters = [own[name].requires_grad_() for name in self._names]
         self.like = self._parameters[0].detach()
         self.target = self.flatten(transcript.gradient)
-        self._deadline = time.monotonic() + task.seconds
+        self.work = Work(attacker.seconds, attacker.network)
         self._best: tuple[float, torch.Tensor, torch.Tensor] | None = None
 
     def flatten(self, named: Named) -> torch.Tensor:
         return torch.cat([named[name].flatten() for name in self._names]).to(self.like)
 
     def gradient(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        loss = classification_loss(self.task.network(images), labels, multilabel=self.task.multilabel)
-        parts = torch.autograd.grad(loss, self._parameters, create_graph=True, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])
+        with self.work.doing("gradient"):
+            loss = self.attacker.task.loss(self.attacker.network(images), labels)
+            parts = torch.autograd.grad(loss, self._parameters, create_graph=True, materialize_grads=True)
+            return torch.cat([part.flatten() for part in parts])
 
     def descend(
         self, loss: torch.Tensor, variables: list[torch.Tensor], images: torch.Tensor, labels: torch.Tensor
     ) -> torch.Tensor:
-        slopes = torch.autograd.grad(loss, variables, materialize_grads=True)
+        with self.work.doing("slopes"):
+            slopes = torch.autograd.grad(loss, variables, materialize_grads=True)
         for variable, slope in zip(variables, slopes, strict=True):
             variable.grad = slope.nan_to_num().contiguous()
         if self._best is None or float(loss.detach()) < self.lowest_loss:
             self._best = (float(loss.detach().nan_to_num(math.inf)), images.detach().clone(), labels.detach().clone())
-        if time.monotonic() > self._deadline or not loss.isfinite():
+        if self.work.share_used > 1 or not loss.isfinite():
             raise _SearchEndedError
         return loss
+
+    def for_lbfgs(self, closure: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        def counted() -> torch.Tensor:
+            self.work.add_calls(_CALLS_OF_LBFGS)
+            return closure()
+
+        return counted
 
     @property
     def lowest_loss(self) -> float:
         return math.inf if self._best is None else self._best[0]
 
     def noise(self) -> torch.Tensor:
-        return torch.randn(self.task.images, *self.task.image_shape).to(self.like).requires_grad_()
+        return torch.randn(self.attacker.images, *self.attacker.image_shape).to(self.like).requires_grad_()
 
     def best_of_several(self, attempt: Callable[[], None]) -> Reconstruction:
         """A search from noise often goes astray, so it starts anew until it matches."""
         for _ in range(_DLG_STARTS):
             with contextlib.suppress(_SearchEndedError):
                 attempt()
-            if self.share_of_time_left() <= 0 or self.lowest_loss < 1e-7 * self.target.square().sum():
+            if self.work.share_used >= 1 or self.lowest_loss < 1e-7 * self.target.square().sum():
                 break
         return self.result()
-
-    def share_of_time_left(self) -> float:
-        return (self._deadline - time.monotonic()) / self.task.seconds
 
     def result(self) -> Reconstruction:
         assert self._best is not None
         _, images, labels = self._best
-        images = images.nan_to_num().clamp(*self.task.value_range)
+        images = images.nan_to_num().clamp(*self.attacker.value_range)
         match = torch.cosine_similarity(self.gradient(images, labels).detach(), self.target, dim=0, eps=1e-30)
-        if labels.ndim == 2:
-            labels = labels.float().round() if self.task.multilabel else labels.argmax(dim=1)
+        if labels.is_floating_point():  # They were searched for, as probabilities.
+            labels = self.attacker.task.decided(labels)
         return Reconstruction(images.float().cpu(), labels.cpu(), float(match.nan_to_num()))
 
 
-def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor], iterations: int) -> None:
+def _by_lbfgs(
+    search: _Search, variables: list[torch.Tensor], closure: Callable[[], torch.Tensor], iterations: int
+) -> None:
     optimizer = torch.optim.LBFGS(
         variables,
         max_iter=iterations,
@@ -129,15 +140,15 @@ def _by_lbfgs(variables: list[torch.Tensor], closure: Callable[[], torch.Tensor]
         tolerance_change=0,
         line_search_fn="strong_wolfe",
     )
-    optimizer.step(closure)
+    optimizer.step(search.for_lbfgs(closure))
 
 
-def dlg(task: Task, transcript: Transcript) -> Reconstruction:
+def dlg(attacker: Attacker, transcript: Transcript) -> Reconstruction:
     """Deep Leakage from Gradients (Zhu, Liu and Han): L-BFGS on the squared distance, from noise.
 
     The labels are read off the last layer first, after Zhao, Mopuri and Bilen. This is the attack that λ defeats.
     """
-    search = _Search(task, transcript)
+    search = _Search(attacker, transcript)
 
     def distance(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return (search.gradient(images, labels) - search.target).square().sum()
@@ -145,28 +156,33 @@ def dlg(task: Task, transcript: Transcript) -> Reconstruction:
     def attempt() -> None:
         images = search.noise()
         labels = _recover_labels(search, transcript, images, distance)
-        _by_lbfgs([images], lambda: search.descend(distance(images, labels), [images], images, labels), 2 * _ITERATIONS)
+        _by_lbfgs(
+            search,
+            [images],
+            lambda: search.descend(distance(images, labels), [images], images, labels),
+            2 * _ITERATIONS,
+        )
 
     return search.best_of_several(attempt)
 
 
-def soft_dlg(task: Task, transcript: Transcript) -> Reconstruction:
+def soft_dlg(attacker: Attacker, transcript: Transcript) -> Reconstruction:
     """DLG as first published, with unit steps and soft labels that are searched for too. Those can absorb λ."""
-    search = _Search(task, transcript)
+    search = _Search(attacker, transcript)
 
     def attempt() -> None:
         images = search.noise()
         with torch.no_grad():
-            logits = torch.randn_like(task.network(images)).requires_grad_()
+            logits = torch.randn_like(attacker.network(images)).requires_grad_()
 
         def closure() -> torch.Tensor:
-            labels = probabilities(logits, multilabel=task.multilabel)
+            labels = attacker.task.probabilities(logits)
             loss = (search.gradient(images, labels) - search.target).square().sum()
             return search.descend(loss, [images, logits], images, labels)
 
         optimizer, earlier = torch.optim.LBFGS([images, logits]), math.inf
         for _ in range(_DLG_ROUNDS):
-            loss = float(optimizer.step(closure).detach())
+            loss = float(optimizer.step(search.for_lbfgs(closure)).detach())
             if loss == earlier:
                 return
             earlier = loss
@@ -174,13 +190,13 @@ def soft_dlg(task: Task, transcript: Transcript) -> Reconstruction:
     return search.best_of_several(attempt)
 
 
-def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
+def scale_free(attacker: Attacker, transcript: Transcript) -> Reconstruction:
     """Match the gradient's direction alone (after Geiping et al.), so that a secret λ hides nothing.
 
     With secret mixing weights, any direction in the transcript's span counts as a match.
     """
-    search = _Search(task, transcript)
-    low, high = task.value_range
+    search = _Search(attacker, transcript)
+    low, high = attacker.value_range
     vectors = torch.stack([search.flatten(term) for term in transcript.span] or [search.target])
     unit_vectors = nn.functional.normalize(vectors.cpu().double(), dim=1, eps=1e-300)
     directions, strengths, _ = torch.linalg.svd(unit_vectors.T, full_matrices=False)
@@ -192,7 +208,7 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
             return (direction - nn.functional.normalize(search.target, dim=0, eps=1e-30)).square().sum()
         return (direction - basis @ (direction @ basis)).square().sum()
 
-    grey = 0.4 + 0.2 * torch.rand(task.images, *task.image_shape)
+    grey = 0.4 + 0.2 * torch.rand(attacker.images, *attacker.image_shape)
     images = (low + (high - low) * grey).to(search.like).requires_grad_()
     labels = _recover_labels(search, transcript, images, mismatch)
 
@@ -205,14 +221,14 @@ def scale_free(task: Task, transcript: Transcript) -> Reconstruction:
     with contextlib.suppress(_SearchEndedError):
         adam = torch.optim.Adam([images], betas=(0.9, 0.99))
         for iteration in range(_ITERATIONS):
-            done = max(iteration / _ITERATIONS, (1 - search.share_of_time_left()) / 0.7)
+            done = max(iteration / _ITERATIONS, search.work.share_used / 0.7)
             if done >= 1:
                 break
             adam.param_groups[0]["lr"] = 0.1 * (high - low) * (1 + math.cos(math.pi * done)) / 2
             objective(1.0)
             adam.step()
             images.data.clamp_(low, high)
-        _by_lbfgs([images], lambda: objective(1.0), _ITERATIONS)
+        _by_lbfgs(search, [images], lambda: objective(1.0), _ITERATIONS)
     return search.result()
 
 
@@ -223,29 +239,17 @@ def _recover_labels(
     mismatch: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
     """The last layer's bias has the gradient (mean prediction − share of each label), up to the unknown scale."""
+    network, task = search.attacker.network, search.attacker.task
     with torch.no_grad():
-        chances = probabilities(search.task.network(images), multilabel=search.task.multilabel)
-    predicted = chances.mean(dim=0).cpu().double()
+        predicted = task.probabilities(network(images)).mean(dim=0).cpu().double()
     last = [
         values for values in transcript.gradient.values() if values.ndim <= 2 and values.shape[:1] == predicted.shape
     ]
-    if search.task.multilabel:
-        slope = _bias_slope(search.task.network, last[-1]) if last else torch.zeros_like(predicted)
-        return _recover_findings(slope, predicted, len(images)).to(images.detach())
-    if not last or (transcript.span and len(images) == 1):
+    if task.one_class_each and (not last or (transcript.span and len(images) == 1)):
         alone = [torch.full((len(images),), label, device=images.device) for label in range(len(predicted))]
         return min(alone, key=lambda labels: float(mismatch(images, labels).detach()))
-    slope = _bias_slope(search.task.network, last[-1])
-    if len(images) == 1:
-        return slope.argmin()[None].to(images.device)
-    # The scale is the one at which the class with the steepest slope is absent.
-    shares = (predicted.mean() - slope * predicted.mean() / slope.max().clamp_min(1e-300)).clamp_min(0) + 1e-12
-    wanted = shares / shares.sum() * len(images)
-    labels = []
-    for _ in range(len(images)):
-        labels.append(int(wanted.argmax()))
-        wanted[labels[-1]] -= 1
-    return torch.tensor(labels, device=images.device)
+    slope = _bias_slope(network, last[-1]) if last else torch.zeros_like(predicted)
+    return task.labels_from_slope(slope, predicted, len(images)).to(images.device)
 
 
 def _bias_slope(network: nn.Module, gradient: torch.Tensor) -> torch.Tensor:
@@ -254,15 +258,6 @@ def _bias_slope(network: nn.Module, gradient: torch.Tensor) -> torch.Tensor:
     return rows[:, -1] if any(isinstance(layer, LinearHead) for layer in network.modules()) else rows.sum(dim=1)
 
 
-def _recover_findings(slope: torch.Tensor, predicted: torch.Tensor, images: int) -> torch.Tensor:
-    """Of one image, the slope is negative for just the findings that it has. Of several, it tells their shares."""
-    if images == 1:
-        return (slope < 0)[None]
-    # The scale is the largest at which every share lies between 0 and 1.
-    scale = (torch.where(slope > 0, predicted, 1 - predicted) / slope.abs().clamp_min(1e-300)).min()
-    return torch.rand(images, len(slope)).argsort(dim=0) < ((predicted - scale * slope) * images).round()
-
-
 ATTACKS = {"dlg": dlg, "soft_dlg": soft_dlg, "scale_free": scale_free}
 TITLES = {"dlg": "DLG", "soft_dlg": "DLG with soft labels", "scale_free": "Scale-free"}
-SHARES_OF_TIME = {"dlg": 0.25, "soft_dlg": 0.25, "scale_free": 0.5}
+SHARES_OF_WORK = {"dlg": 0.25, "soft_dlg": 0.25, "scale_free": 0.5}

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from scipy import stats
 from torchmetrics.functional.classification import binary_roc
 
+from lightning_wgt.tasks import task_of
+
 Scores = NDArray[np.float64]
 """One for each image. Higher means more likely a member."""
 
@@ -21,19 +23,14 @@ FALSE_POSITIVE_RATES = (0.01, 0.001)
 
 def as_targets(labels: torch.Tensor, images: int) -> torch.Tensor:
     """A batch's labels in the form of `Labelled`."""
-    is_multilabel = labels.ndim == 2 and len(labels) == images and labels.shape[1] > 1
-    return labels.float() if is_multilabel else labels.flatten().long()
+    are_vectors = labels.ndim == 2 and len(labels) == images and labels.shape[1] > 1
+    return labels.float() if are_vectors else labels.flatten().long()
 
 
 @torch.no_grad()
 def confidence(network: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor, labels: torch.Tensor) -> Scores:
-    """log(p / (1 − p)) of the true label. It ranks images as the loss does, but does not round to zero."""
     logits = torch.cat([network(batch).cpu().double() for batch in images.split(256)])
-    if labels.ndim == 2:  # p is then the chance that the answers for all classes are right.
-        log_p = torch.nn.functional.logsigmoid(logits * (2 * labels.double() - 1)).sum(dim=1)
-        return (log_p - (-log_p.expm1()).log()).nan_to_num().numpy()
-    true = logits.gather(1, labels[:, None])[:, 0]
-    return (true - logits.scatter(1, labels[:, None], -math.inf).logsumexp(dim=1)).nan_to_num().numpy()
+    return task_of(labels).membership_score(logits, labels).nan_to_num().numpy()
 
 
 def summarize(members: Scores, outsiders: Scores) -> dict[str, Any]:
@@ -99,7 +96,8 @@ def _true_positive_rate(members: Scores, outsiders: Scores, rate: float) -> dict
 
 def with_equal_label_shares(members: Labelled, outsiders: Labelled) -> tuple[Labelled, Labelled]:
     """Thin the outsiders to the members' mix of classes, so that a site's easy classes do not pass for leakage."""
-    inside, outside = _strata(torch.cat([members[1], outsiders[1]])).tensor_split([len(members[1])])
+    labels = torch.cat([members[1], outsiders[1]])
+    inside, outside = task_of(labels).strata(labels).tensor_split([len(members[1])])
     strata = int(max(inside.max(), outside.max())) + 1
     wanted, present = (own.bincount(minlength=strata).double() for own in (inside, outside))
     if (wanted / wanted.sum() - present / present.sum()).abs().sum() < 0.2:
@@ -107,11 +105,3 @@ def with_equal_label_shares(members: Labelled, outsiders: Labelled) -> tuple[Lab
     ratio = torch.where(present > 0, wanted / present, 0.0)
     kept = torch.rand(len(outside), generator=torch.Generator().manual_seed(0)) * ratio.max() < ratio[outside]
     return (members, (outsiders[0][kept], outsiders[1][kept])) if kept.any() else (members, outsiders)
-
-
-def _strata(labels: torch.Tensor) -> torch.Tensor:
-    """Most sets of findings are rare, so a multi-label image counts under its rarest finding, or under none."""
-    if labels.ndim == 1:
-        return labels
-    rarest_first = labels[:, labels.sum(dim=0).argsort(stable=True)]
-    return torch.nn.functional.pad(rarest_first, (0, 1), value=1.0).argmax(dim=1)

@@ -1,23 +1,26 @@
 """Attacking one recorded step, and scoring the attacks beside their controls."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import nn
+from torchmetrics.functional.image import structural_similarity_index_measure
 
-from lightning_wgt.audit import scoring
-from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_TIME, Reconstruction, Task, twice_differentiable
+from lightning_wgt.audit.inversion import ATTACKS, SHARES_OF_WORK, Attacker, Reconstruction, twice_differentiable
 from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
 from lightning_wgt.audit.verdicts import decibels_of_success
-from lightning_wgt.common.losses import classification_loss
-from lightning_wgt.common.progress import progress
-from lightning_wgt.common.randomness import seeded
+from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.randomness import seeded
+from lightning_wgt.tasks import Task, task_of
 
 _PICTURED = 8
+_HIGHEST_PSNR = 100.0
 
 
 @dataclass
@@ -32,8 +35,8 @@ class RecordedStep:
     decay: float | None = None
 
     @property
-    def multilabel(self) -> bool:
-        return self.labels.ndim == 2
+    def task(self) -> Task:
+        return task_of(self.labels)
 
 
 @dataclass
@@ -56,22 +59,22 @@ def audit_step(
     pictures: dict[str, torch.Tensor] = {}
     jobs = [(transcript, name) for transcript in recorded.transcripts for name in ATTACKS]
     for transcript, name in progress(jobs, "Gradient inversion"):
-        allowed = seconds * SHARES_OF_TIME[name] / len(recorded.transcripts)
-        task = Task(
-            network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed, recorded.multilabel
+        allowed = seconds * SHARES_OF_WORK[name] / len(recorded.transcripts)
+        attacker = Attacker(
+            network, truth.shape[1:], (low, high), min(transcript.batch_size, max_images), allowed, recorded.task
         )
         with seeded(0), torch.enable_grad(), twice_differentiable():
-            found = ATTACKS[name](task, transcript)
+            found = ATTACKS[name](attacker, transcript)
         scores, rows = _score(found, recorded, controls, low, high)
         if transcript.adversary not in results:
-            results[transcript.adversary] = _about(transcript, recorded, task)
+            results[transcript.adversary] = _about(transcript, recorded, attacker)
         results[transcript.adversary][name] = scores
         pictures.setdefault(name, rows)
     first, *others = results.values()
     return first | {"other_adversaries": others}, pictures
 
 
-def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[str, Any]:
+def _about(transcript: Transcript, recorded: RecordedStep, attacker: Attacker) -> dict[str, Any]:
     def norm(tensors: list[torch.Tensor]) -> float:
         return math.hypot(*(float(tensor.cpu().double().norm()) for tensor in tensors))
 
@@ -82,9 +85,9 @@ def _about(transcript: Transcript, recorded: RecordedStep, task: Task) -> dict[s
         "step": recorded.step,
         "lambda": recorded.decay,
         "batch_size": transcript.batch_size,
-        "reconstructed": task.images,
+        "reconstructed": attacker.images,
         "parameter_error": error,
-        "gradient_cosine": _gradient_cosine(transcript, recorded, task.network),
+        "gradient_cosine": _gradient_cosine(transcript, recorded, attacker.network),
     }
 
 
@@ -95,9 +98,7 @@ def _gradient_cosine(transcript: Transcript, recorded: RecordedStep, network: nn
     with seeded(0), torch.enable_grad():
         for images, labels in zip(recorded.images.split(64), recorded.labels.split(64), strict=True):
             logits = torch.func.functional_call(network, true, images.to(like))
-            (
-                len(labels) * classification_loss(logits, labels.to(like.device), multilabel=recorded.multilabel)
-            ).backward()
+            (len(labels) * recorded.task.loss(logits, labels.to(like.device))).backward()
     slopes = {name: torch.zeros_like(values) if values.grad is None else values.grad for name, values in true.items()}
 
     def joined(named: Named) -> torch.Tensor:
@@ -116,14 +117,14 @@ def _score(
     def unit(images: torch.Tensor) -> torch.Tensor:
         return (images.float() - low) / (high - low)
 
-    rows, columns = scoring.pair_up(found.images, recorded.images.float())
+    rows, columns = pair_up(found.images, recorded.images.float())
     guesses, originals = unit(found.images[rows]), unit(recorded.images[columns])
-    scores = scoring.similarity(guesses, originals)
+    scores = similarity(guesses, originals)
     scores |= dict.fromkeys(("held_out_psnr", "held_out_worst_psnr", "batch_psnr"))
     if controls.private_and_held_out is not None:
-        private, held_out = (scoring.nearest(guesses, images.batches()) for images in controls.private_and_held_out)
-        scores = scoring.similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
-        scores, originals = scores | _as_control(scoring.psnr(guesses, held_out)), private
+        private, held_out = (nearest(guesses, images.batches()) for images in controls.private_and_held_out)
+        scores = similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
+        scores, originals = scores | _as_control(psnr(guesses, held_out)), private
     elif controls.held_out is not None:
         images, labels = controls.held_out
         scores |= _as_control(_against_stand_ins(unit(found.images), unit(images), labels, recorded.labels))
@@ -131,9 +132,9 @@ def _score(
     mean_image = (
         torch.full_like(originals, 0.5) if controls.held_out is None else unit(controls.held_out[0]).mean(dim=0)
     )
-    scores["guess_psnr"] = float(scoring.psnr(mean_image.expand_as(originals), originals).mean())
-    scores |= {"label_accuracy": scoring.label_accuracy(found.labels, recorded.labels), "match": found.match}
-    decibels = scoring.psnr(guesses, originals)
+    scores["guess_psnr"] = float(psnr(mean_image.expand_as(originals), originals).mean())
+    scores |= {"label_accuracy": label_accuracy(found.labels, recorded.labels), "match": found.match}
+    decibels = psnr(guesses, originals)
     scores["rebuilt"] = int((decibels > (decibels_of_success(scores) or math.inf)).sum())
     worst = decibels.argsort(descending=True)[:_PICTURED]
     return scores, torch.stack([originals[worst], guesses[worst]])
@@ -149,10 +150,54 @@ def _against_stand_ins(
     """The scores against held-out batches with the attacked batch's labels."""
     generator = torch.Generator().manual_seed(0)
     is_same = wanted[:, None] == labels
-    chances = (is_same.all(dim=2) if labels.ndim == 2 else is_same).float() + 1e-9
+    chances = is_same.reshape(len(wanted), len(labels), -1).all(dim=2).float() + 1e-9
     scores = []
     for _ in range(20):
         stand_ins = images[torch.multinomial(chances, 1, generator=generator)[:, 0]]
-        rows, columns = scoring.pair_up(guesses, stand_ins)
-        scores.append(scoring.psnr(guesses[rows], stand_ins[columns]))
+        rows, columns = pair_up(guesses, stand_ins)
+        scores.append(psnr(guesses[rows], stand_ins[columns]))
     return torch.cat(scores)
+
+
+# The functions from here on measure how close reconstructions are to real images, with pixels in [0, 1].
+
+
+def psnr(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """For each pair, in decibels."""
+    return (-10 * (first - second).double().square().flatten(1).mean(dim=1).log10()).clamp(max=_HIGHEST_PSNR)
+
+
+def pair_up(reconstructed: torch.Tensor, originals: torch.Tensor) -> tuple[list[int], list[int]]:
+    """An attack does not learn the order of a batch, so take the best one-to-one matching."""
+    rows, columns = linear_sum_assignment(torch.cdist(reconstructed.flatten(1), originals.flatten(1)).square().numpy())
+    return rows.tolist(), columns.tolist()
+
+
+def nearest(images: torch.Tensor, batches: Iterable[torch.Tensor]) -> torch.Tensor:
+    """For each of `images`, the closest one in `batches`."""
+    closest, distances = torch.zeros_like(images), torch.full((len(images),), torch.inf)
+    for batch in batches:
+        found, index = torch.cdist(images.flatten(1), batch.flatten(1)).min(dim=1)
+        closer = found < distances
+        closest[closer], distances[closer] = batch[index[closer]], found[closer]
+    return closest
+
+
+def similarity(reconstructed: torch.Tensor, originals: torch.Tensor) -> dict[str, Any]:
+    """Mean and worst case over pairs. The worst case is the image that leaks most."""
+    decibels = psnr(reconstructed, originals)
+    scores = {"psnr": float(decibels.mean()), "worst_psnr": float(decibels.max()), "ssim": None, "worst_ssim": None}
+    if min(originals.shape[2:]) >= 11:  # SSIM needs a window of 11 pixels a side.
+        ssim = structural_similarity_index_measure(reconstructed, originals, data_range=1.0, reduction="none")
+        scores |= {"ssim": float(ssim.mean()), "worst_ssim": float(ssim.max())}  # type: ignore[union-attr]
+    return scores
+
+
+def label_accuracy(guessed: torch.Tensor, true: torch.Tensor) -> float:
+    """The overlap of the two multisets of labels. For multi-label images those are their findings."""
+    if true.ndim == 2:
+        found, present = guessed.mean(dim=0), true.mean(dim=0)
+        return float(found.minimum(present).sum() / most) if (most := max(found.sum(), present.sum())) else 1.0
+    classes = int(max(guessed.max(), true.max())) + 1
+    common = torch.minimum(guessed.bincount(minlength=classes), true.bincount(minlength=classes)).sum()
+    return float(common / min(len(guessed), len(true)))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_wgt.wgt.gains import Gains
 from lightning_wgt.wgt.messages.bucket import Message
+from lightning_wgt.wgt.rule import Gains
 
 Named = dict[str, torch.Tensor]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lightning_wgt.privacy.cohort import Cohort
+from lightning_wgt.privacy.cohort import Cohort, entries_of
 from lightning_wgt.privacy.spending import rounded_up
 
 
@@ -12,7 +12,7 @@ def total(cohort: Cohort) -> str:
 
 
 def listing(cohort: Cohort) -> Iterator[str]:
-    if entries := cohort._entries():
+    if entries := entries_of(cohort):
         yield f"{'When (UTC)':19}  {'What':16}  {'ε':>6}  {'Total':>6}  Ledger"
         for entry in entries:
             when, own = entry.time[:19].replace("T", " "), entry.spending

@@ -7,8 +7,8 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_wgt.common import console
-from lightning_wgt.comparison.settings import EvolutionOptions, Settings
+from lightning_wgt import console
+from lightning_wgt.compare.settings import EvolutionOptions, Settings
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.events import Budget
@@ -17,44 +17,47 @@ from lightning_wgt.privacy.events import Budget
 def compare(flags: Namespace) -> None:
     groups = {"reading": _reading(flags), "evolution": EvolutionOptions.among(vars(flags))}
     settings = Settings.among(vars(flags) | groups)
-    from lightning_wgt.comparison import costs, preparation, results, run
-    from lightning_wgt.comparison.report import findings
+    from lightning_wgt.compare import comparison, costs, preparation, results
+    from lightning_wgt.compare.report import answer, findings
 
     if settings.dry_run:
         _say(costs.of_a_comparison(preparation.prepare(settings)))
         return
-    outcome, tasks = run.compare(settings)
+    outcome, runs = comparison.compare(settings)
     print(results.as_text(outcome))
     print()
     _say(findings.in_short(outcome))
     print(f"\nReport: {settings.out / 'report.html'} (it shows private images)")
     print(f"For a privacy officer: {settings.out / 'summary.html'}")
     clearances = findings.clearances(outcome)
-    for task in tasks:
-        for folder in (task.release_folder, task.model_folder):
-            if task.budget and folder and folder.exists():
-                word, reason = clearances[task.arm, task.budget.epsilon]
-                cleared = f"May be published at ε = {task.budget.epsilon:g}: {folder}"
+    for run in runs:
+        for folder in (run.release_folder, run.model_folder):
+            if run.budget and folder and folder.exists():
+                word, reason = clearances[run.arm.name, run.budget.epsilon]
+                cleared = f"May be published at ε = {run.budget.epsilon:g}: {folder}"
                 print(f"Publish {folder}? {word}: {reason}." if reason else cleared)
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
-        print(results.about_the_total(outcome))
+        print(results.about_the_total(outcome), *answer.about_the_choice(outcome))
     _say_total(settings.cohort)
 
 
 def synthesize(flags: Namespace) -> None:
     budget, reading = Budget(flags.epsilon, flags.delta), _reading(flags)
     method = EvolutionOptions.among(vars(flags)).method(flags.pretrained)
-    from lightning_wgt.common.devices import usable_device
-    from lightning_wgt.comparison import costs
-    from lightning_wgt.comparison.out_folder import require_no_comparison
-    from lightning_wgt.evolution.private.job import Job
-    from lightning_wgt.evolution.private.synthesize import ReleaseFolder
+    from lightning_wgt.compare import costs
+    from lightning_wgt.compare.out_folder import require_no_comparison
+    from lightning_wgt.data.objections import require_fit_for_privacy
+    from lightning_wgt.devices import usable_device
     from lightning_wgt.privacy.cohort import cohort_for_a_run
+    from lightning_wgt.synthesis.private.job import Job
+    from lightning_wgt.synthesis.synthesize import ReleaseFolder
 
     job = Job(budget, method, device=usable_device(flags.device), cohort=cohort_for_a_run(flags.cohort))
     folder = ReleaseFolder(flags.out, flags.data, reading, job, require_no_comparison)
     if flags.dry_run:
+        if not folder.cache.exists():
+            require_fit_for_privacy(folder.images)
         _say(costs.of_a_release(job, folder.images, folder.cache))
         return
     release = folder.write()
@@ -63,22 +66,41 @@ def synthesize(flags: Namespace) -> None:
 
 
 def budget(flags: Namespace) -> None:
-    from lightning_wgt.cli import account
+    from lightning_wgt.cli.account import listing
     from lightning_wgt.privacy.cohort import Cohort
 
     if flags.epsilon is None and flags.delta is not None:
         raise UsageError("--delta belongs to a new account, which --epsilon opens.")
     if flags.epsilon is not None:
         Cohort.create(flags.cohort, flags.epsilon, *[flags.delta] * (flags.delta is not None))
-    _say(account.listing(Cohort(flags.cohort)))
+    _say(listing(Cohort(flags.cohort)))
 
 
 def predict(flags: Namespace) -> None:
     reading = _reading(flags)
-    from lightning_wgt.comparison.published import predict
+    from lightning_wgt.compare.published import predict
 
     count = predict.predict(flags.model, flags.data, flags.out, reading, device=flags.device)
     print(f"Wrote the predictions for {count} images to {flags.out}.")
+
+
+def cache(flags: Namespace) -> None:
+    from lightning_wgt.data import cache_folders
+
+    root = cache_folders.root_of(flags.pixel_cache)
+    if flags.pixel_cache is not None and not root.is_dir():
+        raise UsageError(f"--pixel-cache must be the cache's folder, and {root} is none. Check the path.")
+    try:
+        left = cache_folders.remove(root, lambda copy: flags.clear or copy.is_stale())
+    except OSError as error:
+        raise UsageError(f"Cannot change the pixel cache {root}: {error.strerror}. Run this as its owner.") from error
+    _say(map(str, left))
+    if not left:
+        print(f"The pixel cache {root} holds no images.")
+    elif flags.clear:
+        raise UsageError(f"These copies in {root} are in use. Clear them when their runs have ended.")
+    else:
+        print(f"These copies in {root} are as private as the images. --clear deletes them.")
 
 
 def inspect(flags: Namespace) -> None:
@@ -97,7 +119,7 @@ def audit(flags: Namespace) -> int:
     budget, confidence = Budget(flags.epsilon, flags.delta), flags.confidence
     if not 0.5 <= confidence < 1:
         raise UsageError(f"--confidence must be at least 0.5 and below 1, not {confidence:g}.")
-    from lightning_wgt.comparison.canary_runs import CANARIES, MECHANISMS, bound_for, require_testable
+    from lightning_wgt.audit.canaries import CANARIES, MECHANISMS, bound_for, require_testable
 
     require_testable(budget, confidence)
     console.quiet_lightning()
@@ -117,11 +139,11 @@ def _say(lines: Iterable[str]) -> None:
 
 
 def _say_total(folder: Path | None) -> None:
-    from lightning_wgt.cli import account
+    from lightning_wgt.cli.account import total
     from lightning_wgt.privacy.cohort import Cohort
 
     if folder is not None:
-        print(account.total(Cohort(folder)))
+        print(total(Cohort(folder)))
 
 
 def _reading(flags: Namespace) -> ReadOptions:

@@ -4,8 +4,8 @@ import errno
 import sys
 from collections.abc import Sequence
 
+from lightning_wgt import console
 from lightning_wgt.cli import arguments, commands
-from lightning_wgt.common import console
 from lightning_wgt.errors import PeerError, UsageError
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if error.errno not in _OUT_OF_ROOM:
             raise
         console.say(
-            f"lightning-wgt: error: {error.strerror}. Make room and run the command again (compare needs --resume). "
+            f"lightning-wgt: error: {error.strerror}. Make room and run the command again. "
             "What was spent is kept, and is not spent again."
         )
         return 2

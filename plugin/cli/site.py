@@ -1,18 +1,11 @@
 """`lightning-wgt site`: a site's identity, the roster, and a check of the links."""
 
 import argparse
-from pathlib import Path
-from typing import NoReturn
 
-from lightning_wgt.errors import UsageError
-from lightning_wgt.privacy.events import require_positive
-from lightning_wgt.sites.identity import KEY, Identity, create_identity
-from lightning_wgt.sites.roster import CARD, Card, Roster, host_and_port
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+from lightning_wgt.cli.arguments import Parser, path
+from lightning_wgt.errors import require_positive
+from lightning_wgt.peers.identity import KEY, Identity, create_identity
+from lightning_wgt.peers.roster import CARD, Card, Roster, host_and_port
 
 
 def run(words: list[str]) -> int:
@@ -21,10 +14,10 @@ def run(words: list[str]) -> int:
 
 
 def parser() -> argparse.ArgumentParser:
-    site = _Parser(prog="lightning-wgt site", description="Set up sites that train together over encrypted links.")
+    site = Parser(prog="lightning-wgt site", description="Set up sites that train together over encrypted links.")
     commands = site.add_subparsers(dest="command", required=True)
     init, roster, check = (
-        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        commands.add_parser(name, help=text, description=text)
         for name, text in {
             "init": "make this site's secret key, and the card to hand out",
             "roster": "make the agreed list of sites from their cards",
@@ -33,23 +26,19 @@ def parser() -> argparse.ArgumentParser:
     )
     init.add_argument("--name", required=True, help="how the other sites know this one")
     init.add_argument("--address", metavar="HOST:PORT", help="where they dial it; without one it only dials out")
-    init.add_argument("--out", type=_path, required=True, help="the folder to write")
-    roster.add_argument("cards", type=_path, nargs="+", metavar="CARD", help="each site's card.json, in any order")
+    init.add_argument("--out", type=path, required=True, help="the folder to write")
+    roster.add_argument("cards", type=path, nargs="+", metavar="CARD", help="each site's card.json, in any order")
     roster.add_argument(
         "--colluding", type=int, default=1, help="how many sites may collude under pooled noise (default: 1)"
     )
-    roster.add_argument("--out", type=_path, required=True, help="the file to write")
-    check.add_argument("--roster", type=_path, required=True, help="the roster's file")
-    check.add_argument("--identity", type=_path, required=True, help="this site's folder")
+    roster.add_argument("--out", type=path, required=True, help="the file to write")
+    check.add_argument("--roster", type=path, required=True, help="the roster's file")
+    check.add_argument("--identity", type=path, required=True, help="this site's folder")
     check.add_argument(
         "--listen", metavar="HOST:PORT", help="where to listen, if a router forwards this site's address"
     )
     check.add_argument("--wait", type=float, default=15, metavar="SECONDS", help="for the other sites (default: 15)")
     return site
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _init(flags: argparse.Namespace) -> None:
@@ -72,7 +61,7 @@ def _check(flags: argparse.Namespace) -> int:
     if flags.listen is not None:
         host_and_port(flags.listen)
     identity = Identity.load(flags.identity, Roster.load(flags.roster))
-    from lightning_wgt.sites.tls.check import check_links
+    from lightning_wgt.peers.tls.check import check_links
 
     print(f"This is {identity.card.name}, in the roster {identity.roster.digest[:16]}.", flush=True)
     findings = check_links(identity, flags.listen, flags.wait)

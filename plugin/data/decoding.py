@@ -1,6 +1,6 @@
 """Decoding every image of a split once, so that whatever is wrong shows before any budget is spent."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_wgt.common.processes import cores, in_parallel
-from lightning_wgt.common.progress import progress
+from lightning_wgt.console import progress
 from lightning_wgt.data.decoder import Decoder, Facts
 from lightning_wgt.data.images import LazyPixels, Pixels, RoundedPixels, as_floats
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.pixel_cache import FEWEST_FILES, Entry, MappedImages, PixelCache, key_of
+from lightning_wgt.data.pixel_cache import FEWEST_FILES, CachedImage, MappedImages, PixelCache, key_of
 from lightning_wgt.data.problems import Problem
 from lightning_wgt.data.readers.catalog import FileRecords, Records
 from lightning_wgt.errors import UsageError
+from lightning_wgt.processes import cores, in_parallel
 
 BYTES_KEPT_IN_MEMORY = 2**30
 _BYTES_IN_A_JOB, _FEWEST_IN_A_JOB, _MOST_IN_A_JOB, _JOBS_FOR_EACH_CORE = 2**25, 16, 256, 16
 
 Origin = tuple[Path, str]
 """The source and the split, by which a pixel cache is named."""
-Outcome = tuple[Facts | Problem, Pixels | Entry | None]
+Outcome = tuple[Facts | Problem, Pixels | CachedImage | None]
 """What became of a record, and its pixels or their place in the cache."""
 
 
@@ -65,7 +65,7 @@ def decode_each(
         return
     cache, keys, wanted = None, dict[int, str](), range(index, count)
     if isinstance(records, FileRecords) and origin is not None:
-        cache = PixelCache.open(*origin, decoder.options, count, sample.nbytes)
+        cache = PixelCache.open(*origin, decoder.options, records.paths, sample.nbytes)
         keys = {index: key_of(records.paths[index]) for index in wanted} if cache else {}
     is_kept = cache is not None or (in_memory and count * sample.nbytes <= BYTES_KEPT_IN_MEMORY)
     with cache.locked() if cache else nullcontext():
@@ -107,8 +107,9 @@ def decode_all(
     """The pixels and the facts of a split, all of whose images must be usable and of one form."""
     decoder, count = Decoder(records, options), len(records.labels)
     facts: dict[int, Facts] = {}
-    entries: dict[int, Entry] = {}
+    entries: dict[int, CachedImage] = {}
     memory = _Memory(count)
+    load: Callable[[int], Pixels] = decoder
     with closing(decode_each(decoder, origin, in_memory=True)) as outcomes:
         for index, (found, pixels) in outcomes:
             if isinstance(found, Problem):
@@ -123,15 +124,16 @@ def decode_all(
             if found.channels != first.channels:
                 break
             facts[index] = found
-            if isinstance(pixels, Entry):
+            if isinstance(pixels, CachedImage):
                 entries[index] = pixels
             else:
                 memory.add(index, pixels)
+            if len(entries) == count:  # The cache is still held here, so no other run can remove it first.
+                load = MappedImages([entries[index] for index in range(count)], decoder)
     if len(facts) < count:
         # With size= the user has asked for one form, so a colour image among grey ones makes them all colour.
         del memory
         return decode_all(records, replace(options, channels=3), origin)
-    load = MappedImages([entries[index] for index in range(count)], decoder) if entries else decoder
     held = LazyPixels(load, count, first.shape) if memory.pixels is None else memory.pixels
     ordered = [facts[index] for index in range(count)]
     was_rounded = np.array([image.was_rounded for image in ordered])

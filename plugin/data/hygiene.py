@@ -13,9 +13,9 @@ from lightning_wgt.data.images import (
     ImageSet,
     class_sizes,
     fingerprints_of,
-    groups_of,
     is_random,
     label_keys,
+    patients_of,
     pixel_hashes,
     sites_of,
 )
@@ -34,7 +34,7 @@ def records_of(images: ImageSet) -> list[tuple[Any, ...]]:
 
     Fingerprints would not do, because they are taken before rounding and so can be equal for images that differ.
     """
-    columns = pixel_hashes(images), label_keys(images), groups_of(images), sites_of(images)
+    columns = pixel_hashes(images), label_keys(images), patients_of(images), sites_of(images)
     return list(zip(*(column.tolist() for column in columns if column is not None), strict=True))
 
 
@@ -66,7 +66,7 @@ def without_overlap(held_out: ImageSet, *others: ImageSet) -> ImageSet:
     is_shared = np.zeros(len(held_out), dtype=bool)
     for other in others:
         is_shared |= np.isin(fingerprints_of(held_out), fingerprints_of(other))
-        if (own := groups_of(held_out)) is not None and (theirs := groups_of(other)) is not None:
+        if (own := patients_of(held_out)) is not None and (theirs := patients_of(other)) is not None:
             is_shared |= np.isin(own, theirs)
     return without_repeats(held_out.subset(~is_shared))
 
@@ -80,7 +80,7 @@ def examine(splits: Mapping[str, ImageSet], cells: Mapping[str, int]) -> Finding
         found["repeated_images"][name] = len(images) - pictures
         found["images_with_two_labels"][name] = int((np.unique(pairs[:, 0], return_counts=True)[1] > 1).sum())
     for (one, first), (other, second) in itertools.combinations(splits.items(), 2):
-        for kind, keys_of in (("images_in_two_splits", fingerprints_of), ("patients_in_two_splits", groups_of)):
+        for kind, keys_of in (("images_in_two_splits", fingerprints_of), ("patients_in_two_splits", patients_of)):
             if (own := keys_of(first)) is not None and (theirs := keys_of(second)) is not None:
                 found[kind][f"{one} and {other}"] = len(np.intersect1d(own, theirs))
     found["empty_labels"], found["uncertain_labels"] = ({"all": cells.get(k, 0)} for k in ("empty", "uncertain"))

@@ -1,18 +1,21 @@
 """The labelled image set that every reader returns."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset
 
-from lightning_wgt.common.progress import progress
+from lightning_wgt.console import progress
+from lightning_wgt.tasks import MULTILABEL, Task, task_for, task_of
 
 Shape = tuple[int, int, int]
 Pixels = NDArray[np.uint8] | NDArray[np.uint16] | NDArray[np.float32]
@@ -25,6 +28,22 @@ _VALUES_IN_A_BATCH = 2**22
 _identifying: ContextVar[bool] = ContextVar("identifying", default=False)
 _unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
 _random_sets: ContextVar[set["ImageSet"] | None] = ContextVar("random_sets", default=None)
+
+Claim = tuple[str, str]
+"""Something that was read off the files: the option that would give it instead, and the thing in words."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What reading found out about a whole source. Every part of it keeps this."""
+
+    objections: Mapping[str, str] = field(default_factory=dict)
+    """Why no budget may be spent on it."""
+    witnesses: Mapping[Claim, NDArray[np.uint64]] = field(default_factory=dict)
+    """The keys of the records that bear out each claim, for patients who are named later."""
+    old_reading: bool = False
+    as_read_before: "Callable[[], ImageSet] | None" = None
+    """Reads the same files as earlier versions did."""
 
 
 def fingerprint(content: Pixels | str) -> int:
@@ -77,30 +96,44 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         labels: ArrayLike,
         classes: Sequence[str],
         *,
+        task: Task | None = None,
         inferred: Sequence[str] = (),
         intensity_range: tuple[float, float] | None = None,
         fingerprints: NDArray[np.uint64] | None = None,
-        groups: NDArray[np.uint64] | None = None,
+        patients: NDArray[np.uint64] | None = None,
         sites: NDArray[np.str_] | None = None,
         rows: NDArray[np.int64] | None = None,
         whole: "ImageSet | None" = None,
         twins: Pixels | LazyPixels | None = None,
         repeatable: bool = True,
+        provenance: Provenance | None = None,
     ) -> None:
-        self.multilabel = np.ndim(labels) == 2
-        self.labels: NDArray[Any] = np.asarray(labels, dtype=np.float32 if self.multilabel else np.int64)
+        self.task = task or task_of(labels)
+        self.labels: NDArray[Any] = np.asarray(labels, dtype=self.task.dtype)
         self.classes = list(classes)
         self.image_shape: Shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
         self._inferred = tuple(inferred)
         self._intensity_range = intensity_range
         self._pixels = pixels
         self._fingerprints = fingerprints
-        self._groups = groups
+        self._patients = patients
         self._sites = sites
         self._rows = np.arange(len(self.labels)) if rows is None else rows
         self._whole = whole
         self._twins = twins
         self._repeatable = repeatable
+        self._provenance = provenance or Provenance()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Migrate a set, such as a release, that an earlier version stored among a checkpoint's hyper-parameters."""
+        vars(self).update({"_twins": None, "_repeatable": True} | state)
+        if "task" not in state:
+            self.task, self._patients = task_for(vars(self).pop("multilabel", False)), vars(self).pop("_groups", None)
+            self._provenance = Provenance(old_reading=True)
+
+    @property
+    def multilabel(self) -> bool:
+        return self.task == MULTILABEL
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -110,8 +143,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
 
     def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, Any]]:
         labels = self.labels[np.asarray(indices, dtype=np.int64)]
-        targets = torch.from_numpy(labels) if self.multilabel else labels.tolist()
-        return list(zip(self.take(indices), targets, strict=True))
+        return list(zip(self.take(indices), self.task.as_items(labels), strict=True))
 
     def take(self, indices: ArrayLike) -> torch.Tensor:
         """The images at `indices`, as one tensor."""
@@ -130,9 +162,6 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         """All images in order, a few megabytes at a time."""
         return map(self.take, self._batch_indices())
 
-    def _batches_with_progress(self, title: str) -> Iterator[torch.Tensor]:
-        return map(self.take, progress(self._batch_indices(), title))
-
     def _batch_indices(self) -> list[NDArray[np.int64]]:
         step = max(1, _VALUES_IN_A_BATCH // int(np.prod(self.image_shape)))
         return [np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step)]
@@ -145,16 +174,38 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
             self._pixels,
             self.labels[chosen],
             self.classes,
+            task=self.task,
             inferred=self._inferred,
             intensity_range=self._intensity_range,
             fingerprints=None if self._fingerprints is None else self._fingerprints[chosen],
-            groups=None if self._groups is None else self._groups[chosen],
+            patients=None if self._patients is None else self._patients[chosen],
             sites=None if self._sites is None else self._sites[chosen],
             rows=self._rows[chosen],
             whole=whole_of(self),
             twins=self._twins,
             repeatable=self._repeatable,
+            provenance=self._provenance,
         )
+
+
+@runtime_checkable
+class ImageProvider(Protocol):
+    """What the attacks, the comparison and WGT ask of a data module. Without it, the attacks read its loaders."""
+
+    def training_images(self) -> ImageSet:
+        """What the training loader draws from, over all ranks. They may be synthetic."""
+
+    def private_images_for_audit(self, split: str) -> ImageSet:
+        """This site's real `"train"` or `"test"` images."""
+
+    def outsider_images(self) -> ImageSet | None:
+        """Real images that only chance kept out of this site's training."""
+
+    def has_own_test_split(self) -> bool:
+        """Whether the test images came as such, and so may differ from the training images."""
+
+    def as_evaluated(self, images: ImageSet) -> Dataset[Any]:
+        """In the form that the module is given outside training."""
 
 
 @contextmanager
@@ -207,20 +258,44 @@ def joined(first: ImageSet, second: ImageSet) -> ImageSet:
     def both(own: NDArray[Any] | None, other: NDArray[Any] | None) -> NDArray[Any] | None:
         return None if own is None or other is None else np.concatenate([own, other])
 
+    objections = {**second._provenance.objections, **first._provenance.objections}
     return ImageSet(
         LazyPixels(partial(_from_either, first, second), len(first) + len(second), first.image_shape),
         np.concatenate([first.labels, second.labels]),
         first.classes,
+        task=first.task,
         inferred=first._inferred,
         intensity_range=first._intensity_range,
         fingerprints=both(fingerprints_of(first), fingerprints_of(second)),
-        groups=both(first._groups, second._groups),
+        patients=both(first._patients, second._patients),
         sites=both(first._sites, second._sites),
+        provenance=replace(first._provenance, objections=objections),
     )
 
 
 def _from_either(first: ImageSet, second: ImageSet, row: int) -> Pixels:
     return (first.take([row]) if row < len(first) else second.take([row - len(first)]))[0].numpy()
+
+
+def batches_with_progress(images: ImageSet, title: str) -> Iterator[torch.Tensor]:
+    return map(images.take, progress(images._batch_indices(), title))
+
+
+def stored_pixels(images: ImageSet) -> Pixels:
+    """Of a whole set that is held in memory, such as a release."""
+    return np.asarray(images._pixels)
+
+
+def origins_of(images: ImageSet) -> tuple[NDArray[np.int64], int]:
+    """Each record's row among the stored pixels, and the id of those. Subsets of one set share that id."""
+    return images._rows, id(images._pixels)
+
+
+def with_provenance(images: ImageSet, provenance: Provenance, patients: NDArray[np.uint64] | None = None) -> ImageSet:
+    """The same records, of which more is known. `patients` replaces their own, if given."""
+    changed = copy.copy(images)
+    changed._provenance, changed._patients = provenance, images._patients if patients is None else patients
+    return changed
 
 
 def whole_of(images: ImageSet) -> ImageSet:
@@ -242,45 +317,43 @@ def pixel_hashes(images: ImageSet) -> NDArray[np.uint64]:
 
 def label_keys(images: ImageSet) -> NDArray[np.uint64]:
     """A number for each image that is equal where their labels are."""
-    if not images.multilabel:
+    if images.labels.ndim == 1:
         return images.labels.astype(np.uint64)
     return np.array([fingerprint(row) for row in images.labels], dtype=np.uint64)
 
 
 def in_class(images: ImageSet, label: int) -> NDArray[np.bool_]:
-    return images.labels[:, label] > 0 if images.multilabel else images.labels == label
+    return images.task.in_class(images.labels, label)
 
 
 def class_sizes(images: ImageSet) -> NDArray[np.int64]:
-    if images.multilabel:
-        return np.count_nonzero(images.labels, axis=0)
-    return np.bincount(images.labels, minlength=len(images.classes))
+    return np.array([in_class(images, label).sum() for label in range(len(images.classes))], np.int64)
 
 
 def is_multilabel(dataset: Any) -> bool:
     """Whether a data set says that it is multi-label, or wraps one that does."""
     if hasattr(dataset, "multilabel"):
         return dataset.multilabel is True
-    return any(map(is_multilabel, _wrapped(dataset)))
+    return any(map(is_multilabel, wrapped_by(dataset)))
 
 
-def _wrapped(dataset: Any) -> Sequence[Any]:
+def wrapped_by(dataset: Any) -> Sequence[Any]:
     return [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
 
 
-def groups_of(images: ImageSet) -> NDArray[np.uint64] | None:
+def patients_of(images: ImageSet) -> NDArray[np.uint64] | None:
     """A hash of each image's patient, if patients were given."""
-    return images._groups
+    return images._patients
 
 
 def unit_of(images: ImageSet) -> str:
     """What one ε covers."""
-    return "image" if images._groups is None else "patient"
+    return "image" if images._patients is None else "patient"
 
 
 def one_for_each_patient(images: ImageSet) -> NDArray[np.int64]:
     """The index of one image for each patient, or of all images if there are no patients. These are independent."""
-    return np.arange(len(images)) if images._groups is None else np.unique(images._groups, return_index=True)[1]
+    return np.arange(len(images)) if images._patients is None else np.unique(images._patients, return_index=True)[1]
 
 
 def independent(images: ImageSet) -> NDArray[np.int64]:
@@ -294,11 +367,15 @@ def sites_of(images: ImageSet) -> NDArray[np.str_] | None:
     return images._sites
 
 
-def has_groups(dataset: Any) -> bool:
+def has_patients(dataset: Any) -> bool:
     """Whether patients were given for an `ImageSet`, or for one inside torch's or our own wrappers."""
     if isinstance(dataset, ImageSet):
-        return dataset._groups is not None
-    return any(map(has_groups, _wrapped(dataset)))
+        return dataset._patients is not None
+    return any(map(has_patients, wrapped_by(dataset)))
+
+
+def provenance_of(images: ImageSet) -> Provenance:
+    return images._provenance
 
 
 def inferred_settings(images: ImageSet) -> tuple[str, ...]:

@@ -10,21 +10,30 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.data import hygiene
 from lightning_wgt.data.decoder import Decoder, Facts, report
 from lightning_wgt.data.decoding import decode_each
 from lightning_wgt.data.images import ImageSet, LazyPixels, as_floats, class_sizes, in_class
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.options import OLD_READING, ReadOptions
 from lightning_wgt.data.pictures import contact_sheet
-from lightning_wgt.data.pixels import standardize
+from lightning_wgt.data.pixels import Stored, standardize
 from lightning_wgt.data.problems import EXAMPLES_SHOWN, Problem, by_cause, some_of
-from lightning_wgt.data.readers.stored import Stored
 from lightning_wgt.data.reading import Reader, Source
+from lightning_wgt.files import make_folder, write_file
 
 SHEET, LIST = "PRIVATE-contact-sheet.png", "PRIVATE-problems.txt"
 _EXAMPLES, _CLASSES_SHOWN, _FORMS_SHOWN, _SIDE = 10, 30, 5, 96
 _THUMBNAIL = ReadOptions(size=(_SIDE, _SIDE), channels=3)
+_CURES = {
+    "patients": "say who the patients are, or that there are --patients none",
+    "classes": "name the classes with --classes",
+    "size": "set --size",
+    "channels": "set --channels",
+    "intensity_range": "set an --intensity-range that suits the images",
+    "frames": "save each frame as a file",
+    "layout": "move the skipped folders into train",
+    "repeats": f"unset {OLD_READING}",
+}
 Section = tuple[str, list[str]]
 """A title, and the findings under it."""
 
@@ -38,6 +47,7 @@ class Inspection:
         self._patients: dict[str, set[str]] = {}
         self._splits_in_colour: set[str] = set()
         self._has_overlaps = False
+        self._objections: dict[str, str] = {}
         self._examples = defaultdict[str, list[torch.Tensor]](list)
 
     def run(self, out: Path) -> Iterator[Section]:
@@ -50,6 +60,7 @@ class Inspection:
         yield "Forms", forms
         yield "Skipped", by_cause(self._reader.catalog.skipped)
         yield "Unusable", by_cause(self._unusable)
+        yield "No budget may be spent, because", list(self._objections.values())
         yield "Hygiene", self._hygiene()
         written = []
         if self._examples:
@@ -64,6 +75,7 @@ class Inspection:
         """What the user must do before training."""
         reader, options = self._reader, self._reader.options
         cures = ["repair or remove what is unusable"] if self._unusable else []
+        cures += [_CURES[name] for name in self._objections]
         # With a size, one colour image makes its whole split colour, so only whole splits can still differ.
         if len(self._forms) > 1 and (options.size is None or 0 < len(self._splits_in_colour) < len(reader.splits)):
             cures.append("give all images one form with --size and --channels")
@@ -80,12 +92,13 @@ class Inspection:
         records = reader.catalog.splits[split]()
         facts = self._facts(decoder := Decoder(records, reader.options), split)
         classes, labels = reader.labels_of(records)
-        in_headers = [facts[index].patient if index in facts else "" for index in range(len(labels))]
-        named = reader.patients_of(records, in_headers)
+        named, objections, _ = reader.examine(split, records, facts)
+        for name, words in objections.items():
+            if facts and (split == "train" or name in ("patients", "intensity_range", "frames")):
+                self._objections.setdefault(name, words)
         self._unusable += [own for index, own in enumerate(named) if isinstance(own, Problem) and index in facts]
-        patients = {own for own in named if isinstance(own, str)}
-        self._patients[split] = patients or set(filter(None, in_headers))
-        report(list(facts.values()), f"the {split} images", reader.options, grouped=bool(named))
+        patients = self._patients[split] = {own for own in named if isinstance(own, str)}
+        report(list(facts.values()), f"the {split} images", reader.options)
         self._forms.update(image.form for image in facts.values())
         if any(image.channels > 1 for image in facts.values()):
             self._splits_in_colour.add(split)

@@ -8,22 +8,40 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from lightning_wgt.common.options import Options, flag
 from lightning_wgt.data import limits
 from lightning_wgt.errors import UsageError, require_count
+
+if TYPE_CHECKING:
+    from lightning_wgt.tasks import Task
 
 EMBEDDED_DIGITS = "embedded:digits"
 """The source that stands for the 5,000 digits which are installed with this package."""
 
 DICOM = "dicom"
 """As `patients`, it stands for each file's PatientID."""
+OLD_READING = "LIGHTNING_WGT_OLD_READING"
+"""The environment variable that sets `ReadOptions.old_reading` for every source."""
 UNCERTAIN = ("negative", "positive", "drop")
 ON, OFF = ("true", "yes", "on"), ("false", "no", "off")
 
 ColumnNames = Mapping[str, str | Sequence[str]]
+
+
+def flag(description: str, **parsing: Any) -> dict[str, Any]:
+    """Put this in a field's `Annotated` type to give the field a flag. `parsing` goes to `add_argument`."""
+    return {"help": description, **parsing}
+
+
+class FromFlags:
+    """The base of a dataclass of settings, from whose fields the command line makes its flags."""
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Self:
+        """Pick the fields out of parsed flags or of a function's `locals()`. Those that are absent keep the default."""
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class ReadOptions(Options):
+class ReadOptions(FromFlags):
     """Public settings, checked and brought into one form. `read_images` describes them."""
 
     size: Annotated[
@@ -59,7 +77,8 @@ class ReadOptions(Options):
     multilabel: Annotated[bool, flag("an image may have any number of the classes", action="store_true")] = False
     uncertain: Annotated[str | None, flag("what -1 means in a column of findings", choices=UNCERTAIN)] = None
     patients: Annotated[
-        str | None, flag("dicom for PatientID, or a regular expression that finds the patient in a path")
+        str | Literal[False] | None,
+        flag("a regular expression that finds the patient in a path, dicom for PatientID, or none if there are none"),
     ] = None
     drop_overlaps: Annotated[
         bool, flag("drop repeated images, and held-out ones that overlap with training", action="store_true")
@@ -68,6 +87,16 @@ class ReadOptions(Options):
         bool | str | None, flag("the folder for the private copy of the decoded images, or off", metavar="FOLDER")
     ] = None
     labelled: bool = True
+    purpose: Literal["training", "pool", "prediction"] = "training"
+    """Only training needs patients, and prediction takes every file, whatever its split."""
+    old_reading: bool = False
+    """Read files as earlier versions did, for the runs that they began and the models that they trained."""
+
+    @property
+    def task(self) -> "Task":
+        from lightning_wgt.tasks import task_for
+
+        return task_for(self.multilabel)
 
     def __post_init__(self) -> None:
         if self.channels not in (None, 1, 3):
@@ -132,12 +161,15 @@ def _image_root(folder: Any) -> str:
     return os.fspath(folder)
 
 
-def _patients(pattern: Any) -> str:
+def _patients(pattern: Any) -> str | Literal[False]:
     try:
+        if pattern is False or pattern.lower() in ("none", *OFF):
+            return False
         return DICOM if pattern.lower() == DICOM else re.compile(pattern).pattern
     except (re.error, AttributeError) as error:
         raise UsageError(
-            f"patients must be 'dicom', or a regular expression that finds the patient in a path, not {pattern!r}."
+            "patients must be a regular expression that finds the patient in a path, 'dicom' or False, not "
+            f"{pattern!r}."
         ) from error
 
 

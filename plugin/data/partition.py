@@ -5,24 +5,31 @@ sensitivity of whatever is computed from the parts.
 """
 
 import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch.utils.data import Dataset, DistributedSampler
 
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of, joined, sites_of
-from lightning_wgt.data.ordering import in_natural_order
+from lightning_wgt.data.images import ImageSet, fingerprints_of, joined, patients_of, sites_of, unit_of
+from lightning_wgt.data.objections import in_words, with_objections
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks import CLASSIFICATION
+from lightning_wgt.tasks.names import in_natural_order
 
 PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 
 
 def _uniform_hashes(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
     """A uniform number in [0, 1) for each record. Copies of an image, and a patient's images, stay together."""
-    groups = groups_of(images)
+    patients = patients_of(images)
     key = f"{purpose} {seed}".encode()
     digests = b"".join(
         hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=key).digest()
-        for value in (fingerprints_of(images) if groups is None else groups).tolist()
+        for value in (fingerprints_of(images) if patients is None else patients).tolist()
     )
     return (np.frombuffer(digests, "<u8") >> np.uint64(11)) / 2.0**53
 
@@ -36,8 +43,8 @@ def hold_out(images: ImageSet, fraction: float, purpose: str, seed: int = 0) -> 
 def hold_out_with(images: ImageSet, marked: ImageSet, fraction: float, purpose: str) -> tuple[ImageSet, ImageSet]:
     """Like `hold_out`, but the `marked` records are held out too, and so are their patients' other images."""
     held = _uniform_hashes(images, purpose, 0) < fraction
-    if (groups := groups_of(images)) is not None and (marked_groups := groups_of(marked)) is not None:
-        held |= np.isin(groups, marked_groups)
+    if (patients := patients_of(images)) is not None and (marked_patients := patients_of(marked)) is not None:
+        held |= np.isin(patients, marked_patients)
     return images.subset(~held), joined(images.subset(held), marked)
 
 
@@ -60,10 +67,10 @@ def split_across_sites(
     check_partition(partition, alpha)
     if partition == "site":
         return _by_name(images, sites)
-    if partition != "shuffled" and groups_of(images) is not None:
+    if partition != "shuffled" and patients_of(images) is not None:
         raise UsageError(f"partition={partition!r} goes by label, which would split patients. Use 'shuffled'.")
-    if partition != "shuffled" and images.multilabel:
-        raise UsageError(f"partition={partition!r} needs one label for each image. Use 'shuffled' or 'site'.")
+    if partition != "shuffled":
+        images.task.require_among([CLASSIFICATION], f"partition={partition!r}", "Use 'shuffled' or 'site'.")
     hashes = _uniform_hashes(images, "site", seed)
     if partition == "shuffled":
         site = hashes * sites
@@ -77,7 +84,7 @@ def split_across_sites(
 
 
 def _by_name(images: ImageSet, ranks: int) -> list[ImageSet]:
-    """A new name can move whole sites to other ranks, so the set of names must be public."""
+    """A new name can move whole sites to other ranks, so no guarantee allows one that rests on a single unit."""
     sites = sites_of(images)
     names = [] if sites is None else in_natural_order(sites.tolist())
     if sites is None or len(names) < ranks:
@@ -87,4 +94,33 @@ def _by_name(images: ImageSet, ranks: int) -> list[ImageSet]:
         )
     assigned = "; ".join(f"rank {rank} has {', '.join(names[rank::ranks])}" for rank in range(ranks))
     notify(f"The names of the sites are read off the private files, and treated as public: {assigned}.")
-    return [images.subset(np.isin(sites, names[rank::ranks])) for rank in range(ranks)]
+    units = np.arange(len(images)) if (patients := patients_of(images)) is None else patients
+    lone = [("site", f"The site {name!r}") for name in names if ranks > 1 and len(np.unique(units[sites == name])) < 2]
+    found = in_words(lone, f"training {unit_of(images)}")
+    masks = [np.isin(sites, names[rank::ranks]) for rank in range(ranks)]
+    if sum(len(np.unique(units[mask])) for mask in masks) > len(np.unique(units)):
+        found["spread"] = (
+            "Some patients have training images at several sites. Each site spends the whole budget, so ε would not "
+            "hold for them. List each patient under one site."
+        )
+    return [with_objections(images.subset(mask), found) for mask in masks]
+
+
+class SiteSampler(DistributedSampler[int]):
+    """Shuffles a site's own images, and cycles them to `length` so that all sites take the same number of steps.
+
+    Lightning shards every loader but one with a `DistributedSampler`, hence the base class.
+    """
+
+    def __init__(self, images: Dataset[Any], length: int, seed: int) -> None:
+        super().__init__(images, num_replicas=1, rank=0, seed=seed)
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        passes = math.ceil(self._length / self.num_samples)
+        order = torch.cat([torch.randperm(self.num_samples, generator=generator) for _ in range(passes)])
+        return iter(order[: self._length].tolist())

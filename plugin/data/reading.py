@@ -1,26 +1,35 @@
 """`read_images`: one entry point for every kind of source."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_wgt.data import hygiene, limits
-from lightning_wgt.data.decoder import report
+from lightning_wgt.data import hygiene, limits, objections, pixels
+from lightning_wgt.data.decoder import Facts, report
 from lightning_wgt.data.decoding import Origin, decode_all
-from lightning_wgt.data.images import ImageSet, groups_of, has_groups, intensity_range_of, is_multilabel
-from lightning_wgt.data.labels import numbered
-from lightning_wgt.data.options import DICOM, ColumnNames, ReadOptions
-from lightning_wgt.data.patients import Groups, hashed, patient_of, require_files
+from lightning_wgt.data.images import (
+    ImageSet,
+    Provenance,
+    has_patients,
+    inferred_settings,
+    intensity_range_of,
+    is_multilabel,
+    patients_of,
+    with_provenance,
+)
+from lightning_wgt.data.options import OLD_READING, ON, ColumnNames, ReadOptions
+from lightning_wgt.data.patients import PatientNames, Patients, hashed, require_files
 from lightning_wgt.data.problems import Problem, by_cause, refuse
 from lightning_wgt.data.readers import arrays
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Records
-from lightning_wgt.data.readers.folders import would_be_read
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, Records, numbered
+from lightning_wgt.data.readers.folders import BESIDE_THE_SPLITS, would_be_read
 from lightning_wgt.data.readers.sources import Source, open_source
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
@@ -38,7 +47,7 @@ def read_images(
     multilabel: bool = False,
     *,
     uncertain: str | None = None,
-    patients: str | None = None,
+    patients: str | Literal[False] | None = None,
     drop_overlaps: bool = False,
     pixel_cache: bool | str | os.PathLike[str] | None = None,
 ) -> ImageSet:
@@ -54,25 +63,26 @@ def read_images(
         size: Resize to this side or (height, width). Needed when sizes differ.
         channels: Convert to 1 (grey) or 3 (colour).
         classes: The class names, in label order. By default those of the source, in natural order.
-        intensity_range: The stored values that mean black and white. By default the full range of the pixel type.
+        intensity_range: The stored values that mean black and white. By default those of the file or its type.
         columns: A manifest's own headers for `path`, `label`, `patient`, `site` and `split`. `label` may be a list,
             with one column of 0 and 1 for each class.
         image_root: The folder below which a manifest's images lie, at any depth. By default the manifest's own.
         multilabel: An image may have any number of the classes. Its label is then a float vector over `.classes`.
         uncertain: What -1 means in a class's column: `"negative"`, `"positive"`, or `"drop"` to leave the image out.
-        patients: `"dicom"` takes each file's PatientID. Any other text is a regular expression that finds the patient
-            in a file's path, in its first group if it has one.
+        patients: A regular expression that finds the patient in a file's path, in its first group if it has one. By
+            default a manifest's column names the patients, or else DICOM's PatientID. `"dicom"` insists on the
+            latter, and False makes each image a unit of its own.
         drop_overlaps: Keep one of equal records. From `"val"` and `"test"`, also drop the images and patients that are
             in `"train"`, and from `"val"` those in `"test"`. Use those two for evaluation only.
         pixel_cache: A folder for the private copy of the decoded files, or False for none. By default a split of 64
             files or more is kept in the user's cache folder.
     """
     reader = Reader(source, ReadOptions.among(locals()))
-    images = reader.read(split)
     if not drop_overlaps:
-        return images
-    others = {"train": [], "test": ["train"], "val": ["train", "test"]}[SPLITS[split.lower()]]
-    return hygiene.without_overlap(images, *(reader.read(other) for other in others if other in reader.splits))
+        return reader.read(split)
+    earlier = {"test": ["train"], "val": ["train", "test"]}.get(SPLITS.get(str(split).lower(), ""), [])
+    others = [reader.read(other) for other in earlier if other in reader.splits]
+    return hygiene.without_overlap(reader.read(split), *others)
 
 
 class Reader:
@@ -93,14 +103,17 @@ class Reader:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         if options.labelled and is_multilabel(source):
             options = replace(options, multilabel=True)
+        if options.purpose != "prediction" and os.environ.get(OLD_READING, "").lower() in ("1", *ON):
+            options = replace(options, old_reading=True)
         self.options = options
         # An `ImageSet` that needs no conversion is used as it is, so it still says which settings were inferred.
-        plain = replace(options, drop_overlaps=False, pixel_cache=None)
+        plain = replace(options, drop_overlaps=False, pixel_cache=None, old_reading=False)
         unchanged = isinstance(source, ImageSet) and plain == ReadOptions(multilabel=source.multilabel)
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
         self._intensity_range = intensity_range_of(source) or options.intensity_range
-        self._inherited_groups = groups_of(source) if isinstance(source, ImageSet) else None
-        if self._inherited_groups is None and has_groups(source):
+        keeps_patients = isinstance(source, ImageSet) and options.patients is not False
+        self._inherited_patients = patients_of(source) if keeps_patients and isinstance(source, ImageSet) else None
+        if not keeps_patients and has_patients(source) and options.patients is None and options.purpose == "training":
             raise UsageError(
                 "This Dataset wraps images with patients, which would be lost. Use the images' own .subset()."
             )
@@ -109,6 +122,10 @@ class Reader:
         noise = None if public else NoiseSource(insecure_seed)
         self.catalog = Catalog({}, []) if self._ready is not None else open_source(source, options, noise)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
+        self.patients = Patients(self.catalog, options)
+        self._has_given_classes = isinstance(source, ImageSet) and "classes" not in inferred_settings(source)
+        found = objections.objections_to(source).items()
+        self._inherited_objections = {name: words for name, words in found if getattr(options, name, None) is None}
         if not inspecting:
             refuse(self.catalog.faults)
             if self.catalog.skipped:
@@ -116,46 +133,109 @@ class Reader:
 
     @property
     def splits(self) -> list[str]:
-        return ["train"] if self._ready is not None else list(self.catalog.splits)
+        return ["train"] if self._ready is not None else sorted(self.catalog.splits, key="train".__ne__)
 
-    def read(self, split: str, groups: Groups | None = None) -> ImageSet:
+    def read(self, split: str, groups: PatientNames | None = None) -> ImageSet:
         if SPLITS.get(str(split).lower()) not in self.splits:
             if not self.splits:
-                raise UsageError(f"{self.name} holds no images. Give it at least one for each class.")
+                raise UsageError(f"{self.name} holds no images. Check that it is the right source.")
             raise UsageError(
                 f"{self.name} has no images in a split called {split!r}. It has: {', '.join(self.splits)}."
             )
         if self._ready is not None:
             ready = self._ready.subset(np.arange(len(self._ready)))
-            ready._groups = ready._groups if groups is None else hashed(groups, len(ready), None)
-            return ready
-        records = self.catalog.splits[split := SPLITS[split.lower()]]()
+            return ready if groups is None else objections.with_patients(ready, hashed(groups, len(ready), None))
+        records, options = self.catalog.splits[split := SPLITS[split.lower()]](), self.options
         classes, labels = self.labels_of(records)
-        if (option := self.options.patients) is not None:
+        if options.patients:
             require_files(records, groups)
-        if option != DICOM:  # A mistake then shows before the files are decoded.
-            groups = self._patients_in(records) if groups is None else groups
-        patients = self._inherited_groups if groups is None else hashed(groups, len(labels), records)
-        pixels, facts = decode_all(records, self.options, self.origin(split))
-        if option == DICOM:
-            patients = hashed(self._patients_in(records, [image.patient for image in facts]) or (), len(labels), None)
-        report(facts, f"the {split} images of {self.name}", self.options, grouped=patients is not None)
-        twins, identities = (None, facts) if records.twins is None else decode_all(records.twins, self.options)
-        names_classes = self.options.labelled and not self.catalog.classes_are_given
-        settings = ("classes", "size", "channels") if names_classes else ("size", "channels")
-        inferred = [name for name in settings if getattr(self.options, name) is None]
-        return ImageSet(
+        # A mistake in either shows before the files are decoded.
+        _refuse_among(self.patients.named(records))
+        given = None if groups is None else hashed(groups, len(labels), records)
+        self.patients.by_default &= given is None
+        pixels, facts = decode_all(records, options, self.origin(split))
+        report(facts, f"the {split} images of {self.name}", options)
+        named, found, witnesses = self.examine(split, records, dict(enumerate(facts)))
+        _refuse_among(named)
+        if options.patients and len(named) > 1 == len(set(named)) and split == "train":
+            notify(f"patients= finds one and the same patient, {named[0]!r}, for all {len(named):,} images.")
+        for name in ("patients", "intensity_range", "repeats") if options.purpose == "training" else ():
+            if name in found:
+                notify(found[name])
+        twins, identities = (None, facts) if records.twins is None else decode_all(records.twins, options)
+        images = ImageSet(
             pixels,
             labels,
             classes,
-            inferred=inferred,
+            task=options.task,
+            inferred=self._inferred(),
             intensity_range=self._intensity_range,
             fingerprints=np.array([image.fingerprint for image in identities], np.uint64),
-            groups=patients,
+            patients=hashed(named, len(labels), None) if named else self._inherited_patients,
             sites=np.array(records.sites) if len(records.sites) else None,
             twins=twins,
             repeatable=records.repeatable,
         )
+        keys = objections.record_keys(images)
+        provenance = Provenance(
+            self._inherited_objections | found,
+            {claim: keys[own.get(split, [])] for claim, own in witnesses.items()},
+            options.old_reading,
+            partial(_as_read_before, self.name, options, split) if isinstance(records, FileRecords) else None,
+        )
+        images = with_provenance(images, provenance)
+        return images if given is None else objections.with_patients(images, given)
+
+    def examine(
+        self, split: str, records: Records, facts: Mapping[int, Facts]
+    ) -> tuple[Sequence[str | Problem], dict[str, str], objections.Witnesses]:
+        """A split's patients, the objections to it, and what its settings rest on. `facts` has its usable images."""
+        named, doubt = self.patients.of(split, records, {index: own.patient for index, own in facts.items()})
+        known = named if self._inherited_patients is None else self._inherited_patients.tolist()
+
+        def unit(name: str, index: int) -> Hashable:
+            if not known:
+                return name, index
+            return known[index] if name == split else self.patients.of_one(name, index)
+
+        witnesses = self._witnesses(split, facts)
+        lone = objections.hanging_on_one_unit(witnesses, split, unit)
+        found = {"patients": doubt, **objections.in_words(lone, "patient" if known else "image")}
+        if (repeats := self.catalog.repeats) and not self.options.patients:
+            found["repeats"] = (
+                f"The old reading takes {repeats:,} repeated entries of {self.name} for images of their own, so ε does "
+                f"not hold for their files. Start a new run in another folder, without {OLD_READING}."
+            )
+        if not self.options.old_reading or self.options.purpose == "prediction":
+            looks = ((records.describe(index), own.is_deep, own.look) for index, own in facts.items() if own.look)
+            found["intensity_range"] = pixels.misfit(looks, self.options.intensity_range)
+            if stacks := [index for index, own in facts.items() if own.has_more_frames]:
+                found["frames"] = (
+                    f"{len(stacks):,} files, such as {records.describe(stacks[0])}, have several frames, and all but "
+                    "the first would be lost. Save the frames as files of their own, and name their patients."
+                )
+        return named, {name: words for name, words in found.items() if words}, witnesses
+
+    def _inferred(self) -> list[str]:
+        names_classes = self.options.labelled and not self.catalog.classes_are_given
+        settings = ("classes", "size", "channels") if names_classes else ("size", "channels")
+        return [name for name in settings if getattr(self.options, name) is None]
+
+    def _witnesses(self, split: str, facts: Mapping[int, Facts]) -> objections.Witnesses:
+        inferred, channels = self._inferred(), max((own.stored_channels for own in facts.values()), default=1)
+        found = (
+            {}
+            if "classes" not in inferred or self._has_given_classes
+            else objections.witnesses_of_classes(self.catalog)
+        )
+        if "size" in inferred:
+            found["size", "The image size"] = {split: list(facts)}
+        if "channels" in inferred:
+            alike = [index for index, own in facts.items() if own.stored_channels == channels]
+            found["channels", f"That the images are {'colour' if channels > 1 else 'grey'}"] = {split: alike}
+        if any(problem.cause == BESIDE_THE_SPLITS for problem in self.catalog.skipped):
+            found["layout", "That the folders beside train are skipped"] = {split: list(facts)}
+        return found
 
     def origin(self, split: str) -> Origin:
         return Path(self.name).expanduser(), split
@@ -163,20 +243,14 @@ class Reader:
     def labels_of(self, records: Records) -> tuple[list[str], NDArray[Any]]:
         return numbered(records.labels, self.catalog.classes, self.options, self.name)
 
-    def patients_of(self, records: Records, patient_ids: Sequence[str] = ()) -> Sequence[str | Problem]:
-        """Empty if the source and the options name none. `patient_ids` are those in the files' DICOM headers."""
-        if (option := self.options.patients) is None:
-            return records.groups
-        files = require_files(records, None).paths
-        pairs = zip(files, patient_ids or [""] * len(files), strict=True)
-        return [patient_of(file, option, self.catalog.root, own) for file, own in pairs]
 
-    def _patients_in(self, records: Records, patient_ids: Sequence[str] = ()) -> Sequence[Any] | None:
-        patients = self.patients_of(records, patient_ids)
-        refuse([patient for patient in patients if isinstance(patient, Problem)])
-        if self.options.patients and len(patients) > 1 == len(set(patients)):
-            notify(f"patients= finds one and the same patient, {patients[0]!r}, for all {len(patients):,} images.")
-        return patients or None
+def _refuse_among(patients: Sequence[str | Problem]) -> None:
+    refuse([patient for patient in patients if isinstance(patient, Problem)])
+
+
+def _as_read_before(source: str, options: ReadOptions, split: str) -> ImageSet:
+    images = Reader(source, replace(options, old_reading=True, pixel_cache=False)).read(split)
+    return hygiene.without_repeats(images) if options.drop_overlaps else images
 
 
 def require_classes(images: ImageSet) -> None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from lightning_wgt.data import hygiene
-from lightning_wgt.data.images import ImageSet, groups_of, one_for_each_patient
+from lightning_wgt.data.images import ImageSet, one_for_each_patient, patients_of, provenance_of, with_provenance
+from lightning_wgt.data.objections import objections_to, with_objections
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out, hold_out_with
-from lightning_wgt.data.reading import Groups, Reader, Source, require_classes
+from lightning_wgt.data.reading import PatientNames, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
 
 # A source's own split is too small to replace the hold-out if it has at most one record for every 20 training
@@ -39,7 +40,7 @@ class Splits:
         options: ReadOptions,
         val_fraction: float,
         test_fraction: float,
-        groups: Groups | None = None,
+        groups: PatientNames | None = None,
         insecure_seed: int | None = None,
         *,
         strict: bool = False,
@@ -50,7 +51,7 @@ class Splits:
         `test_is_held_out` must be `strict`, which refuses every source where one record would decide it.
         """
         reader = Reader(source, options, insecure_seed=insecure_seed)
-        train = listed = reader.read("train", groups)
+        train = listed = _with_known_patients(reader.read("train", groups))
         if options.labelled:
             require_classes(train)
         held, by_chance = {}, {}
@@ -59,12 +60,18 @@ class Splits:
                 train, held[split] = hold_out(train, fraction, split)
                 by_chance[split] = held[split]
                 continue
-            held[split] = reader.read(split)
+            held[split] = _with_known_patients(reader.read(split))
             if held[split].image_shape != train.image_shape:
                 raise UsageError(
                     f"The {split} images of {reader.name} have the shape {held[split].image_shape} and the train "
                     f"images {train.image_shape}. Give them one form with size= and channels= (--size, --channels)."
                 )
+            # The training images bear out the settings for all splits, but bad pixels in any split waste a budget.
+            found = objections_to(held[split])
+            train = with_objections(
+                train, {name: found[name] for name in ("intensity_range", "frames") if name in found}
+            )
+            held[split] = with_provenance(held[split], provenance_of(train))
             if _joins_the_hold_out(
                 reader.name, split, held[split], listed, fraction, strict=strict and split == "test"
             ):
@@ -75,7 +82,7 @@ class Splits:
         findings = hygiene.examine({"train": train, **held}, reader.catalog.cells)
         if not options.drop_overlaps:
             # A manifest's reader has named the patients that it lists in two splits.
-            for kind in ("images", "patients") if options.patients else ("images",):
+            for kind in ("images", "patients") if options.patients or reader.patients.train_has_ids else ("images",):
                 for pair, count in findings[f"{kind}_in_two_splits"].items():
                     notify(f"{count:,} {kind} of {reader.name} are in both {pair}. {hygiene.CURE} drops them.")
         outsiders = next(filter(len, by_chance.values()), None)
@@ -100,6 +107,13 @@ class Splits:
         return replace(kept, findings=self.findings | {"dropped": {name: n for name, n in dropped.items() if n}})
 
 
+def _with_known_patients(images: ImageSet) -> ImageSet:
+    """A hold-out must keep patients whole, with or without a guarantee."""
+    if doubt := objections_to(images).get("patients"):
+        raise UsageError(doubt)
+    return images
+
+
 def _joins_the_hold_out(
     name: str, split: str, own: ImageSet, train: ImageSet, fraction: float, *, strict: bool
 ) -> bool:
@@ -111,7 +125,7 @@ def _joins_the_hold_out(
     """
     count = len(one_for_each_patient(own))
     threshold = min(len(one_for_each_patient(train)) // _TRAINING_RECORDS_FOR_EACH, _MOST_IN_A_TINY_SPLIT) + 1
-    unit = "image" if groups_of(own) is None else "patient"
+    unit = "image" if patients_of(own) is None else "patient"
     size = f"The {split} split of {name} has only {count} {unit}{'s' * (count > 1)}"
     if count == threshold and (strict or all(map(len, hold_out(train, fraction, split)))):
         raise UsageError(

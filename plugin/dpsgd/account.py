@@ -1,5 +1,6 @@
 """One DP-SGD run's budget: its plan and ledger at this site, and what a checkpoint says of them."""
 
+import json
 import re
 import secrets
 from contextlib import ExitStack
@@ -7,18 +8,23 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lightning_wgt.dpsgd import head_statistics, statement, unfinished
-from lightning_wgt.dpsgd.plan import Plan, Sampling, spending_of
-from lightning_wgt.dpsgd.reported import Reported
-from lightning_wgt.errors import BudgetExceededError, UsageError, notify
-from lightning_wgt.privacy import pooling
+import torch
+
+from lightning_wgt.dpsgd import head_statistics, unfinished
+from lightning_wgt.dpsgd.plan import COUNT_ENTRY, Plan, Sampling, Size, count_event, counted, spending_of
+from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.peers.group import Group
+from lightning_wgt.privacy import pooled_noise, statements
+from lightning_wgt.privacy.accounting import Tally
 from lightning_wgt.privacy.cohort import Cohort, Reservation, run_among
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
-from lightning_wgt.sites.group import Group, SingleProcess
-from lightning_wgt.sites.site_group import SiteGroup
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.spending import whole_budget
+from lightning_wgt.privacy.statements import COUNTED, GIVEN
 
-FORMAT = 2
+FORMAT = 3
+_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Options:
     cohort: Cohort | None = None
     secure: bool = True
     pooled: bool = False
+    size: Size | None = None
+    """The size to plan for, if it is not left to the account to count."""
 
 
 class Account:
@@ -39,6 +47,9 @@ class Account:
         self._ledger: Ledger | None = None
         self._marker: unfinished.Marker | None = None
         self._run = ""
+        self._died: unfinished.DiedRuns | None = None
+        self._size: Size | None = None
+        self._is_count_paid = self._is_checkpointed = False
         self._plans: list[Plan] = []
         self._place = 0
         """Which of the plans is this site's."""
@@ -73,24 +84,29 @@ class Account:
 
     @property
     def steps_taken(self) -> int:
-        if self._ledger is None:
+        if self._ledger is None or not self._plans:
             return 0
-        entries = sum(name not in head_statistics.SHARES for name, _ in self._ledger.entries)
+        entries = sum(name not in (COUNT_ENTRY, *head_statistics.SHARES) for name, _ in self._ledger.entries)
         return -(-entries // self._plans[self._place].sampling.samplers)
 
-    def report(self) -> None:
-        self._reported.spent = self.spent
-        self._reported.description = self._description()
+    def close(self, *, reports: bool) -> None:
+        """After a fit. One process of a machine `reports` to the one that started it."""
+        self._died = None  # It holds a group of peers, and this object may be pickled.
+        if reports:
+            self._reported.spent, self._reported.description = self.spent, self._description()
 
-    def statement(self, *, grouped: bool) -> str:
+    def statement(self, *, has_patients: bool) -> str:
         (budget, secure), known = self._guarantee, self._description()
         if weakest := known.get("weakest"):
             budget, secure = Budget(*weakest[:2]), weakest[2]
-        facts = set(known.get("facts", ["patients" * grouped, "pooled" * self.options.pooled]))
+        source = self.options.size.source if self.options.size else COUNTED
+        facts = set(known.get("facts", ["patients" * has_patients, "pooled" * self.options.pooled, source]))
         pools = known.get("pools", []) * secure
         events = Plan.from_json(known["plan"]).events(budget) if pools else {}
-        trust = [pooling.assumption(names, colluding, budget, events) for names, colluding in pools]
-        return statement.in_words(budget, facts, known.get("pretrained", self.pretrained), secure=secure, trust=trust)
+        trust = [statements.about_pooled_noise(names, colluding, budget, events) for names, colluding in pools]
+        return statements.of_a_model(
+            budget, facts, known.get("pretrained", self.pretrained), secure=secure, trust=trust
+        )
 
     def _description(self) -> dict[str, Any]:
         if not self._plans:
@@ -98,6 +114,7 @@ class Account:
         patients = all(plan.sampling.unit == "patient" for plan in self._plans)
         sites = bool(self._sites) or len(self._plans) > self._plans[0].sampling.samplers
         facts = ["planned", *["patients"] * patients, *["sites"] * sites, *self.caveats]
+        facts += [plan.sampling.source for plan in self._plans]
         return {
             "facts": facts,
             "pretrained": self.pretrained,
@@ -111,65 +128,110 @@ class Account:
         proposed = group.broadcast(self._run or secrets.token_hex(6))
         self._run = self._run if self._plans else proposed
         self._folder = self._folder or default_folder
-        self._spent_before = self.spent
+        self._spent_before = self.spent if self._description() else 0.0
+        self._marker, self._is_checkpointed = None, False
 
     def forget_if_unspent(self) -> None:
-        """A site that was restarted before the first checkpoint has no plans, so the others must plan anew with it."""
-        if not self._steps_at_save and not self.spent:
-            self.mark_finished()
+        """After a failure, so that the next fit plans anew. A site that was restarted has no plans either."""
+        if not self._steps_at_save and not (self.spent if self._ledger is None else self._ledger.has_results):
+            if not self.spent:
+                self.mark_finished()
             self._run, self._plans, self._sites, self._pools, self._ledger = "", [], [], [], None
-            self._weakest = []
+            self._weakest, self._reported.description = [], {}
+
+    def size_for(self, group: Group, true_number: int, noise: NoiseSource, *, has_sites: bool) -> Size:
+        """Collective. The size to plan for. One that this run, or a died one, has already drawn is used again."""
+        options = self.options
+        with group.failing_together(private=True):
+            if self._plans:
+                planned = self._plans[self._places_of(group)[group.rank]].sampling.size
+                if not planned.could_be_of(true_number, self._guarantee[0]):
+                    raise UsageError(
+                        f"This DP-SGD run was planned for about {planned.units} records or patients, and the data has "
+                        f"{true_number}. Keep the data as it was, or start a new run with a new DPSGD."
+                    )
+                return options.size if options.size and options.size.source == GIVEN else planned
+        self._size, self._is_count_paid, self._died = options.size, False, None
+        if has_sites:
+            assert self._folder is not None
+            self._died = unfinished.DiedRuns(self._folder, group, options.budget, secure=options.secure)
+            self._size, self._is_count_paid = self._died.size_for(true_number, options.size)
+        self._size = self._size or counted(true_number, options.budget, noise)
+        self._run = (self._died and self._died.only_counted(self._size)) or self._run
+        return self._size
+
+    def pay_before_telling(self, group: Group, unit: str, session: ExitStack) -> None:
+        """Collective. Record a new count now, because other machines are about to hear of it."""
+        options, is_due = self.options, self._size is not None and self._size.source == COUNTED
+        with group.failing_together(private=True):
+            if self._plans or not is_due or self._is_count_paid or (path := self._path(group, group.rank)) is None:
+                return
+            ledger = self._ledger = Ledger(options.budget, path, secure=options.secure)
+            event, self._sites = count_event(options.budget), group.fingerprints
+            if options.cohort is not None:
+                whole = self._reservation(options.cohort, [whole_budget(options.budget)] * group.size, unit, group.rank)
+                whole.require_room(ledger.identity, len(ledger.entries))
+                ledger.charge_to(self._reservation(options.cohort, [{event: 1}] * group.size, unit, group.rank))
+            self.mark_unfinished(session)
+            ledger.record(COUNT_ENTRY, event)
+
+    def pay_for_the_count(self) -> None:
+        """Before the first noisy result that follows from the plan."""
+        assert self._ledger is not None
+        is_paid = any(name == COUNT_ENTRY for name, _ in self._ledger.entries)
+        if self._plans[self._place].sampling.source == COUNTED and not is_paid:
+            self._ledger.record(COUNT_ENTRY, count_event(self.options.budget))
 
     def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
-        if self._plans or self._folder is None:
-            return False
-        devices, site = _devices_in(group), _fingerprints_in(group)[group.rank : group.rank + 1]
-        states = devices.broadcast([] if devices.rank else unfinished.abandoned(self._folder, group.rank, *site))
-        same = [state for state in states if self._would_plan(state, group, (sampling, steps, head_weights))]
-        runs = group.all_gather(same[0]["run"] if same else None)
-        if same and len(set(runs)) == 1:
-            self.load(same[0] | {"ledger_dir": self._folder, "caveats": self.caveats})
-            notify(
-                f"DPSGD goes on with the ledger of the run {self._run}, which died without a checkpoint. Its steps "
-                "reached the other sites, so they count."
-            )
-            return True
-        # Without a roster this site may have had another rank.
-        if states := states or (not site and unfinished.abandoned(self._folder)):
-            died = f"The run {states[0]['run']} in {self._folder} died, and its steps reached the other sites."
-            if site:  # Otherwise a peer could break off one run after another, and get a new budget each time.
-                raise UsageError(
-                    f"{died} This run cannot go on with its ledger. Resume that run at all sites as it was, or choose "
-                    "another DPSGD(ledger_dir=...) for a new run, whose ε adds to it."
-                )
-            notify(f"{died} This run cannot go on with its ledger, so their ε add up.")
-        return False
 
-    def _would_plan(self, state: dict[str, Any], group: Group, wanted: tuple[Sampling, int, int]) -> bool:
-        options = self.options
-        theirs = (len(state["plans"]), state["epsilon"], state["delta"], state["secure"], state.get("pretrained", []))
-        ours = (group.size, options.budget.epsilon, options.budget.delta, options.secure, self.pretrained)
-        if theirs != ours or state.get("sites", []) != _fingerprints_in(group):
+        def has_our_plan(state: dict[str, Any]) -> bool:
+            if state["run"] == self._run or (len(state["plans"]), state.get("pretrained", [])) != (
+                group.size,
+                self.pretrained,
+            ):
+                return False
+            plan, wanted = Plan.from_json(state["plans"][group.rank]), (sampling, steps, head_weights)
+            return (plan.sampling, plan.steps, plan.head_weights, plan.max_grad_norm) == (
+                *wanted,
+                self.options.max_grad_norm,
+            )
+
+        if self._plans or self._died is None or (state := self._died.to_go_on_with(has_our_plan)) is None:
             return False
-        plan = Plan.from_json(state["plans"][group.rank])
-        return (plan.sampling, plan.steps, plan.head_weights, plan.max_grad_norm) == (*wanted, options.max_grad_norm)
+        self.load(state | {"ledger_dir": self._folder, "caveats": self.caveats, "steps": 0})
+        return True
 
     def mark_unfinished(self, session: ExitStack) -> None:
-        if self._ledger is not None and self._ledger.path is not None:
-            self._marker = unfinished.Marker(self._ledger.path, self.state(), session)
+        if self._ledger is None or self._ledger.path is None:
+            return
+        own = self._plans[self._place].sampling.size if self._plans else self._size
+        state = self._state() | {"size": own, "checkpointed": self._is_checkpointed or self._steps_at_save > 0}
+        if self._marker is None or self._marker.ledger != self._ledger.path:
+            self._marker = unfinished.Marker(self._ledger.path, session)
+        self._marker.write(state)
+
+    def note_a_checkpoint(self, session: ExitStack) -> None:
+        """Call this once a checkpoint with steps in it is whole."""
+        if self._marker is not None and not self._is_checkpointed:
+            self._is_checkpointed = True
+            self.mark_unfinished(session)
 
     def mark_finished(self) -> None:
         if self._marker is not None:
-            self._marker.remove()
+            unfinished.remove_marker(self._marker.ledger)
+
+    def end_as_site(self, fingerprint: str) -> None:
+        """For a run that was loaded from its last checkpoint, and is not opened again."""
+        assert self._folder is not None
+        self._place = self._sites.index(fingerprint)
+        unfinished.remove_marker(self._folder / f"{self._run}.rank{self._place}.jsonl")
 
     def open(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
-        assert self._folder is not None
         options, is_new = self.options, not self._plans
         with group.failing_together():
-            if not re.fullmatch("[0-9a-f]{12}", self._run):
-                raise UsageError(f"{self._run!r}, from rank 0 or a checkpoint, is not the name of a DP-SGD run.")
+            self._path(group, 0)
             if is_new and self._spent_before:
                 raise BudgetExceededError(
                     "This DPSGD has already spent from its budget in other processes. Resume that run with ckpt_path=. "
@@ -187,8 +249,7 @@ class Account:
         plan = self._plans[place]
         self._share_the_guarantee(group)
         pool = self._pool(group, plan, places) if options.pooled else None
-        # A site's first device records the draws of all its devices, and nothing leaves the site past it.
-        path = None if _devices_in(group).rank else self._folder.absolute() / f"{self._run}.rank{place}.jsonl"
+        path = self._path(group, place)
         with group.failing_together(private=bool(self._sites)):  # These messages name this site's folders.
             if not is_new and path is not None and not path.exists():
                 raise UsageError(
@@ -206,11 +267,22 @@ class Account:
             if path is not None and self.steps_taken < self._steps_at_save:
                 raise UsageError(f"The ledger {path} is older than the checkpoint. Restore its latest version.")
             if path is not None and options.cohort is not None:
-                spending = spending_of(self._plans, options.budget, place, pooled=options.pooled)
-                self._ledger.charge_to(Reservation(options.cohort, spending, run_among(self._run, self._sites), place))
+                events = [own.events(options.budget) for own in self._plans]
+                self._ledger.charge_to(self._reservation(options.cohort, events, plan.sampling.unit, place))
         # If the ranks are killed before they report, their parent process assumes that the whole budget is spent.
-        self._reported.spent = options.budget.epsilon
+        self._reported.spent, self._reported.description = options.budget.epsilon, self._description()
         return plan, self._ledger
+
+    def _path(self, group: Group, place: int) -> Path | None:
+        """Of the ledger. A site's first device records the draws of all its devices, and nothing leaves past it."""
+        assert self._folder is not None
+        if not re.fullmatch("[0-9a-f]{12}", self._run):
+            raise UsageError(f"{self._run!r}, from rank 0 or a checkpoint, is not the name of a DP-SGD run.")
+        return None if group.devices.rank else self._folder.absolute() / f"{self._run}.rank{place}.jsonl"
+
+    def _reservation(self, cohort: Cohort, events: list[Tally], unit: str, place: int) -> Reservation:
+        spending = spending_of(events, unit, self.options.budget, pooled=self.options.pooled)
+        return Reservation(cohort, spending, run_among(self._run, self._sites), place)
 
     def _share_the_guarantee(self, group: Group) -> None:
         budget, secure = self._guarantee
@@ -225,13 +297,13 @@ class Account:
         if self.options.pooled:  # Hosts may round differently, and more noise is always safe.
             most = max(plan.noise_multiplier for plan in plans)
             plans = [replace(plan, noise_multiplier=most) for plan in plans]
-        self._plans, self._sites = plans, _fingerprints_in(group)
+        self._plans, self._sites = plans, group.fingerprints
 
     def _places_of(self, group: Group) -> list[int]:
         """For each rank, the number of its plan and of its ledger."""
         if bool(self._pools) != self.options.pooled:
             raise UsageError(f"This DP-SGD run was planned with pooled={bool(self._pools)}. Resume it so.")
-        present = _fingerprints_in(group)
+        present = group.fingerprints
         if present and self._sites:
             if not set(present) <= set(self._sites):
                 raise UsageError(
@@ -246,16 +318,18 @@ class Account:
             )
         return list(range(group.size))
 
-    def _pool(self, group: Group, plan: Plan, places: list[int]) -> pooling.Pool:
-        assert isinstance(group, SiteGroup)
+    def _pool(self, group: Group, plan: Plan, places: list[int]) -> pooled_noise.NoisePool:
         settings = {"method": "DP-SGD", **vars(self.options.budget), "secure": self.options.secure}
         settings |= asdict(plan) | asdict(plan.sampling)
         settings["units"] = sum(self._plans[place].sampling.records for place in places)
-        return group.pool({name: value for name, value in settings.items() if name not in ("sampling", "records")})
+        own = ("sampling", "records", "source")
+        return group.pool({name: value for name, value in settings.items() if name not in own})
 
     def state(self) -> dict[str, Any]:
-        if not self._plans or self._folder is None:
-            return {}
+        return self._state() if self._plans else {}
+
+    def _state(self) -> dict[str, Any]:
+        assert self._folder is not None
         return {
             "format": FORMAT,
             "run": self._run,
@@ -287,9 +361,23 @@ class Account:
         self._reported.spent = max(state["spent"], self.spent)
 
 
-def _devices_in(group: Group) -> Group:
-    return group.devices if isinstance(group, SiteGroup) else SingleProcess()
+class Reported:
+    def __init__(self) -> None:
+        self._memory = torch.zeros(_BYTES, dtype=torch.uint8).share_memory_()
+        self._spent = torch.zeros((), dtype=torch.float64).share_memory_()
 
+    @property
+    def spent(self) -> float:
+        return float(self._spent)
 
-def _fingerprints_in(group: Group) -> list[str]:
-    return group.roster.fingerprints if isinstance(group, SiteGroup) else []
+    @spent.setter
+    def spent(self, epsilon: float) -> None:
+        self._spent.fill_(epsilon)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return json.loads(self._memory.numpy().tobytes().rstrip(b"\0") or b"{}")
+
+    @description.setter
+    def description(self, fields: dict[str, Any]) -> None:
+        self._memory.numpy()[:] = memoryview(json.dumps(fields, ensure_ascii=False).encode().ljust(_BYTES, b"\0"))

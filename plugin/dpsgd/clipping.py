@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.common.devices import all_32_bits, widest_float, without_autocast
+from lightning_wgt.devices import all_32_bits, widest_float, without_autocast
 
 Sums = dict[torch.Tensor, torch.Tensor]
 _ROUNDING = torch.finfo(torch.float32).eps

@@ -4,7 +4,7 @@ A unit is one record, or all that was drawn of one patient.
 
 Guarantee: each of the three sums is over one term for each unit, whose L2 norm is at most 1. Each is released once by a
 Gaussian mechanism, and all that follows is post-processing.
-Assumes: a unit's features and labels depend on no other unit, and the number of units is public.
+Assumes: a unit's features and labels depend on no other unit.
 """
 
 import math
@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lightning_wgt.common.linear_head import LinearHead
+from lightning_wgt.models.linear_head import LinearHead
+from lightning_wgt.peers.group import Group
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.sites.group import Group
 
 SHARES = {"class sizes": 0.02, "feature mean": 0.06, "feature covariance": 0.2}
 """The part of the budget's μ² that each takes. The steps get the rest."""
@@ -36,8 +36,16 @@ class Units(NamedTuple):
 
     features: torch.Tensor
     """(units, rows, width)"""
-    labels: torch.Tensor | None
-    """(units, records), with a last axis of classes for a multi-label head. None if the batch has no such labels."""
+    classes: torch.Tensor | None
+    """(units, records, classes): whether each record is in each class. None if the batch has no such labels."""
+
+    @classmethod
+    def of(cls, head: LinearHead, features: torch.Tensor, labels: torch.Tensor | None, records: int = 1) -> "Units":
+        """`labels` are those of each unit's `records`, in any shape."""
+        if labels is None:
+            return cls(features, None)
+        flat = labels.reshape(len(features), -1).cpu()
+        return cls(features, head.task.classes_of_units(flat, records, len(head.log_shares)))
 
 
 def events_for(budget: Budget) -> dict[str, GaussianEvent]:
@@ -47,13 +55,14 @@ def events_for(budget: Budget) -> dict[str, GaussianEvent]:
 def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, device: torch.device) -> Measure:
     """Collective. Unless the noise is pooled, each site adds all of it, and the sites' sums are then added up.
 
-    A rank whose records another rank already covers passes `units=0`. Its ledger gets the events all the same.
+    `units` is the size in the run's plan, and not the true number, which the results would then give away. A rank
+    whose records another rank already covers passes `units=0`. Its ledger gets the events all the same.
     """
     events = events_for(ledger.budget)
 
     def measure(name: str, exact: torch.Tensor) -> tuple[torch.Tensor, float]:
         mechanism = Mechanism(events[name], 1.0, ledger, noise)
-        total = torch.from_numpy(mechanism.release_once(name, exact.numpy))
+        total = mechanism.release_once(name, lambda: exact)
         if ledger.pool is not None:
             terms = ledger.pool.terms
             everyone = terms.settings["units"]
@@ -71,9 +80,9 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     classes, width = len(head.log_shares), len(head.centre)
     counts, total, products = (torch.zeros(shape).double() for shape in (classes, width, (width, width)))
     parts = [part for stack in stacks for part in stack.features.split(_ROWS_AT_A_TIME) if part.numel()]
-    for _, labels in stacks:
-        if labels is not None:
-            counts += _class_shares(labels, classes).sum(dim=0)
+    for _, is_in in stacks:
+        if is_in is not None:
+            counts += _class_shares(is_in).sum(dim=0)
     for part in parts:
         total += _unit_length(part).mean(dim=1).sum(dim=0)
     shares, shares_noise = measure("class sizes", counts)
@@ -88,25 +97,22 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     floor = noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
     head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
     head.centre.copy_(centre)
-    least = max(shares_noise, 1e-6)
-    if head.multilabel:
-        head.log_shares.copy_(shares.logit(min(least, 0.5)))
-        return
-    # The noisy sizes themselves tell whether the batches had class numbers to count.
-    logarithms = shares.clamp_min(least).log()
-    head.log_shares.copy_((logarithms - logarithms.mean()) * (shares.sum() > 0.5))
+    head.log_shares.copy_(head.task.prior_logits(shares, max(shares_noise, 1e-6)))
 
 
-def _class_shares(labels: torch.Tensor, classes: int) -> torch.Tensor:
+def _class_shares(is_in: torch.Tensor) -> torch.Tensor:
     """For each unit, the share of its records in each class, scaled down if that vector is longer than 1."""
-    is_in = labels > 0.5 if labels.ndim == 3 else labels[..., None] == torch.arange(classes)
     shares = is_in.double().mean(dim=1)
     return shares / shares.norm(dim=1, keepdim=True).clamp_min(1.0)
 
 
-def set_exact_statistics(head: LinearHead, units: Units) -> None:
-    """Only for data that is public, or for a model that claims no privacy."""
-    set_statistics(head, [units], lambda _, total: (total / len(units.features), 0.0))
+def set_exact_statistics(
+    network: nn.Module, batches: Callable[[], Iterable[torch.Tensor]], labels: torch.Tensor
+) -> None:
+    """Of the network's heads. Only for data that is public, or for a model that claims no privacy."""
+    for head in heads_in(network):
+        units = Units.of(head, inputs_of(head, network, batches()), labels)
+        set_statistics(head, [units], lambda _, total: (total / len(labels), 0.0))
 
 
 def heads_in(module: nn.Module) -> list[LinearHead]:

@@ -8,10 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.data.images import ImageSet, groups_of, has_groups, inferred_settings
+from lightning_wgt.data.images import ImageSet, has_patients, inferred_settings, origins_of, patients_of
+from lightning_wgt.data.partition import SiteSampler
 from lightning_wgt.data.patients import hashed
-from lightning_wgt.data.sampler import SiteSampler
 from lightning_wgt.errors import UsageError, notify
+
+WOULD_BE_SHARDED = (
+    "but Lightning would shard it as one data set. Pass Trainer(use_distributed_sampler=False) to keep each site's "
+    "data whole."
+)
 
 
 def patient_keys(groups: Any) -> NDArray[np.uint64]:
@@ -37,11 +42,11 @@ def units_of(loader: Any, groups: NDArray[np.uint64] | None) -> tuple[list[NDArr
 
 
 def _patients(dataset: Any) -> NDArray[np.uint64] | None:
-    if not has_groups(dataset):
+    if not has_patients(dataset):
         return None
     if isinstance(dataset, ImageSet):
-        return groups_of(dataset)
-    if type(dataset) is data.ConcatDataset and all(map(has_groups, dataset.datasets)):
+        return patients_of(dataset)
+    if type(dataset) is data.ConcatDataset and all(map(has_patients, dataset.datasets)):
         return np.concatenate([_patients(part) for part in dataset.datasets])
     if type(dataset) is data.Subset:
         return _patients(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]  # type: ignore[index]
@@ -90,6 +95,11 @@ def _indices(loader: Any) -> NDArray[np.int64]:
             f"DPSGD cannot replace a {type(sampler).__name__} by Poisson sampling, which gives every record the same "
             "chance. Use shuffle=True, and balance classes with a weight on each record's loss."
         )
+    if type(sampler) is data.RandomSampler and sampler.num_samples != len(indices):
+        raise UsageError(
+            "DPSGD draws its own samples, so it cannot follow RandomSampler(num_samples=...). Use shuffle=True, and "
+            "shorten an epoch with Trainer(limit_train_batches=...)."
+        )
     origins = _origins(dataset)[indices]
     if len(np.unique(origins, axis=0)) < len(origins):
         raise UsageError(
@@ -116,7 +126,7 @@ def _origins(dataset: Any) -> NDArray[np.int64]:
         return _origins(dataset.dataset)
     rows, base = np.arange(len(dataset)), id(dataset)
     if isinstance(dataset, ImageSet):
-        rows, base = dataset._rows, id(dataset._pixels)
+        rows, base = origins_of(dataset)
     elif isinstance(dataset, data.TensorDataset) and (first := dataset.tensors[0]).stride(0):
         rows, base = first.data_ptr() + rows * first.stride(0) * first.itemsize, 0
     elif _is_image_folder(dataset) and len(dataset.samples) == len(rows):
@@ -131,11 +141,9 @@ def shards(loader: Any) -> bool:
 
 
 def check_sites(sizes: list[int], *, shared: bool) -> None:
+    """These are the true sizes, which only the ranks of one machine or one site may tell each other."""
     if shared and len(set(sizes)) > 1:
-        raise UsageError(
-            f"The ranks have different data ({sizes} records or patients), but Lightning would shard it as one data "
-            "set. Pass Trainer(use_distributed_sampler=False) to keep each site's data whole."
-        )
+        raise UsageError(f"The ranks have different data ({sizes} records or patients), {WOULD_BE_SHARDED}")
     if not shared and len(set(sizes)) < len(sizes):
         notify(
             f"Some ranks have equally many records ({sizes}). DPSGD's ε is for a record on one rank: if they in fact "

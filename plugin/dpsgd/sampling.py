@@ -7,14 +7,17 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.common.progress import progress
-from lightning_wgt.common.randomness import generators_in, secretly_seeded, seeded_apart
+from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.dpsgd.batches import Stack, collated, joined
+from lightning_wgt.dpsgd.batches import Stack, collated, joined, map_fields
+from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded, seeded_apart
+from lightning_wgt.randomness import seeded
 
 _KEPT_OPTIONS = (
     "num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers",
@@ -91,23 +94,30 @@ def _unchanged(value: Any) -> Any:
 class PoissonLoader(data.DataLoader[Any]):
     """`steps` Poisson samples an epoch, each in `pieces` batches for Lightning to accumulate.
 
-    `members` has the indices of each unit. `current` holds the units of the batch that was last handed out.
+    `members` has the indices of each unit. `current` holds the units of the batch that was last handed out. `units` is
+    the size in the plan, which peers may be told.
     """
 
     def __init__(
-        self, loader: Any, members: list[NDArray[np.int64]], rate: float, steps: int, pieces: int, noise: NoiseSource
+        self,
+        loader: Any,
+        members: list[NDArray[np.int64]],
+        sampling: Sampling,
+        steps: int,
+        pieces: int,
+        noise: NoiseSource,
     ) -> None:
         super().__init__(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-        self.units, self.current = len(members), Piece([], 0, True)
+        self.units, self.current, self.is_handed_out = sampling.records, Piece([], 0, True), False
         self._original, self._members, self._noise, self._pieces = loader, members, noise, pieces
         self._reader = _Reader(loader.dataset, loader.collate_fn, [])
-        self._draws = self._loader_of(_PoissonDraws(members, rate, steps, pieces, noise))
+        self._draws = self._loader_of(_PoissonDraws(members, sampling.rate, steps, pieces, noise))
 
     def every_unit(self) -> Iterator[list[Stack]]:
         """Each unit once, without sampling, a batch at a time."""
         self._find_generators()
         size = self._original.batch_sampler.batch_size
-        batches = [self._members[start : start + size] for start in range(0, self.units, size)]
+        batches = [self._members[start : start + size] for start in range(0, len(self._members), size)]
         draws = [_draw(batch, self._noise, in_sample=True) for batch in batches]
         return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the features"))
 
@@ -131,4 +141,18 @@ class PoissonLoader(data.DataLoader[Any]):
         self._find_generators()
         for position, (stacks, in_sample) in enumerate(self._draws):
             self.current = Piece(stacks, self.current.sample + (position % self._pieces == 0), not in_sample)
+            self.is_handed_out = True
             yield joined(stacks)[0]
+
+
+def made_up_batch(loader: Any, unit: NDArray[np.int64], copies: int, noise: NoiseSource) -> Any:
+    """In the form that `loader` gives to so many copies of a unit, with random fractions, and 1 for whole numbers."""
+    (batch,) = PoissonLoader(loader, [unit] * copies, Sampling(copies, 1.0, 1), 1, 1, noise)
+
+    def made_up(field: Any) -> Any:
+        if not torch.is_tensor(field):
+            return field
+        return torch.rand_like(field) if field.is_floating_point() else torch.ones_like(field)
+
+    with seeded(0):
+        return map_fields(made_up, batch)

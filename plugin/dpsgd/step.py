@@ -2,13 +2,12 @@
 
 import torch
 
-from lightning_wgt.common.devices import sent_to
-from lightning_wgt.common.processes import cores
 from lightning_wgt.dpsgd.clipping import Gradients, Sums, add_clipped
 from lightning_wgt.dpsgd.plan import Plan
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.processes import cores
 
 _MOST_THREADS = 16
 
@@ -50,9 +49,8 @@ class PrivateStep:
         pieces = [
             sums[p].flatten().to(device) if p in sums else torch.zeros(p.numel(), device=device) for p in parameters
         ]
-        exact = torch.cat(pieces).cpu().numpy()
-        noisy = self._mechanism.release("step", exact, sampling.samplers, units=self._units)
-        return sent_to(torch.from_numpy(noisy), device) / (sampling.rate * self._units)
+        noisy = self._mechanism.release("step", torch.cat(pieces), sampling.samplers, units=self._units)
+        return noisy / (sampling.rate * self._units)
 
 
 def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:

@@ -6,21 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from scipy.special import log_ndtr
+from scipy.optimize import brentq
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent
+from lightning_wgt.privacy import loss_distributions
+from lightning_wgt.privacy.events import Budget, Event, GaussianEvent, LaplaceEvent, sets_plan
+from lightning_wgt.privacy.loss_distributions import gaussian_delta
 
 Tally = Mapping[Event, int]
 _Frozen = frozenset[tuple[Event, int]]
-_GRID_POINTS_IN_EPSILON, _LARGEST_EXPONENT = 5000, 500
-
-
-def gaussian_delta(mu: float, epsilon: float) -> float:
-    """δ = Φ(−ε/μ + μ/2) − e^ε Φ(−ε/μ − μ/2), in logarithms so that a large ε cannot overflow."""
-    first = log_ndtr(-epsilon / mu + mu / 2)
-    second = epsilon + log_ndtr(-epsilon / mu - mu / 2)
-    return float(math.exp(first) * -math.expm1(min(second - first, 0.0)))
+_GRID_POINTS_IN_EPSILON = 5000
 
 
 def _smallest(holds: Callable[[float], bool], guess: float, precision: float) -> float:
@@ -64,10 +59,13 @@ def epsilon_of(tally: Tally, budget: Budget, choices: Sequence[Sequence[Tally]] 
 
 
 def split_off_mu(tally: Tally) -> tuple[float, dict[Event, int]]:
-    """The μ of the Gaussian releases on all records, and the other events."""
-    whole = {event: n for event, n in tally.items() if isinstance(event, GaussianEvent) and event.sampling_rate == 1}
-    mu = math.sqrt(math.fsum(count / event.noise_multiplier**2 for event, count in whole.items()))
-    return mu, {event: count for event, count in tally.items() if event not in whole}
+    """The μ of the plain Gaussian releases on all records, and the other events."""
+    return _split(tally, lambda event: event == GaussianEvent(event.noise_multiplier))
+
+
+def _split(tally: Tally, is_taken: Callable[[Event], bool]) -> tuple[float, dict[Event, int]]:
+    mu = math.sqrt(math.fsum(count / event.noise_multiplier**2 for event, count in tally.items() if is_taken(event)))
+    return mu, {event: count for event, count in tally.items() if not is_taken(event)}
 
 
 def _frozen(tally: Tally) -> _Frozen:
@@ -76,13 +74,23 @@ def _frozen(tally: Tally) -> _Frozen:
 
 @lru_cache(maxsize=256)
 def _epsilon_of(tally: _Frozen, choices: tuple[frozenset[_Frozen], ...], budget: Budget) -> float:
-    mu, others = split_off_mu(dict(tally))
-    if not others and not choices:
-        return gaussian_epsilon(mu, budget.delta)
+    of_counts, rest = _split(dict(tally), sets_plan)
+    mu, others = split_off_mu(rest)
+    if not others and not choices and not (mu and of_counts):
+        return gaussian_epsilon(mu or of_counts, budget.delta)
     grid = 1 / _GRID_POINTS_IN_EPSILON * budget.epsilon
-    total = _distribution(tally, grid)
+    total = _distribution(_frozen(rest), grid)
     for own in choices:
-        total = total.compose(_worst_of(own, grid))
+        counts, rests = zip(*(_split(dict(one), sets_plan) for one in own), strict=True)
+        total, of_counts = (
+            total.compose(_worst_of(frozenset(map(_frozen, rests)), grid)),
+            math.hypot(of_counts, max(counts)),
+        )
+    if of_counts:
+        if 5 * budget.epsilon <= loss_distributions.LARGEST_EXPONENT:
+            return loss_distributions.epsilon_after_counts(of_counts, total, budget)
+        # That bound would overflow here, and adding the two ε is always right.
+        return float(total.get_epsilon_for_delta(budget.delta / 2)) + gaussian_epsilon(of_counts, budget.delta / 2)
     epsilon = float(total.get_epsilon_for_delta(budget.delta))
     if not mu and not choices and all(isinstance(event, LaplaceEvent) for event in others):
         return min(epsilon, math.fsum(count / event.noise_multiplier for event, count in others.items()))
@@ -92,7 +100,7 @@ def _epsilon_of(tally: _Frozen, choices: tuple[frozenset[_Frozen], ...], budget:
 def _distribution(tally: _Frozen, grid: float) -> Any:
     mu, others = split_off_mu(dict(tally))
     total = _composed(frozenset(others.items()), grid)
-    return total.compose(_repeated(GaussianEvent(1 / mu), 1, grid)) if mu else total
+    return total.compose(loss_distributions.of_event(GaussianEvent(1 / mu), grid)) if mu else total
 
 
 @lru_cache(maxsize=4)
@@ -101,45 +109,22 @@ def _composed(tally: _Frozen, grid: float) -> Any:
 
     total = distributions.identity(value_discretization_interval=grid)
     for event, count in sorted(tally, key=repr):
-        total = total.compose(_repeated(event, count, grid))
+        total = total.compose(loss_distributions.of_event(event, grid).self_compose(count))
     return total
-
-
-def _repeated(event: Event, count: int, grid: float) -> Any:
-    from dp_accounting.pld import privacy_loss_distribution as distributions
-
-    if isinstance(event, LaplaceEvent):
-        one = distributions.from_laplace_mechanism(event.noise_multiplier, value_discretization_interval=grid)
-    else:
-        one = distributions.from_gaussian_mechanism(
-            event.noise_multiplier, sampling_prob=event.sampling_rate, value_discretization_interval=grid
-        )
-    return one.self_compose(count)
 
 
 @lru_cache(maxsize=64)
 def _worst_of(tallies: frozenset[_Frozen], grid: float) -> Any:
-    """The distribution whose δ at every ε is the largest of theirs, by "connect the dots" (Doroshenko et al. 2022).
-
-    It may stand for any of them in a composition. Beyond the last point, all loss counts as infinite.
-    """
-    import numpy as np
-    from dp_accounting.pld import pld_pmf, privacy_loss_distribution
-
-    last = min(6 * _GRID_POINTS_IN_EPSILON, int(_LARGEST_EXPONENT / grid))
-    epsilons = grid * np.arange(-last, last + 1)
-    deltas = np.max([_distribution(tally, grid).get_delta_for_epsilon(epsilons) for tally in tallies], axis=0)
-    losses = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, -last, last, deltas.clip(0, 1))
-    return privacy_loss_distribution.PrivacyLossDistribution(losses)
+    return loss_distributions.worst_of(
+        [_distribution(tally, grid) for tally in tallies], grid, 6 * _GRID_POINTS_IN_EPSILON
+    )
 
 
-def calibrate(
-    event_with: Callable[[float], Event], count: int, budget: Budget, guess: float = 1.0, beside: Sequence[Event] = ()
-) -> Event:
-    """The event with the least noise multiplier, to 0.1%, of which `count` fit in the budget with those `beside`."""
+def calibrate(event_with: Callable[[float], Event], count: int, budget: Budget, guess: float = 1.0) -> Event:
+    """The event with the least noise multiplier, to 0.1%, of which `count` fit in the budget."""
 
     def fits(noise: float) -> bool:
-        return epsilon_of(Counter({event_with(noise): count}) + Counter(beside), budget) <= budget.epsilon
+        return epsilon_of({event_with(noise): count}, budget) <= budget.epsilon
 
     return event_with(_smallest(fits, guess, 1e-3))
 
@@ -147,7 +132,17 @@ def calibrate(
 def calibrate_sampled_gaussian(
     sampling_rate: float, steps: int, budget: Budget, beside: Sequence[Event] = ()
 ) -> GaussianEvent:
+    """The same for Poisson samples, with the events `beside` them. Each try is slow, so it interpolates."""
+
+    def excess(noise: float) -> float:
+        tally = Counter[Event]({GaussianEvent(noise, sampling_rate): steps}) + Counter(beside)
+        return min(epsilon_of(tally, budget) / budget.epsilon, 10) - 1
+
     # The central limit μ = q·√(T(e^(1/σ²) − 1)) starts the search where the distributions are still small.
     guess = math.log1p((gaussian_mu(budget) / sampling_rate) ** 2 / steps) ** -0.5
-    event = calibrate(lambda noise: GaussianEvent(noise, sampling_rate), steps, budget, guess, beside)
-    return GaussianEvent(event.noise_multiplier, sampling_rate)
+    noise = _smallest(lambda noise: excess(noise) <= 0, guess, 1.0)
+    if excess(noise / 1.5) > 0:
+        noise = brentq(excess, noise / 1.5, noise, rtol=5e-4)
+    while excess(noise) > 0:
+        noise *= 1.0005
+    return GaussianEvent(noise, sampling_rate)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -13,14 +15,16 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.files import lock_at, make_folder, read_count, write_count, write_file
 from lightning_wgt.privacy.accounting import Tally
-from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.events import Budget, sets_plan
 from lightning_wgt.privacy.spending import Spending, room_after, rounded_up, total_epsilon
 
-FORMAT = 1
+FORMAT = 2
 FILE = "cohort.json"
+_PROGRESS = ".events"
+"""Beside the account, a file with this suffix says for each ledger how many events it has recorded."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,8 @@ class Cohort:
     `delta`), and `spent` never passes `epsilon`. A run's whole budget is on disk before its first noisy result exists,
     its ledger then refuses anything else, and no entry is ever taken back.
 
-    Assumptions: the folder is not edited or put back to an older state, and no copy of an unfinished run goes on
-    beside the original. Unless all runs are releases with Gaussian noise, for which composition is exact in any case,
-    a run's ε and length are not chosen from what earlier runs gave.
+    Assumptions: the whole folder is not put back to an older state. Unless all runs are releases with Gaussian noise,
+    for which composition is exact in any case, a run's ε and length are not chosen from what earlier runs gave.
 
     Attributes:
         epsilon: The cap.
@@ -63,7 +66,6 @@ class Cohort:
     def create(cls, folder: str | os.PathLike[str], epsilon: float, delta: float = 1e-5) -> "Cohort":
         """Open an account with the cap `epsilon`. If `folder` has one with the same cap, that one is returned."""
         cap, place = Budget(epsilon, delta), Path(folder).expanduser()
-        make_folder(place)
         with _locked(place):
             if not (place / FILE).exists():
                 _write(place, secrets.token_hex(8), cap, [])
@@ -78,12 +80,12 @@ class Cohort:
     @property
     def spent(self) -> float:
         """The ε of all runs so far, in any process. A run that has begun counts in full."""
-        return max((entry.total for entry in self._entries()), default=0.0)
+        return max((entry.total for entry in entries_of(self)), default=0.0)
 
     @property
     def remaining(self) -> float:
         """About the largest ε that one more run may have."""
-        return self._room_after([])
+        return room_left(self, [])
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -91,32 +93,45 @@ class Cohort:
     def __repr__(self) -> str:
         return f"Cohort({str(self.folder)!r})"
 
-    def _entries(self) -> list[Entry]:
-        identity, cap, entries = _read(self.folder)
-        if (identity, cap) != (self._id, self._cap):
-            raise UsageError(f"The cohort in {self.folder} was replaced by another while it was open. Restore it.")
-        return entries
 
-    def _room_after(self, runs: Sequence[Spending]) -> float:
-        return room_after([*(entry.spending for entry in self._entries()), *runs], self._cap)
+def id_of(cohort: Cohort) -> str:
+    """It stays when the folder moves."""
+    return cohort._id
 
-    def _require_room(self, runs: Sequence[Spending], *, any_unit: bool = False) -> float:
-        """The total that `runs` would leave, or a refusal. `any_unit` is for runs whose images are not yet read."""
-        earlier = [entry.spending for entry in self._entries()]
-        if not any_unit and len({run.unit for run in (*earlier, *runs)}) > 1:
-            raise UsageError(
-                f"The cohort in {self.folder} counts ε for each {[*earlier, *runs][0].unit}, and this run for each "
-                f"{runs[-1].unit}. Neither bounds the other, so they have no total. Nothing was spent. Name the "
-                "patients in every run of a cohort, or in none."
-            )
-        total = total_epsilon([*earlier, *runs], self.delta)
-        if runs and not total <= self.epsilon:
-            raise BudgetExceededError(
-                f"This would take the cohort in {self.folder} from ε = {rounded_up(self.spent)} to "
-                f"{rounded_up(total)}, past its cap of {self.epsilon:g} at δ = {self.delta:g}. Nothing was spent. "
-                f"There is room for one run of about ε = {self.remaining:g}."
-            )
-        return total
+
+def entries_of(cohort: Cohort) -> list[Entry]:
+    identity, cap, entries = _read(cohort.folder)
+    if (identity, cap) != (cohort._id, cohort._cap):
+        raise UsageError(f"The cohort in {cohort.folder} was replaced by another while it was open. Restore it.")
+    return entries
+
+
+def room_left(cohort: Cohort, runs: Sequence[Spending]) -> float:
+    return room_after([*(entry.spending for entry in entries_of(cohort)), *runs], cohort._cap)
+
+
+def require_room(
+    cohort: Cohort, runs: Sequence[Spending], *, any_unit: bool = False, replacing: int | None = None
+) -> float:
+    """The total that `runs` would leave, or a refusal.
+
+    `any_unit` is for runs whose images are not yet read. `replacing` is the place of an entry that they include.
+    """
+    earlier = [entry.spending for place, entry in enumerate(entries_of(cohort)) if place != replacing]
+    if not any_unit and len({run.unit for run in (*earlier, *runs)}) > 1:
+        raise UsageError(
+            f"The cohort in {cohort.folder} counts ε for each {[*earlier, *runs][0].unit}, and this run for each "
+            f"{runs[-1].unit}. Neither bounds the other, so they have no total. Nothing was spent. Name the "
+            "patients in every run of a cohort, or in none."
+        )
+    total = total_epsilon([*earlier, *runs], cohort.delta)
+    if runs and not total <= cohort.epsilon:
+        raise BudgetExceededError(
+            f"This would take the cohort in {cohort.folder} from ε = {rounded_up(cohort.spent)} to "
+            f"{rounded_up(total)}, past its cap of {cohort.epsilon:g} at δ = {cohort.delta:g}. Nothing was spent. "
+            f"There is room for one run of about ε = {cohort.remaining:g}."
+        )
+    return total
 
 
 class Reservation(NamedTuple):
@@ -130,31 +145,59 @@ class Reservation(NamedTuple):
     def allows(self, events: Tally) -> bool:
         return self.spending.allows(self.site, events)
 
-    def require_room(self, ledger: str) -> None:
-        if self._place_in(self.cohort._entries(), ledger) is None:
-            self.cohort._require_room([self.spending])
+    def require_room(self, ledger: str, events: int) -> None:
+        """`events` is how many the ledger with this id holds."""
+        self._require_latest(ledger, events)
+        if self._place_in(entries := entries_of(self.cohort), ledger) is None:
+            require_room(self.cohort, [self.spending], replacing=self._place_of_counts(entries, ledger))
 
     def make(self, ledger: str, folder: Path | None) -> None:
         """Write the entry for the ledger with this id, or refuse. It is on disk when this returns."""
         cohort = self.cohort
         with _locked(cohort.folder):
-            entries = cohort._entries()
-            if (place := self._place_in(entries, ledger)) is None:
-                total, now = cohort._require_room([self.spending]), datetime.now(UTC).isoformat(timespec="seconds")
-                place, unclaimed = len(entries), list[str | None](None for _ in self.spending.sites)
-                where = None if folder is None else str(folder.absolute())
-                entries.append(Entry(self.spending, self.run, unclaimed, where, now, total))
-            if entries[place].ledgers[self.site] is None:
-                entries[place].ledgers[self.site] = ledger
-                _write(cohort.folder, cohort._id, cohort._cap, entries)
+            entries = entries_of(cohort)
+            if (place := self._place_in(entries, ledger)) is not None and entries[place].ledgers[self.site]:
+                return
+            if place is None:
+                counted = self._place_of_counts(entries, ledger)
+                total = require_room(cohort, [self.spending], replacing=counted)
+                unclaimed = list[str | None](None for _ in self.spending.sites)
+                ledgers = unclaimed if counted is None else entries.pop(counted).ledgers
+                now, where = datetime.now(UTC).isoformat(timespec="seconds"), str(folder.absolute()) if folder else None
+                entries.append(Entry(self.spending, self.run, ledgers, where, now, total))
+            entries[-1 if place is None else place].ledgers[self.site] = ledger
+            _write(cohort.folder, cohort._id, cohort._cap, entries)
+
+    @contextmanager
+    def recording(self, ledger: str, events: int) -> Iterator[None]:
+        """For the write of a ledger's next event. Of two copies of a ledger, only the first to do that may go on."""
+        folder = self.cohort.folder
+        with _locked(folder):
+            self._require_latest(ledger, events)
+            yield
+            write_count(folder / f"{ledger}{_PROGRESS}", events + 1, public=_is_shared(folder))
+
+    def _require_latest(self, ledger: str, events: int) -> None:
+        if events < (most := read_count(self.cohort.folder / f"{ledger}{_PROGRESS}")):
+            raise UsageError(
+                f"This run's ledger has {events} events, but the cohort in {self.cohort.folder} knows of {most}. So it "
+                "is a copy or a backup, and going on would spend the budget twice. Nothing was spent. Go on with the "
+                "run that came further, or start a new one in another folder, whose ε adds to it."
+            )
 
     def _place_in(self, entries: list[Entry], ledger: str) -> int | None:
+        return self._find(entries, ledger, lambda stated: stated.allows(self.site, self.spending.sites[self.site]))
+
+    def _place_of_counts(self, entries: list[Entry], ledger: str) -> int | None:
+        """Sites tell each other their noisy sizes before they can plan. That entry then grows into the plan's."""
+        return self._find(entries, ledger, lambda stated: all(sets_plan(e) for own in stated.sites for e in own))
+
+    def _find(self, entries: list[Entry], ledger: str, serves: Callable[[Spending], bool]) -> int | None:
         """A peer chooses the run's name. So an entry serves only one ledger of each site, whatever it is called."""
         for place, entry in enumerate(entries):
             stated, wanted = entry.spending, self.spending
             is_same_run = (entry.run, stated.unit, len(stated.sites)) == (self.run, wanted.unit, len(wanted.sites))
-            is_free = is_same_run and entry.ledgers[self.site] in (None, ledger)
-            if is_free and stated.allows(self.site, wanted.sites[self.site]):
+            if is_same_run and entry.ledgers[self.site] in (None, ledger) and serves(stated):
                 return place
         return None
 
@@ -170,10 +213,15 @@ def cohort_for_a_run(cohort: str | os.PathLike[str] | None, insecure_seed: int |
     return cohort if cohort is None or isinstance(cohort, Cohort) else Cohort(cohort)
 
 
+def _is_shared(folder: Path) -> bool:
+    """Colleagues share an account by letting their group write to its folder."""
+    return bool(folder.stat().st_mode & stat.S_IWGRP)
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    make_folder(folder)
-    with FileLock(folder / f"{FILE}.lock"):
+    make_folder(folder, private=True)
+    with FileLock(folder / f"{FILE}.lock") if _is_shared(folder) else lock_at(folder / f"{FILE}.lock"):
         yield
 
 
@@ -181,7 +229,12 @@ def _write(folder: Path, identity: str, cap: Budget, entries: list[Entry]) -> No
     """The file is replaced whole, so a kill or a full disk leaves the account as it was."""
     listed = [vars(entry) | {"spending": entry.spending.to_json()} for entry in entries]
     content = {"format": FORMAT, "id": identity, **vars(cap), "entries": listed}
-    write_file(folder / FILE, json.dumps(content, indent=1, allow_nan=False).encode())
+    text = json.dumps(content | {"sha256": _checksum(content)}, indent=1, allow_nan=False)
+    write_file(folder / FILE, text.encode(), public=_is_shared(folder))
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _read(folder: Path) -> tuple[str, Budget, list[Entry]]:
@@ -190,15 +243,31 @@ def _read(folder: Path) -> tuple[str, Budget, list[Entry]]:
             f"{folder} holds no cohort, as it has no {FILE}. Check the path. A new account is opened by "
             "Cohort.create(folder, epsilon), or by `lightning-wgt budget --cohort FOLDER --epsilon E`."
         )
+    # These are listed first, because another run may add an entry and its file meanwhile.
+    begun = {file.stem for file in folder.glob(f"*{_PROGRESS}")}
     try:
         content = json.loads((folder / FILE).read_bytes())
         if content["format"] <= FORMAT:
-            return content["id"], Budget(content["epsilon"], content["delta"]), list(map(_entry, content["entries"]))
+            cap, entries = Budget(content["epsilon"], content["delta"]), list(map(_entry, content["entries"]))
+            if not _is_whole(content, cap, entries) or begun - {own for entry in entries for own in entry.ledgers}:
+                raise ValueError("It is not as it was last written.")
+            return content["id"], cap, entries
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(
-            f"The cohort {folder / FILE} is damaged or cannot be read, so what was spent is unknown. Restore it."
+            f"The cohort {folder / FILE} is damaged or cannot be read, so what was spent is unknown. Restore its "
+            "latest version."
         ) from error
     raise UsageError(f"The cohort {folder} has format {content['format']}. Upgrade lightning-wgt to use it.")
+
+
+def _is_whole(content: dict[str, Any], cap: Budget, entries: list[Entry]) -> bool:
+    if content["format"] > 1 or "sha256" in content:
+        return content["sha256"] == _checksum({name: value for name, value in content.items() if name != "sha256"})
+    # Format 1 has no checksum, but its last total must follow from all of its entries.
+    runs = [entry.spending for entry in entries]
+    has_events = all(run.sites and all(min(own.values()) > 0 for own in run.sites) for run in runs)
+    stated = entries[-1].total if entries else 0.0
+    return has_events and stated <= cap.epsilon and math.isclose(stated, total_epsilon(runs, cap.delta), rel_tol=1e-3)
 
 
 def _entry(fields: dict[str, Any]) -> Entry:

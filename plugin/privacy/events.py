@@ -1,21 +1,11 @@
 """What a mechanism tells the accountant. Neighbouring data sets differ by adding or removing one record."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from lightning_wgt.errors import UsageError
-
-
-def require_positive(name: str, value: object) -> None:
-    try:
-        valid = not isinstance(value, bool | str) and 0 < float(value) < math.inf  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        valid = False
-    if not valid:
-        raise UsageError(f"{name} must be a finite number above 0, not {value!r}.")
+from lightning_wgt.errors import UsageError, require_positive
 
 
 @dataclass(frozen=True)
@@ -40,11 +30,15 @@ class GaussianEvent:
 
     noise_multiplier: float
     sampling_rate: float = 1.0
+    sets_plan: bool = False
+    """Whether the noise, rate or number of later events is chosen by this one's result, as by a noisy count."""
 
     def __post_init__(self) -> None:
         require_positive("noise_multiplier", self.noise_multiplier)
         if not 0 < self.sampling_rate <= 1:
             raise UsageError(f"sampling_rate must lie in (0, 1], not {self.sampling_rate!r}.")
+        if self.sets_plan and self.sampling_rate != 1:
+            raise UsageError("An event that sets a plan must be on all records.")
 
 
 @dataclass(frozen=True)
@@ -61,8 +55,13 @@ Event = GaussianEvent | LaplaceEvent
 _KINDS: dict[str, type[Event]] = {"gaussian": GaussianEvent, "laplace": LaplaceEvent}
 
 
+def sets_plan(event: Event) -> bool:
+    return isinstance(event, GaussianEvent) and event.sets_plan
+
+
 def event_to_json(event: Event) -> dict[str, Any]:
-    return {"kind": "gaussian" if isinstance(event, GaussianEvent) else "laplace", **asdict(event)}
+    fields = {name: value for name, value in asdict(event).items() if value is not False}
+    return {"kind": "gaussian" if isinstance(event, GaussianEvent) else "laplace", **fields}
 
 
 def event_from_json(fields: dict[str, Any]) -> Event:

@@ -6,25 +6,24 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from lightning_wgt.common.files import make_folder, write_file
 from lightning_wgt.errors import BudgetExceededError, UsageError
+from lightning_wgt.files import lock_at, make_folder, read_count, write_count, write_file
 from lightning_wgt.privacy.accounting import epsilon_of
 from lightning_wgt.privacy.cohort import Reservation
-from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json
-from lightning_wgt.privacy.pooling import Pool, Share, Terms
+from lightning_wgt.privacy.events import Budget, Event, event_from_json, event_to_json, sets_plan
+from lightning_wgt.privacy.pooled_noise import NoisePool, PoolTerms, Share
 
-FORMAT = 2
-"""Only a ledger with pooled noise needs format 2. The others are still written in format 1."""
+FORMAT = 3
+"""A ledger has the lowest format that can hold it: 2 with pooled noise, and 3 with an event that sets a plan."""
 Result = NDArray[np.float32] | Share
 
 
@@ -35,8 +34,8 @@ class Ledger:
     processes that open the same ledger share its budget. A file that lost its last lines would look whole, so the
     number of entries is also kept in a file beside it.
 
-    With a `pool`, the header holds its terms, and the stored results are shares, so only the owner may read the file.
-    Two more kinds of line may then follow: new terms, and the partners to which a share is bound.
+    With a `pool`, the header holds its terms, and the stored results are shares, which have too little noise to be
+    published. Two more kinds of line may then follow: new terms, and the partners to which a share is bound.
     """
 
     def __init__(
@@ -46,10 +45,10 @@ class Ledger:
         *,
         secure: bool = True,
         identity: str = "",
-        pool: Pool | None = None,
+        pool: NoisePool | None = None,
     ) -> None:
         self.pool = pool
-        self.terms: list[Terms] = [pool.terms] if pool else []
+        self.terms: list[PoolTerms] = [pool.terms] if pool else []
         """All under which this ledger has pooled its noise, in order."""
         self._partners: dict[str, str] = {}
         self.budget = budget
@@ -64,8 +63,11 @@ class Ledger:
         self._results: dict[str, Result] = {}
         self._bytes_read = self._counted = 0
         if path is not None:
-            make_folder(path.parent)
+            make_folder(path.parent, private=True)
             with self._up_to_date():
+                if self.entries and not self.has_results:  # The terms follow from the counts, so they come later.
+                    self.terms = [pool.terms] if pool else []
+                    self._rewrite(path)
                 if bool(self.terms) != bool(pool):
                     raise UsageError(
                         f"The ledger {path} cannot mix runs with and without pooled noise. Start a new run."
@@ -89,6 +91,11 @@ class Ledger:
     def spent(self) -> float:
         return epsilon_of(self._tally, self.budget)
 
+    @property
+    def has_results(self) -> bool:
+        """Whether it has paid for more than the counts that a plan is made from."""
+        return not all(map(sets_plan, self._tally))
+
     def charge_to(self, reservation: Reservation) -> None:
         """From now on allow only what `reservation` states, and enter that in its cohort before the first event.
 
@@ -98,9 +105,9 @@ class Ledger:
             raise UsageError(
                 f"The ledger {self.path} holds other events than this run plans, so no cohort can take it."
             )
-        reservation.require_room(self.identity)
+        reservation.require_room(self.identity, len(self.entries))
         self._reservation, self._is_reserved = reservation, False
-        if self.entries:
+        if self.has_results:
             self._reserve()
 
     def _reserve(self) -> None:
@@ -144,21 +151,32 @@ class Ledger:
                     f"{self.spent:.4g} is spent. Nothing was released. A new run needs a budget of its own."
                 )
             self._reserve()
-            if self.path is not None:
-                self._append(self.path, _entry_line(name, event, result))
-            self._remember(name, event, result)
-            if self.path is not None:
-                # It is written after the entry and never shrinks, so no crash can leave it too large.
-                with os.fdopen(os.open(_count_file(self.path), os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
-                    file.write(f"{len(self.entries)}\n")
+            if self.path is None:
+                self._remember(name, event, result)
+                return
+            with self._reservation.recording(self.identity, len(self.entries)) if self._reservation else nullcontext():
+                if sets_plan(event) and not self.entries:
+                    self._remember(name, event, result)
+                    self._rewrite(self.path)
+                else:
+                    self._append(self.path, _entry_line(name, event, result))
+                    self._remember(name, event, result)
+            # It is written after the entry, so no crash can leave it too large.
+            write_count(_count_file(self.path), len(self.entries))
 
-    def public_text(self) -> str:
-        """The ledger in its file format, without the stored results."""
-        return self._header_line() + "".join(_entry_line(name, event, None) for name, event in self.entries)
+    def public_text(self, identity: str = "") -> str:
+        """The ledger in its file format, without the stored results, and under another `identity` if one is given."""
+        return self._header_line(identity) + "".join(_entry_line(name, event, None) for name, event in self.entries)
 
-    def _header_line(self) -> str:
-        header = {"format": 1, "id": self.identity, **vars(self.budget), "secure": self.secure}
-        return json.dumps(header | ({"format": FORMAT, "pooled": asdict(self.terms[0])} if self.terms else {})) + "\n"
+    def _header_line(self, identity: str = "") -> str:
+        version = 3 if any(map(sets_plan, self._tally)) else 2 if self.terms else 1
+        header = {"format": version, "id": identity or self.identity, **vars(self.budget), "secure": self.secure}
+        return json.dumps(header | ({"pooled": asdict(self.terms[0])} if self.terms else {})) + "\n"
+
+    def _rewrite(self, path: Path) -> None:
+        """Give the file another header. It must hold no result yet."""
+        write_file(path, content := self.public_text().encode())
+        self._bytes_read = len(content)
 
     def _remember(self, name: str, event: Event, result: Result | None) -> None:
         self.entries.append((name, event))
@@ -174,7 +192,7 @@ class Ledger:
 
     def _adopt_line(self, fields: dict[str, Any]) -> None:
         if "pooled" in fields:
-            self.terms.append(Terms(**fields["pooled"]))
+            self.terms.append(PoolTerms(**fields["pooled"]))
             self._results, self._partners = {}, {}
         elif "partners" in fields:
             self._partners[fields["name"]] = fields["partners"]
@@ -196,17 +214,16 @@ class Ledger:
         if self.path is None:
             yield
             return
-        with FileLock(f"{self.path}.lock"):
+        with lock_at(Path(f"{self.path}.lock")):
             if not self._bytes_read and not self.path.exists():
-                write_file(self.path, self._header_line().encode(), private=bool(self.pool))
+                write_file(self.path, self._header_line().encode())
             self._read_new_lines(self.path)
             yield
 
     def _read_new_lines(self, path: Path) -> None:
         if not path.exists() or path.stat().st_size < max(self._bytes_read, 1):
             raise UsageError(f"The ledger {path} was deleted or cut short, so what was spent is unknown. Restore it.")
-        with suppress(FileNotFoundError, ValueError):
-            self._counted = int(_count_file(path).read_bytes())
+        self._counted = max(self._counted, read_count(_count_file(path)))
         with path.open("rb") as file:
             file.seek(self._bytes_read)
             for line in file:
@@ -243,7 +260,7 @@ class Ledger:
         if header["secure"] != self.secure:
             raise UsageError(f"The ledger {path} cannot mix runs with and without insecure_seed. Start a new run.")
         self.identity = header["id"]
-        self.terms = [Terms(**header["pooled"])] if "pooled" in header else []
+        self.terms = [PoolTerms(**header["pooled"])] if "pooled" in header else []
 
 
 def _count_file(path: Path) -> Path:

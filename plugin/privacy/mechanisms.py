@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+import torch
+from numpy.typing import NDArray
 
-from lightning_wgt.errors import UsageError
-from lightning_wgt.privacy.drawn_ahead import DrawnAhead
-from lightning_wgt.privacy.events import Event, LaplaceEvent, require_positive
+from lightning_wgt.devices import sent_to
+from lightning_wgt.errors import UsageError, require_positive
+from lightning_wgt.privacy.events import Event, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
-from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.privacy.pooling import STEPS_IN_A_DEVIATION, Pool, Share
+from lightning_wgt.privacy.noise import DrawnAhead, NoiseSource
+from lightning_wgt.privacy.pooled_noise import STEPS_IN_A_DEVIATION, NoisePool, Share
 
 
 class Mechanism:
@@ -50,34 +51,35 @@ class Mechanism:
         if not isinstance(self.event, LaplaceEvent) and not (self._ahead and self._ahead.can_serve(size)):
             self._ahead = DrawnAhead(self._noise, self._scale_to_draw, size, threads)
 
-    def release(self, name: str, value: ArrayLike, copies: int = 1, *, units: float = math.inf) -> NDArray[np.float32]:
-        """Return `value` with noise. The event is recorded `copies` times, once for each rank with the same records.
+    def release(self, name: str, value: torch.Tensor, copies: int = 1, *, units: float = math.inf) -> torch.Tensor:
+        """Return `value` with noise, in 32 bits and on its device.
 
-        `units` is a public bound on the number of terms in a pooled total, which also covers those ranks' values.
+        The event is recorded `copies` times, once for each rank with the same records. `units` is a public bound on the
+        number of terms in a pooled total, which also covers those ranks' values.
         """
         noisy = self._noised(value)
         for _ in range(copies):
             self._ledger.record(name, self.event)
-        if not isinstance(noisy, Share):
-            return noisy
-        largest = units * self.scale / self.event.noise_multiplier
-        return self._pool.total(name, noisy, largest=largest, all_devices=copies > 1)
+        if isinstance(noisy, Share):
+            largest = units * self.scale / self.event.noise_multiplier
+            noisy = self._pool.total(name, noisy, largest=largest, all_devices=copies > 1)
+        return sent_to(torch.from_numpy(noisy), value.device)
 
-    def record_once(self, name: str, query: Callable[[], ArrayLike]) -> None:
+    def record_once(self, name: str, query: Callable[[], torch.Tensor]) -> None:
         """The part of `release_once` that needs no peer, and may be refused."""
         if self._ledger.result(name) is None:
             self._ledger.record(name, self.event, self._noised(query()))
 
-    def release_once(self, name: str, query: Callable[[], ArrayLike]) -> NDArray[np.float32]:
-        """Like `release`, but the result is kept in the ledger: asking for `name` again spends nothing."""
+    def release_once(self, name: str, query: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Like `release`, but the result comes from the ledger, on the CPU. Asking for `name` again spends nothing."""
         self.record_once(name, query)
         noisy = self._ledger.result(name)
         assert noisy is not None
-        if not isinstance(noisy, Share):
-            return noisy
-        # If a stored share met new noise from another site, the mean of the totals would hold less and less of it.
-        self._ledger.bind(name, partners := self._pool.partners_of(noisy))
-        return self._pool.total(f"{name} among {partners}", noisy)
+        if isinstance(noisy, Share):
+            # If a stored share met new noise from another site, the mean of the totals would hold less and less of it.
+            self._ledger.bind(name, partners := self._pool.partners_of(noisy))
+            noisy = self._pool.total(f"{name} among {partners}", noisy)
+        return torch.from_numpy(noisy)
 
     @property
     def _scale_to_draw(self) -> float:
@@ -85,12 +87,12 @@ class Mechanism:
         return self.scale if self._ledger.pool is None else 1.0
 
     @property
-    def _pool(self) -> Pool:
+    def _pool(self) -> NoisePool:
         assert self._ledger.pool is not None
         return self._ledger.pool
 
-    def _noised(self, value: ArrayLike) -> NDArray[np.float32] | Share:
-        exact = np.asarray(value)
+    def _noised(self, value: torch.Tensor) -> NDArray[np.float32] | Share:
+        exact = value.detach().cpu().numpy()
         if not np.isfinite(exact).all():
             raise ValueError("A query of bounded sensitivity cannot be NaN or infinite.")
         pool, flat = self._ledger.pool, exact.reshape(-1)

@@ -1,4 +1,4 @@
-"""The most that a run will spend, stated before it starts, and the ε of many runs together."""
+"""What a run spends, and the one place where the ε of several runs is added up."""
 
 import math
 from collections import Counter
@@ -82,3 +82,19 @@ def room_after(runs: Sequence[Spending], cap: Budget) -> float:
 def rounded_up(epsilon: float) -> str:
     """For people to read. It never shows less than was spent."""
     return f"{math.ceil(100 * epsilon) / 100:g}" if math.isfinite(epsilon) else "infinity"
+
+
+def total_budget(gaussian: Sequence[Budget], others: Sequence[Budget]) -> Budget:
+    """Of runs that are known only by their budgets, for a person who is in all of them.
+
+    A run with Gaussian noise on all records stays within the μ of its budget, so those compose exactly. Any other
+    promises only its (ε, δ), so those are added.
+    """
+    budgets = list(others)
+    if gaussian:
+        delta = max(budget.delta for budget in gaussian)
+        runs = [Spending("", "", budget, (whole_budget(budget),)) for budget in gaussian]
+        budgets.append(Budget(total_epsilon(runs, delta), delta))
+    epsilon = sum(budget.epsilon for budget in budgets)
+    unit = 10.0 ** (math.floor(math.log10(epsilon)) - 3)  # A statement prints few digits, so they are rounded up.
+    return Budget(float(f"{math.ceil(epsilon / unit) * unit:.6g}"), math.fsum(budget.delta for budget in budgets))

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.sites.group import Transport, Wait
+from lightning_wgt.peers.group import Transport, Wait
 from lightning_wgt.wgt import optimizers
 from lightning_wgt.wgt.decay import Decay
-from lightning_wgt.wgt.gains import Gains, gains_for
 from lightning_wgt.wgt.messages.bucket import BufferBucket, Listener, ParameterBucket
 from lightning_wgt.wgt.messages.channel import Channel
 from lightning_wgt.wgt.messages.flat import in_buckets
 from lightning_wgt.wgt.messages.wire import Wire
-from lightning_wgt.wgt.settings import Settings
+from lightning_wgt.wgt.options import TrackingOptions
+from lightning_wgt.wgt.rule import Gains, gains_for
 from lightning_wgt.wgt.topology import Links, Topology
 
 _STATE = ("balance", "transfer")
@@ -31,11 +31,11 @@ NEEDS_SHARES = 0
 
 
 @dataclass
-class Site:
+class RankState:
     """What the agents of one rank share."""
 
     module: nn.Module
-    settings: Settings
+    settings: TrackingOptions
     topology: Topology
     transport: Transport
     decay: Decay
@@ -60,7 +60,7 @@ class Agent:
 
     def __init__(
         self,
-        site: Site,
+        site: RankState,
         optimizer: torch.optim.Optimizer,
         *,
         mixes_buffers: bool,

@@ -5,8 +5,8 @@ import zlib
 import torch
 from torch import nn
 
-from lightning_wgt.sites.encoding import bytes_of
-from lightning_wgt.sites.group import Group
+from lightning_wgt.peers.encoding import bytes_of
+from lightning_wgt.peers.group import Group
 from lightning_wgt.wgt.messages.flat import Flat, in_buckets
 
 

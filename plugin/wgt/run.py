@@ -9,15 +9,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_wgt.common.replacing import replaced
 from lightning_wgt.errors import UsageError
-from lightning_wgt.sites.group import Transport
-from lightning_wgt.wgt.agent import NEEDS_SHARES, Agent, Site
+from lightning_wgt.peers.group import Transport
+from lightning_wgt.wgt.agent import NEEDS_SHARES, Agent, RankState
 from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch, require_finite_gradients
 from lightning_wgt.wgt.messages.sync import StepSync
 
 
-class Run:
+class TrackingRun:
     """`position` gives this rank's epoch and batch, which neighbours compare over `sync_transport`, if it has any.
 
     `on_gradients` is called when a step's gradients are final, after the module's hooks and clipping.
@@ -25,7 +24,7 @@ class Run:
 
     def __init__(
         self,
-        site: Site,
+        site: RankState,
         sync_transport: Transport | None,
         first_step: int,
         position: Callable[[], tuple[int, int]],
@@ -70,8 +69,11 @@ class Run:
         """Exchange even if the optimiser is never called, as when a loss scaler skips an overflow on one rank."""
         agent = self.attach(optimizer)
         step = agent.step
-        with replaced(self, "_stepping", True):
+        self._stepping = True
+        try:
             yield
+        finally:
+            self._stepping = False
         if agent.step == step:
             optimizer.zero_grad()
             agent.track()

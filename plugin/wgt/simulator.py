@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from lightning_wgt.errors import UsageError, require_count
-from lightning_wgt.sites.group import Messages, Wait
-from lightning_wgt.wgt.agent import Agent, Site
+from lightning_wgt.peers.group import Messages, Wait
+from lightning_wgt.wgt.agent import Agent, RankState
 from lightning_wgt.wgt.decay import Decay, resolve_decay
 from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch
 from lightning_wgt.wgt.optimizers import check_optimizer
-from lightning_wgt.wgt.settings import Settings
+from lightning_wgt.wgt.options import TrackingOptions
 from lightning_wgt.wgt.topology import Topology
 
 MAX_AGENTS = 64
@@ -54,7 +54,7 @@ class Simulator:
         require_count("agents", agents)
         if agents > MAX_AGENTS:
             raise UsageError(f"The simulator runs at most {MAX_AGENTS} agents, not {agents}.")
-        settings = Settings(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
+        settings = TrackingOptions(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
         graph, weights = Topology.build(topology, agents, mixing), resolve_decay(decay, steps or math.inf)
         self.models = [copy.deepcopy(model) for _ in range(agents)]
         self.optimizers = [optimizer(model.parameters()) for model in self.models]
@@ -62,7 +62,7 @@ class Simulator:
         in_use: set[str] = set()
         mail: _Mail = defaultdict(deque)
         new_site = partial(
-            Site, settings=settings, topology=graph, decay=weights, steps=steps or math.inf, in_use=in_use
+            RankState, settings=settings, topology=graph, decay=weights, steps=steps or math.inf, in_use=in_use
         )
         sites = [
             new_site(model, transport=_Mailboxes(rank, mail), mixing_seed=settings.draw_mixing_seed())

@@ -17,11 +17,11 @@ from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 
 from lightning_wgt import ImageDataModule, Notice, PEDataModule, UsageError
-from lightning_wgt.audit import features
+from lightning_wgt.audit import fid
 from lightning_wgt.audit.fid import Reference
 from lightning_wgt.callbacks import FID
-from lightning_wgt.common.public_network import DEFAULT_NETWORKS
 from lightning_wgt.models import Classifier
+from lightning_wgt.synthesis.spaces.networks import DEFAULT_NETWORKS
 
 CPU = torch.device("cpu")
 
@@ -32,7 +32,7 @@ class Rows(nn.Module):
 
 
 def distance(real, synthetic):
-    return Reference(features.load_features(Rows()), real, CPU).distance(synthetic)
+    return Reference(fid.load_features(Rows()), real, CPU).distance(synthetic)
 
 
 def test_the_value_is_the_frechet_distance():
@@ -78,19 +78,21 @@ def inception_weights(tmp_path, monkeypatch):
     return tmp_path / "inception.pth"
 
 
+@pytest.mark.slow
 def test_inception_from_a_file_or_a_download(inception_weights, monkeypatch):
     images = torch.rand(1, 1, 28, 28)
-    local = features.load_features("auto", inception_weights)
+    local = fid.load_features("auto", inception_weights)
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=inception_weights.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        monkeypatch.setenv(features.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/inception.pth")
-        downloaded = features.load_features()
+        monkeypatch.setenv(fid.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/inception.pth")
+        downloaded = fid.load_features()
     assert local.name == downloaded.name == "inception"
     assert local(images, CPU).shape == (1, 2048)
     assert local(images, CPU).equal(downloaded(images, CPU))
 
 
+@pytest.mark.slow
 def test_inception_s_input_is_resized_as_in_the_standard_fid(inception_weights):
     def first_input(network, images):
         def stop(_, inputs):
@@ -103,7 +105,7 @@ def test_inception_s_input_is_resized_as_in_the_standard_fid(inception_weights):
 
     pixels = torch.randint(256, (1, 3, 400, 32), dtype=torch.uint8)
     standard = inception.FeatureExtractorInceptionV3("standard", ["2048"], inception_weights)
-    own = features.load_features("inception", inception_weights).network
+    own = fid.load_features("inception", inception_weights).network
     torch.testing.assert_close(first_input(own, pixels / 255), first_input(standard, pixels))
 
 
@@ -116,37 +118,39 @@ class Touching:
 def test_a_weights_file_is_never_unpickled(tmp_path, name):
     (tmp_path / "weights.pth").write_bytes(pickle.dumps(Touching(), protocol=2))
     with pytest.raises(UsageError, match="does not hold the weights"):
-        features.load_features(name, tmp_path / "weights.pth")
+        fid.load_features(name, tmp_path / "weights.pth")
     assert not Path("unpickled").exists()
 
 
 def test_timm_weights_from_a_file(tmp_path):
     save_file(timm.create_model("resnet18").state_dict(), tmp_path / "resnet.safetensors")
-    assert features.load_features("resnet18", tmp_path / "resnet.safetensors")(torch.rand(2, 1, 9, 9), CPU).shape == (
+    assert fid.load_features("resnet18", tmp_path / "resnet.safetensors")(torch.rand(2, 1, 9, 9), CPU).shape == (
         2,
         512,
     )
 
 
+@pytest.mark.slow
 def test_without_inception_a_timm_model_is_used_and_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     try:
-        features.load_features(features.FALLBACKS[0])
-    except features.WeightsUnavailableError:
+        fid.load_features(fid.FALLBACKS[0])
+    except fid.WeightsUnavailableError:
         pytest.skip("timm's ResNet-18 cannot be had")
     with pytest.warns(Notice, match="FID uses resnet18"):
-        assert features.load_features().name == "resnet18"
+        assert fid.load_features().name == "resnet18"
 
 
 def test_a_network_that_made_the_release_does_not_judge_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(features, "_timm", lambda name, _: features.Features(name, Rows()))
+    monkeypatch.setattr(fid, "_timm", lambda name, _: fid.Features(name, Rows()))
     with pytest.warns(Notice, match="FID uses resnet50"):
-        features.load_features(makers=DEFAULT_NETWORKS)
+        fid.load_features(makers=DEFAULT_NETWORKS)
     with pytest.raises(UsageError, match="cannot judge"):
-        features.load_features("timm/resnet18", makers=DEFAULT_NETWORKS)
+        fid.load_features("timm/resnet18", makers=DEFAULT_NETWORKS)
 
 
+@pytest.mark.slow
 def test_the_callback_logs_the_release_and_its_rounds_with_pictures(tmp_path):
     loggers = [CSVLogger(tmp_path / "csv"), TensorBoardLogger(tmp_path / "board")]
     fitting = trainer(max_steps=1, logger=loggers, callbacks=[FID(Rows())])
@@ -167,6 +171,7 @@ def fit_with_fid(rank):
     return callback.result
 
 
+@pytest.mark.slow
 def test_it_completes_on_one_rank_of_two():
     first, second = on_ranks(2, fit_with_fid)
     assert 0 < first["value"] < 0.1

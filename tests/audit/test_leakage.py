@@ -1,6 +1,4 @@
-import itertools
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,11 +10,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_wgt import ImageDataModule, PEDataModule, PowerDecay, UsageError, WGTStrategy
-from lightning_wgt.audit import inversion, membership, references
+from lightning_wgt.audit import membership, step_audit, step_recorder
 from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.callbacks import DPSGD, Leakage
-from lightning_wgt.integration.audit import step_recorder
 from lightning_wgt.models import Classifier
+
+pytestmark = pytest.mark.slow
 
 
 def listen(rank, optimizer, options, rates_part=False):
@@ -99,15 +98,10 @@ def test_secret_weights_leave_the_gradient_in_a_small_span():
         assert outside(spans[0], gradient) < 1e-4 < outside(estimate[:, None], gradient)
 
 
-def steady_clock():
-    """Each look at it takes 2 ms, so the attacks get as many iterations on a busy machine as on an idle one."""
-    return SimpleNamespace(monotonic=partial(next, itertools.count(0, 0.002)))
-
-
-def attack(rank, digits, arm):
-    inversion.time = steady_clock()
+def attack(rank, digits, arm, attacks, seconds):
     torch.manual_seed(0)
-    leakage = Leakage(30, (12 if arm == "dpsgd" else 40) if rank == 0 else 0.01, membership_images=0)
+    step_audit.ATTACKS = {name: ATTACKS[name] for name in attacks}
+    leakage = Leakage(30, seconds if rank == 0 else 0.01, membership_images=0)
     data = (
         PEDataModule(digits, 1.0, batch_size=1, method={"images": 100}, insecure_seed=0)
         if arm == "pe"
@@ -121,7 +115,7 @@ def attack(rank, digits, arm):
 
 
 def test_plain_tracking_falls_to_both_attacks_and_decay_stops_only_dlg(digits):
-    plain, decayed = (on_ranks(2, attack, digits, arm)[0] for arm in ("plain", "decayed"))
+    plain, decayed = (on_ranks(2, attack, digits, arm, ["dlg", "scale_free"], 12)[0] for arm in ("plain", "decayed"))
     assert min(plain["dlg"]["psnr"], plain["scale_free"]["psnr"], decayed["scale_free"]["psnr"]) > 30
     assert decayed["dlg"]["psnr"] < 15
     assert decayed["gradient_cosine"] > 0.999
@@ -130,13 +124,13 @@ def test_plain_tracking_falls_to_both_attacks_and_decay_stops_only_dlg(digits):
 
 
 def test_a_release_gives_the_attack_nothing_private(digits):
-    scores = on_ranks(2, attack, digits, "pe")[0]["scale_free"]
+    scores = on_ranks(2, attack, digits, "pe", ["scale_free"], 16)[0]["scale_free"]
     assert scores["batch_psnr"] > 25, "the attack itself works"
     assert scores["psnr"] < scores["held_out_psnr"] + 3
 
 
 def test_dpsgd_under_wgt_gives_the_attack_nothing(digits):
-    found = on_ranks(2, attack, digits.subset(range(200)), "dpsgd")[0]
+    found = on_ranks(2, attack, digits.subset(range(200)), "dpsgd", list(ATTACKS), 6)[0]
     assert all(found[name]["psnr"] < found[name]["held_out_psnr"] + 3 for name in ATTACKS)
 
 
@@ -163,8 +157,7 @@ def test_training_is_bit_for_bit_unchanged_and_pictures_are_marked(tmp_path):
     assert any("leakage/inversion/scale_free/psnr" in file.read_text() for file in tmp_path.rglob("metrics.csv"))
 
 
-def test_membership_catches_an_overfitted_model_and_not_one_that_never_learnt(monkeypatch):
-    monkeypatch.setattr(references, "time", steady_clock())
+def test_membership_catches_an_overfitted_model_and_not_one_that_never_learnt():
     members, outsiders = (TensorDataset(torch.rand(300, 1, 8, 8), torch.randint(4, (300,))) for _ in range(2))
     found = {}
     for rate in (0.01, 0.0):

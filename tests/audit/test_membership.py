@@ -5,8 +5,8 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from lightning_wgt import synthesize
-from lightning_wgt.audit import references
-from lightning_wgt.audit.copying import audit_release
+from lightning_wgt.audit import membership_audit
+from lightning_wgt.audit.copies import audit_release
 from lightning_wgt.data.images import ImageSet
 
 
@@ -23,7 +23,7 @@ def test_reference_models_come_near_the_true_likelihood_ratio(leak):
         scores = difficulty + gain * np.isin(images, data[0]) + generator.normal(0, 1, 4000)
         return lambda batch: torch.stack([torch.from_numpy(scores)[batch], torch.zeros(len(batch))], dim=1)
 
-    found = roc_auc_score(member, references.likelihood_ratios(5 + 2 * target, (images, images * 0), train, 16))
+    found = roc_auc_score(member, membership_audit.likelihood_ratios(5 + 2 * target, (images, images * 0), train, 16))
     best = stats.norm.logpdf(target, difficulty + leak * gain) - stats.norm.logpdf(target, difficulty)
     assert found == pytest.approx(roc_auc_score(member, best), abs=0.04)
     assert not leak or found > roc_auc_score(member, target) + 0.07
@@ -35,6 +35,7 @@ def parts(digits):
     return synthesize(private, 4.0, images=1500, insecure_seed=0), private, held_out
 
 
+@pytest.mark.slow
 def test_a_private_release_is_no_closer_to_its_sources_than_to_others(parts):
     findings, rows = audit_release(*parts)
     assert not findings["copied"]
@@ -42,6 +43,7 @@ def test_a_private_release_is_no_closer_to_its_sources_than_to_others(parts):
     assert rows.shape == (4, 8, 1, 28, 28)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("copies", "noise"), [(1, 0.0), (5, 0.02), (1500, 0.02)])
 def test_a_release_that_copies_is_caught(parts, copies, noise):
     release, private, held_out = parts

@@ -8,31 +8,30 @@ import pytest
 import verdicts as benchmark
 from scipy import stats
 from support import bars
-from test_leakage import steady_clock
 
 from lightning_wgt import ImageDataModule, UsageError
-from lightning_wgt.audit import membership, references, verdicts
-from lightning_wgt.audit.copying import audit_release
+from lightning_wgt.audit import membership, verdicts
+from lightning_wgt.audit.copies import audit_release
+from lightning_wgt.audit.real_images import drawn_like_the_members
 from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND
 from lightning_wgt.callbacks import Leakage
-from lightning_wgt.comparison.preparation import prepare
-from lightning_wgt.comparison.report.summary import most_true_accusations
-from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.splits import with_outsiders, with_val_in_training
+from lightning_wgt.compare.preparation import prepare
+from lightning_wgt.compare.report.summary import most_true_accusations
+from lightning_wgt.compare.settings import Settings
+from lightning_wgt.compare.splits import with_outsiders, with_val_in_training
 from lightning_wgt.data.images import ImageSet, fingerprints_of, independent
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.integration.audit.audit_images import drawn_like_the_members
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "verdict"), list(zip(benchmark.CASES, [NO_LEAK_FOUND, COULD_NOT_TELL, LEAKS, LEAKS], strict=True))
 )
 def test_a_shift_is_named_and_only_an_overfitted_model_leaks(digits, monkeypatch, case, verdict):
-    monkeypatch.setattr(references, "time", steady_clock())
     monkeypatch.setattr(benchmark, "Leakage", lambda seconds, **rest: Leakage(seconds=4, **rest))
     found = benchmark.audit(digits, case, 9)
     assert found["membership"]["verdict"] == verdict

@@ -7,7 +7,7 @@ from support import COMMAND, bars, write_folders
 from lightning_wgt import Release
 from lightning_wgt.cli import arguments
 from lightning_wgt.cli.main import main
-from lightning_wgt.comparison.arms import recipes_for
+from lightning_wgt.compare.recipes import recipes_for
 
 
 @pytest.fixture
@@ -19,6 +19,7 @@ def contents(folder):
     return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_synthesize_writes_a_release_and_nothing_private(scans, tmp_path, capsys):
     assert (
         main(f"synthesize --data {scans} --epsilon 2 --delta 1e-6 --size 8 --images 30 --out ../out/release".split())
@@ -88,6 +89,7 @@ def test_an_output_folder_may_lie_beside_the_splits(tmp_path):
     assert main(f"synthesize --data {tmp_path}/scans --epsilon 1 --images 4 --out {tmp_path}/scans/out".split()) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["out", "out/release"])
 def test_compare_does_not_resume_on_a_release_that_it_did_not_make(scans, tmp_path, capsys, folder):
     assert main(f"synthesize --data {scans} --epsilon 5 --images 4 --out {folder}".split()) == 0
@@ -104,6 +106,7 @@ def test_a_mistake_that_spent_nothing_leaves_the_folder_of_a_comparison_free(sca
         assert f"'{source}' does not exist" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_holds_flags_and_flags_override_it(scans, tmp_path, encoding):
     (tmp_path / "run.yaml").write_text(
@@ -158,6 +161,7 @@ def test_fit_reports_a_mistake_in_one_line(flag, words, capsys):
     assert words in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_fit_runs_wgt_with_options_on_two_processes(scans, tmp_path):
     (tmp_path / "more.yaml").write_text(
         """
@@ -181,6 +185,7 @@ def test_fit_runs_wgt_with_options_on_two_processes(scans, tmp_path):
         tmp_path / "more.yaml",
         f"--data.source={scans}",
         "--data.batch_size=8",
+        "--data.method={images: 64}",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -53,10 +53,11 @@ def test_many_sizes_take_a_few_lines(capsys):
 def test_a_good_manifest_is_ready(tmp_path, capsys):
     root = write_folders(tmp_path / "data", bars((1, 1)))
     (root / "list.csv").write_text("path,label,patient,site\nclass0/0000.png,a,1,north\nclass1/0001.png,b,2,north\n")
-    assert main(["inspect", "--data", str(root / "list.csv"), "--out", "sheets"]) == 0
+    assert main(["inspect", "--data", str(root / "list.csv"), "--out", "sheets", "--classes", "a,b"]) == 0
     printed = capsys.readouterr().out
     assert "train: 2 images, 2 patients, 1 sites" in printed
     assert "Ready for training" in printed
+    assert not Path("sheets", SHEET).stat().st_mode & 0o077
     assert main(["inspect", "--data", "nowhere"]) == 2
 
 

@@ -30,6 +30,7 @@ def test_a_part_without_names_is_refused_beside_parts_that_disagree():
         read_images(called("a", "b") + called("b", "a") + unnamed)
 
 
+@pytest.mark.slow
 def test_a_release_and_its_exports_are_read_with_the_same_names():
     images = bars((30, 30, 30))
     images.classes = ["grade 1/2", "50%25", "=con."]

@@ -11,9 +11,9 @@ from layouts import save
 
 from lightning_wgt import ImageDataModule, Notice, UsageError, read_images
 from lightning_wgt.cli.main import main
-from lightning_wgt.comparison.splits import with_val_in_training
+from lightning_wgt.compare.splits import with_val_in_training
 from lightning_wgt.data.hygiene import records_of
-from lightning_wgt.data.images import ImageSet, fingerprints_of, groups_of
+from lightning_wgt.data.images import ImageSet, fingerprints_of, patients_of
 from lightning_wgt.data.splits import Splits
 
 SPLITS = ("train", "val", "test")
@@ -38,7 +38,7 @@ def test_inspect_counts_each_kind_and_is_not_ready_until_they_are_dropped(untidy
         assert words in printed
     assert "Ready for training" not in printed
     assert "--drop-overlaps" in printed.splitlines()[-1]
-    assert main(["inspect", "--data", untidy, "--drop-overlaps"]) == 0
+    assert main(["inspect", "--data", untidy, "--drop-overlaps", "--classes", "a,b,rare"]) == 0
     assert "Ready for training" in capsys.readouterr().out
 
 
@@ -60,10 +60,11 @@ def cleaned(records, *, with_patients, with_val):
     for split in SPLITS:
         shades, labels, patients = np.array([own[1:] for own in records if own[0] == split], int).reshape(-1, 3).T
         groups = patients.astype("u8") if with_patients else None
-        sets.append(ImageSet(shades.astype("u1").reshape(-1, 1, 1, 1), labels, "ab", groups=groups))
+        sets.append(ImageSet(shades.astype("u1").reshape(-1, 1, 1, 1), labels, "ab", patients=groups))
     return (with_val_in_training(Splits(*sets)) if with_val else Splits(*sets)).without_overlaps()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(RECORDS, st.booleans())
 def test_one_image_or_patient_decides_nothing_for_the_others(records, with_val):
@@ -81,7 +82,7 @@ def test_no_repeat_and_no_overlap_is_left(records):
     splits = cleaned(records, with_patients=True, with_val=False)
     parts = [splits.train, splits.val, splits.test]
     assert all(len(set(records_of(part))) == len(part) for part in parts)
-    for keys_of in (fingerprints_of, groups_of):
+    for keys_of in (fingerprints_of, patients_of):
         keys = [key for part in parts for key in set(keys_of(part).tolist())]
         assert len(set(keys)) == len(keys)
     assert len(splits.train) == len({record for record in records if record[0] == "train"})

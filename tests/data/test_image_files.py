@@ -128,11 +128,10 @@ def test_monochrome1_is_inverted_and_the_stored_bits_set_the_range(folder):
     np.testing.assert_allclose(first(folder)[0], 1 - file.pixel_array / 4095, atol=ROUNDING)
 
 
-def test_transfer_syntaxes_agree_and_a_shared_patient_gets_a_notice(folder):
+def test_transfer_syntaxes_agree(folder):
     for suffix in ("", "_RLE", "_bigendian", "_implicit", "_jp2klossless", "_padded"):
         shutil.copy(SHIPPED / f"MR_small{suffix}.dcm", folder)
-    with pytest.warns(Notice, match="Up to 6 .* one DICOM PatientID"):
-        images = read_images(folder.parent, intensity_range=(0, 2145)).take(range(6))
+    images = read_images(folder.parent, intensity_range=(0, 2145)).take(range(6))
     assert images.max() == 1
     assert torch.equal(images, images[:1].expand_as(images))
 
@@ -147,6 +146,7 @@ def test_colour_dicom(folder):
     )
 
 
+@pytest.mark.slow
 def test_every_file_that_pydicom_ships_is_read_or_named(folder):
     read, refused = 0, {}
     for file in SHIPPED.glob("*.dcm"):
@@ -161,14 +161,15 @@ def test_every_file_that_pydicom_ships_is_read_or_named(folder):
     assert "cannot be read" in refused["MR_truncated.dcm"]
 
 
-def test_splits_with_longer_names_are_splits_and_flat_ones_get_a_notice(tmp_path):
+def test_splits_with_longer_names_are_splits_and_flat_ones_are_refused(tmp_path):
     for name in ("training_set", "Test set"):
         write_folders(tmp_path / "data" / name, bars((2, 2)))
     assert read_images(tmp_path / "data", "test").classes == ["class0", "class1"]
     flat = bars((2, 2))
     flat.classes = ["train", "test"]
-    with pytest.warns(Notice, match="read as classes"):
+    with pytest.raises(UsageError, match="look like splits"):
         read_images(write_folders(tmp_path / "flat", flat))
+    assert len(read_images(tmp_path / "flat", classes=flat.classes)) == 4
 
 
 def test_four_deep_channels_are_not_taken_for_transparency():

@@ -79,6 +79,7 @@ def a_class_for_each_image(folder):
     return folder / "a.npz"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -97,6 +98,7 @@ def test_a_source_past_a_limit_is_refused_by_name(tmp_path, make):
     assert_all_refused(on_ranks(1, under_a_cap, read_images, make(tmp_path), may_fail=True), "limit", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_config_cannot_expand_without_end(tmp_path):
     lines = ["l0: &l0 [x, x]", *(f"l{n}: &l{n} [*l{n - 1}, *l{n - 1}]" for n in range(1, 40))]
     (tmp_path / "laughs.yaml").write_text("\n".join(lines))
@@ -109,6 +111,7 @@ def test_a_config_with_very_many_keys_is_refused():
         read_config("long.yaml")
 
 
+@pytest.mark.slow
 def test_an_ordinary_source_passes_under_the_same_cap(tmp_path):
     assert on_ranks(1, under_a_cap, read_images, npz(tmp_path, (4, 1024, 1024), 4)) == [4]
 

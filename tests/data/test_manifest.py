@@ -52,7 +52,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, content):
         ("path,label\nclass0/0000.png,\n", "Line 2 .* no label"),
         ("path,label\nnone.png,a\n", "Line 2 .*none.png"),
         ("path,label,split\nclass0/0000.png,a,later\n", "later"),
-        ("path,label\nclass0/0000.png,a\nclass0/0000.png,b\n", "Line 3 .* earlier line"),
+        ("path,label\nclass0/0000.png,a\nclass0/0000.png,b\n", "Line 3 .* and Line 2 .* two labels"),
         ('path,label,note\nclass0/0000.png,a,"dark\nclass0/0001.png,a,\n', "Line 2 .* opens a quote"),
         ('path,label,note\nclass0/0000.png,a,"\nclass0/0001.png,a,"\n', "Line 2 .* opens a quote"),
         ("path,label,patient\nclass0/0000.png,a,1.23E+15\n", "Line 2 .* value was lost"),
@@ -101,6 +101,7 @@ def folder(tmp_path_factory):
     return write_folders(tmp_path_factory.mktemp("manifests"), bars((1, 1)))
 
 
+@pytest.mark.slow
 @given(
     st.text("aß图é,;|\"'=<", min_size=1, max_size=6),
     st.sampled_from(",;\t|"),

@@ -148,7 +148,7 @@ def test_patients_cannot_be_the_classes_and_one_column_has_no_uncertain_cells():
 
 
 def test_a_row_whose_file_is_gone_does_not_take_another_patient_s():
-    with pytest.raises(UsageError, match="their patients differ"):
+    with pytest.raises(UsageError, match=r"two patients.* lost file"):
         read_images(manifest("path,label,patient\n1.png,x,A\nextra/1.png,x,B\n", ["extra/1.png"]))
 
 

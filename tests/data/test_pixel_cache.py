@@ -15,6 +15,7 @@ from PIL import Image
 from support import PROCESSES, on_ranks
 
 from lightning_wgt import Notice, UsageError, read_images
+from lightning_wgt.cli.main import main
 from lightning_wgt.data import decoding
 from lightning_wgt.data.images import fingerprints_of
 from lightning_wgt.data.readers import catalog
@@ -58,6 +59,7 @@ def shards():
     return sorted(Path("cache").rglob("*.shard"))
 
 
+@pytest.mark.slow
 def test_each_file_is_decoded_once_and_the_cache_changes_nothing():
     first = pixels()
     assert decoded() == [f"{number:03}.png" for number in range(1, FILES)]
@@ -69,6 +71,7 @@ def test_each_file_is_decoded_once_and_the_cache_changes_nothing():
     assert pixels(size=12).shape[2:] == (12, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_several_processes_decode(monkeypatch):
     monkeypatch.setattr(catalog, "decode_file", logging_decoder(0.005))
@@ -76,6 +79,7 @@ def test_several_processes_decode(monkeypatch):
     assert len({int(line.split()[1]) for line in Path("decoded.log").read_text().splitlines()} - {os.getpid()}) >= 2
 
 
+@pytest.mark.slow
 def test_by_default_it_is_private_and_announced_and_off_writes_nothing(tmp_path):
     pixels(False)
     assert not (tmp_path / ".cache").exists()
@@ -86,6 +90,7 @@ def test_by_default_it_is_private_and_announced_and_off_writes_nothing(tmp_path)
     assert not any(own.stat().st_mode & 0o077 for own in kept)
 
 
+@pytest.mark.slow
 def test_changed_and_removed_files_are_noticed_and_leave_no_pixels_behind():
     before = read_images("data", pixel_cache="cache")
     gone = [(255 * before.take([index])).round().byte().numpy().tobytes() for index in (1, 2)]
@@ -102,6 +107,7 @@ def test_changed_and_removed_files_are_noticed_and_leave_no_pixels_behind():
     assert not any(own in shard.read_bytes() for shard in shards() for own in gone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [0, 30, -1])
 def test_a_shard_that_was_cut_short_is_made_again(length):
     first = pixels()
@@ -111,6 +117,65 @@ def test_a_shard_that_was_cut_short_is_made_again(length):
     assert 0 < len(decoded()) < FILES / 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [40, -1200])
+def test_damage_inside_a_shard_is_noticed_and_repaired(start):
+    first, content = pixels(), bytearray(shards()[0].read_bytes())
+    content[start : start + 1000] = bytes(1000)
+    shards()[0].write_bytes(content)
+    assert pixels().equal(first)
+    assert pixels().equal(first)
+    decoded()
+    assert pixels().equal(first)
+    assert decoded() == []
+
+
+def copies():
+    return {shard.parent for shard in shards()}
+
+
+@pytest.mark.slow
+def test_a_copy_goes_when_its_source_is_renamed_or_read_otherwise_but_not_while_it_is_in_use():
+    live = read_images("data", size=12, pixel_cache="cache")
+    pixels()
+    assert len(copies()) == 2
+    del live
+    pixels()
+    (before,) = copies()
+    Path("data").rename("renamed")
+    read_images("renamed", size=10, pixel_cache="cache")
+    assert len(copies() - {before}) == len(copies()) == 1
+
+
+@pytest.mark.slow
+def test_a_mix_of_grey_and_colour_stays_cached():
+    save(Path("data/class1/149.png"), 149, mode="RGB")
+    pixels(), decoded(), pixels()
+    assert decoded() == []
+
+
+def test_the_command_drops_what_is_stale_lists_the_rest_and_deletes_only_its_own(capsys):
+    def command(*flags):
+        return main(["cache", "--pixel-cache", "cache", *flags]), capsys.readouterr().out
+
+    pixels()
+    (kept,) = copies()
+    idle, first_format = (Path(shutil.copytree(kept, f"cache/test-{digit * 16}")) for digit in "01")
+    (first_format / "about.json").unlink()
+    for file in idle.iterdir():
+        os.utime(file, (0, time.time() - 31 * 86_400))
+    foreign = [save(Path("cache", name), 0) for name in ("mine.png", "train-1/mine.png", f"{kept.name}/mine.png")]
+    status, printed = command()
+    assert (status, copies()) == (0, {kept})
+    assert f'{Path("data").resolve()} {{"size": [10, 10]}}' in printed
+    live = read_images("data", size=10, pixel_cache="cache")
+    assert (command("--clear")[0], copies()) == (2, {kept})
+    del live
+    assert (command("--clear")[0], copies()) == (0, set())
+    assert all(map(Path.exists, foreign))
+
+
+@pytest.mark.slow
 def test_16_bits_stay_16_bits_beside_8():
     values = np.arange(30_000, 30_256, dtype=np.uint16).reshape(16, 16)
     Image.fromarray(values).save("data/class0/002.png")
@@ -119,6 +184,7 @@ def test_16_bits_stay_16_bits_beside_8():
     assert len(pixels(size=8)[1].unique()) == 64
 
 
+@pytest.mark.slow
 def test_another_process_maps_the_cache_and_manages_without_it():
     images = read_images("data", size=64, pixel_cache="cache")
     packed, expected = pickle.dumps(images), images.take(range(FILES))
@@ -137,6 +203,7 @@ def read_slowly(rank, folder, seconds):
     return pixels().numpy()
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_decode_each_file_once():
     one, other = on_ranks(2, read_slowly, Path.cwd(), 0.003)
     assert len(decoded()) == FILES - 1
@@ -150,6 +217,7 @@ def is_running(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_kill_ends_the_workers_and_loses_only_unfinished_work():
     reader = PROCESSES.Process(target=read_slowly, args=(0, Path.cwd(), 0.05))
     reader.start()
@@ -168,6 +236,7 @@ def test_a_kill_ends_the_workers_and_loses_only_unfinished_work():
     assert resumed.equal(pixels(False))
 
 
+@pytest.mark.slow
 def test_a_place_that_cannot_serve_is_refused_and_the_default_is_passed_over(monkeypatch):
     Path("file").touch()
     with pytest.raises(UsageError, match="pixel cache cannot be used"):
@@ -179,6 +248,7 @@ def test_a_place_that_cannot_serve_is_refused_and_the_default_is_passed_over(mon
         assert pixels(None).equal(pixels(False))
 
 
+@pytest.mark.slow
 def test_a_small_first_image_does_not_hide_how_much_memory_the_others_take(monkeypatch):
     """The first file has 8 bits and fits the limit, and the others have 16 and do not."""
     monkeypatch.setattr(decoding, "BYTES_KEPT_IN_MEMORY", FILES * 16 * 16)

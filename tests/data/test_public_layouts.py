@@ -12,7 +12,7 @@ from PIL import Image
 from lightning_wgt import UsageError, read_images
 from lightning_wgt.cli.arguments import parse
 from lightning_wgt.cli.main import main
-from lightning_wgt.data.images import groups_of
+from lightning_wgt.data.images import patients_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader
 
@@ -55,9 +55,9 @@ def test_the_recipe_reads_every_image_with_its_labels_and_patient(title, capsys)
         expected = np.asarray(Image.open(file).convert("L").resize((224, 224), Image.Resampling.BILINEAR))
         assert np.abs(255 * image.mean(dim=0).numpy() - expected).max() < 2
     if patients[0] is None:
-        assert groups_of(images) is None
+        assert patients_of(images) is None
     else:
-        assert first_with_the_same(groups_of(images)) == first_with_the_same(patients)
+        assert first_with_the_same(patients_of(images)) == first_with_the_same(patients)
 
 
 @pytest.mark.parametrize("title", LAYOUTS)

@@ -121,11 +121,13 @@ def places(rank, source):
     ]
 
 
+@pytest.mark.slow
 def test_ranks_that_each_read_the_dataset_put_a_record_in_one_place():
     first, second = on_ranks(2, places, "torch")
     assert first[1:] == second[1:]
     assert sorted(first[0] + second[0] + first[1] + first[2]) == list(range(200))
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_agree_are_refused():
     assert_all_refused(on_ranks(2, places, "the system", may_fail=True), "would not agree", "train_transform")

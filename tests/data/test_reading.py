@@ -135,6 +135,7 @@ def test_any_dataset(dataset):
     assert_same(read_images(dataset))
 
 
+@pytest.mark.slow
 @given(arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, min_side=5, max_side=9)), st.sampled_from([1, 3]))
 def test_bytes_are_read_exactly(pixels, channels):
     image = read_images([(pixels, 0)], channels=channels)[0][0]
@@ -253,10 +254,10 @@ def test_a_dataset_s_own_class_names_in_any_form(declared, names):
     assert (images.classes, images.labels.tolist()) == (names, [1, 0])
 
 
-def test_splits_inside_class_folders_get_a_notice(tmp_path):
+def test_splits_inside_class_folders_are_refused(tmp_path):
     for number, name in enumerate(("cat", "dog")):
         images = bars((1, 1), seed=number)
         images.classes = ["train", "test"]
         write_folders(tmp_path / "pets" / name, images)
-    with pytest.warns(Notice, match="test images will be trained on"):
-        assert len(read_images(tmp_path / "pets")) == 4
+    with pytest.raises(UsageError, match="test images would be trained on"):
+        read_images(tmp_path / "pets")

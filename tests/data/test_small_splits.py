@@ -9,7 +9,7 @@ import pytest
 from support import bars, write_folders
 
 from lightning_wgt import ImageDataModule, Notice, UsageError
-from lightning_wgt.data.images import fingerprints_of, groups_of, pixel_hashes
+from lightning_wgt.data.images import fingerprints_of, patients_of, pixel_hashes
 
 TRAIN, MARKED = bars((60, 60)), bars((6, 6), seed=1)
 
@@ -40,7 +40,7 @@ def arrays(folder, files, split, count):
 
 
 def members(source, **options):
-    splits = ImageDataModule(source, **options)._private()
+    splits = ImageDataModule(source, **options).real_splits()
     return {name: set(pixel_hashes(getattr(splits, name)).tolist()) for name in ("train", "val", "test")}
 
 
@@ -74,7 +74,7 @@ def test_one_patient_is_one_record_and_is_held_out_whole(tmp_path, files):
         rows = [(file, "train", number // 2) for number, file in enumerate(files[0])] + extra
         text = "".join(f"{file},{file.parent.name},{split},{patient}\n" for file, split, patient in rows)
         (tmp_path / "list.csv").write_text("path,label,split,patient\n" + text)
-        return ImageDataModule(tmp_path / "list.csv")._private()
+        return ImageDataModule(tmp_path / "list.csv").real_splits()
 
     without = splits([])
     for name in "abc":  # By their lots alone, these patients would not all be held out.
@@ -82,4 +82,4 @@ def test_one_patient_is_one_record_and_is_held_out_whole(tmp_path, files):
             found = splits([(file, "test" if number > 1 else "train", name) for number, file in enumerate(files[1])])
         assert np.array_equal(pixel_hashes(found.train), pixel_hashes(without.train))
         assert len(pickle.loads(pickle.dumps(found.test))) == len(without.test) + 12
-        assert not set(groups_of(found.test)) & {*groups_of(found.train), *groups_of(found.val)}
+        assert not set(patients_of(found.test)) & {*patients_of(found.train), *patients_of(found.val)}

@@ -70,11 +70,13 @@ def labels_seen(rank, strategy):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "wgt"])
 def test_each_rank_trains_on_its_whole_site_for_equally_long(strategy):
     assert on_ranks(2, labels_seen, strategy) == [[0] * 30, [1] * 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["cnn", "lenet", "resnet18", "timm/test_efficientnet"])
 def test_the_classifier_takes_its_shape_from_the_data_and_loads_without_it(tmp_path, architecture):
     data, model = ImageDataModule(bars((20, 20, 20), side=32), 16), Classifier(architecture)

@@ -27,10 +27,11 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_wgt import ImageDataModule, UsageError, WGTStrategy
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.common.randomness import secretly_seeded, seeded
 from lightning_wgt.dpsgd.clipping import Factored, add_clipped
 from lightning_wgt.models import Classifier
 from lightning_wgt.models.backbone import Backbone
+from lightning_wgt.privacy.secret_seeds import secretly_seeded
+from lightning_wgt.randomness import seeded
 
 
 def deep(layers):
@@ -72,6 +73,7 @@ def fit_each_case(target):
     return found
 
 
+@pytest.mark.slow
 @on_each_device
 def test_a_fit_gives_the_cpu_s_weights_with_a_fixed_number_of_waits(target):
     for name, (found, spent, steps, most) in target.run(fit_each_case).items():
@@ -91,6 +93,7 @@ def fit_large_model(target):
     return weights(module), [name.partition("_")[0] for name in threads]
 
 
+@pytest.mark.slow
 @on_one_stand_in_and_cuda
 def test_a_large_model_s_noise_is_drawn_beside_the_step_and_is_the_cpu_s(target):
     (found, threads), (expected, threads_on_the_cpu) = target.run(fit_large_model), on_the_cpu(fit_large_model)
@@ -117,6 +120,7 @@ def fit_on_ranks(target, rank):
     return found
 
 
+@pytest.mark.slow
 @on_one_stand_in_and_cuda
 def test_two_ranks_give_the_cpu_s_weights_under_wgt_and_ddp(target):
     for found, expected in zip(target.on_ranks(2, fit_on_ranks), on_the_cpu(fit_on_ranks, ranks=2), strict=True):
@@ -137,6 +141,7 @@ def fit_as_site(target, rank, sites):
     return weights(module)
 
 
+@pytest.mark.slow
 @on_one_stand_in_and_cuda
 def test_sites_with_pooled_noise_get_the_cpu_s_weights(target):
     sites = roster_of(Path.cwd())
@@ -169,6 +174,7 @@ def fit_own_module(target):
     return found
 
 
+@pytest.mark.slow
 @on_one_stand_in_and_cuda
 def test_a_step_with_metrics_gives_the_cpu_s_results_mapped_or_in_a_loop(target):
     np.testing.assert_allclose(target.run(fit_own_module), on_the_cpu(fit_own_module), atol=1e-4)

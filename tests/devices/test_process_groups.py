@@ -13,6 +13,8 @@ from test_wgt_on_devices import Validated, network
 
 from lightning_wgt import PeerError, WGTStrategy
 
+pytestmark = pytest.mark.slow
+
 
 def fit_in_own_group(target, rank, backend=None):
     dist.init_process_group(backend, rank=rank, world_size=2)

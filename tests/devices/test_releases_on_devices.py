@@ -16,10 +16,9 @@ from torch import nn
 from lightning_wgt import ImageDataModule, PEDataModule, UsageError, WGTStrategy, synthesize
 from lightning_wgt.callbacks import FID, Leakage
 from lightning_wgt.cli.main import main
-from lightning_wgt.comparison.published.card import Description
-from lightning_wgt.comparison.published.model_files import WEIGHTS
-from lightning_wgt.evolution.spaces.embedders import build_embedder
+from lightning_wgt.compare.published.model_folder import WEIGHTS, Description
 from lightning_wgt.models import Classifier
+from lightning_wgt.synthesis.spaces.embedders import build_embedder
 
 
 def release_and_audit(target):
@@ -37,6 +36,7 @@ def release_and_audit(target):
     return data.release.take(range(len(data.release))).numpy(), fid.result["value"]
 
 
+@pytest.mark.slow
 @on_each_device
 def test_a_release_with_public_networks_and_its_fid_are_the_cpu_s(target):
     (images, fid), (expected, expected_fid) = target.run(release_and_audit), on_the_cpu(release_and_audit)
@@ -54,6 +54,7 @@ def attack(target, rank):
     return leakage.results | {"fid": fid.result}
 
 
+@pytest.mark.slow
 @on_each_device
 def test_fid_and_leakage_on_two_ranks_find_what_they_do_on_the_cpu(target):
     found, expected = target.on_ranks(2, attack)[0], on_the_cpu(attack, ranks=2)[0]
@@ -104,6 +105,7 @@ def predictions(target):
     return predict(), predict("--device", target.type), predict("--device", "cpu"), predict("--device", "gpu7")
 
 
+@pytest.mark.slow
 @on_each_device
 def test_predict_uses_the_accelerator_unless_told_otherwise(target):
     by_default, chosen, on_the_host, mistaken = target.run(predictions)

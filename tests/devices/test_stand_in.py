@@ -47,6 +47,7 @@ def widening(target):
     return refused
 
 
+@pytest.mark.slow
 def test_float64_is_refused_on_request():
     assert (STAND_IN.run(widening), WITHOUT_FLOAT64.run(widening)) == (0, 5)
     assert torch._C._get_privateuse1_backend_name() != stand_in.NAME

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from lightning_wgt import DivergenceError, Simulator, WGTStrategy
 from lightning_wgt.wgt.messages.wire import BITS
 
+pytestmark = pytest.mark.slow
 TOLERANCES = {32: 1e-4, 16: 1e-3, 8: 0.05, 4: 0.1, 2: 0.3}
 
 

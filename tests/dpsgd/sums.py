@@ -28,7 +28,7 @@ def clipped_sum(module, records, bound, *, groups=None, step=0, seed=0, collate=
     module = copy.deepcopy(module)
     module.make_optimizer = lambda parameters: torch.optim.SGD(parameters, 0.0)
     units = len(records if groups is None else set(groups))
-    private = DPSGD(8.0, max_grad_norm=bound, insecure_seed=seed, **({} if groups is None else {"groups": groups}))
+    private = DPSGD(8.0, max_grad_norm=bound, insecure_seed=seed, groups=groups, public_size=units)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(NoiseSource, "normal", lambda *_: 0.0)
         fitting = trainer(max_steps=step + 1, callbacks=[private, *callbacks], **options)

@@ -5,6 +5,7 @@ import gc
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -15,13 +16,14 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from support import Net, loader, points, trainer
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
+from lightning_wgt import UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.batch_norm import set_new_variances, statistics_held
-from lightning_wgt.integration.dpsgd import units
+from lightning_wgt.dpsgd.gradients import units
+from lightning_wgt.dpsgd.module_setup import set_new_variances, statistics_held
 from lightning_wgt.models.networks import small_cnn
 
 
@@ -36,6 +38,7 @@ def assert_as_by_hand(module, records, *, loops=False, groups=None, tolerance=1e
     expected = clipped_by_hand(rows, bound)
     assert (found - expected).norm() < tolerance * expected.norm()
     assert ("in a loop" in notices) == loops, notices
+    return notices
 
 
 def images(count=5, side=32):
@@ -105,7 +108,17 @@ def with_a_head_that_is_not_zero(network):
     return network
 
 
+def hugging_face_vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    network = ViTForImageClassification(ViTConfig(**sizes, image_size=32, patch_size=8, num_labels=3))
+    network.register_forward_hook(lambda _, inputs, output: output.logits)
+    return network
+
+
 NETWORKS = {
+    "hugging face vit": hugging_face_vit,
     "odd layers": odd_layers,
     "handwritten": Handwritten,
     "LoRA": lambda: LoRA(merged=False),
@@ -131,9 +144,27 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_networks(name):
     assert_as_by_hand(Net(NETWORKS[name]()), images())
+
+
+def test_a_u_net_for_volumes_with_dice():
+    def step(module, volumes, masks):
+        first, down, up, last = module.network
+        skip = first(volumes)
+        logits = last(torch.cat([skip, up(down(skip))], dim=1))
+        shares, truth = logits.softmax(dim=1), one_hot(masks, 2).permute(0, 4, 1, 2, 3).float()
+        dice = 2 * (shares * truth).sum(dim=(2, 3, 4)) / ((shares + truth).sum(dim=(2, 3, 4)) + 1)
+        return 1 - dice.mean() + cross_entropy(logits, masks)
+
+    def stage(inputs):
+        return nn.Conv3d(inputs, 4, 3, padding=1), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU(inplace=True)
+
+    parts = [nn.Sequential(*stage(1)), nn.Sequential(nn.MaxPool3d(2), *stage(4)), nn.ConvTranspose3d(4, 4, 2, 2)]
+    records = [(volume, (volume[0] > 0.5).long()) for volume in torch.rand(6, 1, 4, 4, 4)]
+    assert_as_by_hand(stepping(step, nn.ModuleList([*parts, nn.Conv3d(8, 2, 1)])), records)
 
 
 @pytest.mark.parametrize("name", ["handwritten", "channels last", "torchvision vit"])
@@ -172,6 +203,113 @@ def reversing(module, inputs, labels):
 )
 def test_steps(step, loops):
     assert_as_by_hand(stepping(step), list(points(9)), loops=loops)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"scale_grad_by_freq": True}])
+def test_embeddings_of_padded_rows(options):
+    network = nn.Sequential(nn.Embedding(6, 4, **options), nn.Flatten(), nn.Linear(20, 3))
+    records = [(row * (torch.arange(5) < 3), number % 3) for number, row in enumerate(torch.randint(1, 6, (9, 5)))]
+    assert_as_by_hand(Net(network), records, loops=bool(options))
+
+
+class OfTheWholeChunk(torch.autograd.Function):
+    """Its rule for vmap is wrong, in that it lets the records of a chunk meet."""
+
+    forward = staticmethod(lambda values: values.clone())
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, slope: slope)
+    vmap = staticmethod(lambda _, axes, values: (values - values.mean(), axes[0]))
+
+
+@torch.library.custom_op("tests::of_the_whole_chunk", mutates_args=())
+def of_the_whole_chunk(values: torch.Tensor) -> torch.Tensor:
+    return values.clone()
+
+
+of_the_whole_chunk.register_vmap(OfTheWholeChunk.vmap)
+
+
+SCRIPTED = torch.jit.CompilationUnit("def f(h):\n  return h.tanh()\n")
+
+
+def unseen(inputs):
+    with torch._C.DisableTorchFunction():
+        return inputs.mul_(1)
+
+
+def caught(inputs):
+    try:
+        return inputs * inputs.max().item()
+    except Exception:
+        return inputs
+
+
+def packed(inputs):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved - saved.mean()):
+        return inputs.exp()
+
+
+def written_through_a_view(inputs):
+    turned = inputs.expand(2, 4).clone()
+    turned.view(-1)[0] = 0
+    return turned[:1]
+
+
+def written_by_index(inputs):
+    table = inputs.new_zeros(2, 2, 1)
+    table[:, torch.tensor([1, 0])] = inputs.view(2, 2, 1)
+    return table.view(1, 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (OfTheWholeChunk.apply, "the autograd function OfTheWholeChunk"),
+        (lambda h: h + of_the_whole_chunk(h.detach()), "of_the_whole_chunk"),
+        (lambda h: SCRIPTED.f(h), "TorchScript"),
+        (unseen, "code that cannot be followed"),
+        (caught, "item"),
+        (packed, "hooks on saved tensors"),
+        (written_through_a_view, "in place to a reshaped tensor"),
+        (written_by_index, "both as index and as value"),
+        (lambda h: torch.rnn_tanh_cell(h, h, torch.eye(4), torch.eye(4)), "rnn_tanh_cell"),
+        (lambda h: h + 0 * torch.poisson(torch.ones(4)), "poisson"),
+        (lambda h: h + 0 * torch.autograd.grad(h.sum(), h)[0], "grad"),
+        (lambda h: nn.functional.instance_norm(h[None], torch.zeros(1), torch.ones(1))[0], "statistics that learn"),
+        (lambda h: h * torch.linspace(0, 1, 4).median().item() * torch.from_numpy(np.ones(4, np.float32)), None),
+        (lambda h: nn.functional.l1_loss(h, 0 * h, reduction="none", weight=torch.arange(4.0)[None]), None),
+    ],
+)
+def test_what_is_not_listed_runs_in_the_loop_and_is_named(change, cause):
+    network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    module = stepping(lambda m, x, y: cross_entropy(m.network[1](change(m.network[0](x))), y), network)
+    assert (cause or "") in assert_as_by_hand(module, list(points(9)), loops=bool(cause))
+
+
+@pytest.mark.parametrize("wrong", [6, -1])
+@pytest.mark.parametrize("look_up", [lambda m, x: m(x), lambda m, x: m.network.weight.T @ one_hot(x, 6).T.float()])
+def test_an_index_out_of_range_fails_as_in_the_loop_and_reaches_no_other_record(look_up, wrong):
+    module = stepping(lambda m, x: look_up(m, x).sum(), nn.Embedding(6, 4))
+    with pytest.raises(UsageError, match=r"out of range|Class values"):
+        clipped_sum(module, [(torch.tensor(index),) for index in (1, 2, wrong, 3)], 1.0)
+
+
+def test_a_step_cannot_tell_a_text_field_from_text():
+    def step(module, inputs, labels, names):
+        return cross_entropy(module(inputs), labels) * (2 if isinstance(names[0], str) else -1)
+
+    assert_as_by_hand(stepping(step), [(*record, "scan.png") for record in points(5)])
+
+
+def test_a_record_on_which_squeeze_fails_changes_nothing_for_the_others():
+    def step(module, inputs, labels):
+        logits = module(inputs).squeeze()
+        return (logits[0, 0] if labels.item() > 2 else logits.softmax(dim=0)[..., 0]).sum()
+
+    module, records = stepping(step), list(points(6))
+    odd = [(records[0][0], torch.tensor(3))]
+    expected = clipped_sum(module, odd, 0.1) + clipped_sum(module, records, 0.1)
+    torch.testing.assert_close(clipped_sum(module, odd + records, 0.1), expected, atol=1e-6, rtol=0)
 
 
 def test_a_scripted_network(monkeypatch):
@@ -224,10 +362,11 @@ def test_stochastic_depth_draws_for_each_record_without_a_loop():
     assert "loop" not in notices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
 def test_spectral_normalisation_keeps_up_with_the_weights(normalise):
     module = Net(nn.Sequential(normalise(nn.Linear(4, 8)), nn.Linear(8, 3)), lambda p: torch.optim.SGD(p, 1.0))
-    trainer(max_epochs=3, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    trainer(max_epochs=3, callbacks=[DPSGD(8.0, public_size=64)]).fit(module, loader())
     module.eval()(torch.zeros(1, 4))
     assert torch.linalg.matrix_norm(module.network[0].weight, 2) < 1.3
 
@@ -251,6 +390,7 @@ def test_a_layer_s_input_that_is_changed_in_place_under_bf16():
     assert (first - second).norm() < 0.02 * second.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network", [lambda: small_cnn((3, 32, 32), 3), lambda: timm.create_model("test_vit", img_size=32)]
 )

@@ -21,7 +21,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_wgt import UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.head_statistics import SHARES, Units, set_exact_statistics
+from lightning_wgt.dpsgd.head_statistics import SHARES, set_exact_statistics
 from lightning_wgt.models import LinearHead
 from lightning_wgt.privacy.mechanisms import Mechanism
 
@@ -36,18 +36,19 @@ def exact_sums(module, records, groups):
     found = {}
 
     def release_once(self, name, query):
-        found[name] = query()
-        return np.full_like(found[name], 0.5)
+        found[name] = query().numpy()
+        return torch.full(found[name].shape, 0.5)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Mechanism, "release_once", release_once)
         patch.setattr(
-            "lightning_wgt.sites.group.SingleProcess.all_gather", lambda _, v: [(9, 1.0) if type(v) is tuple else v]
+            "lightning_wgt.peers.group.SingleProcess.all_gather", lambda _, v: [(9, 1.0) if type(v) is tuple else v]
         )
         trainer(max_steps=1, callbacks=[DPSGD(8.0, groups=groups)]).fit(module, loader(records, 8))
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(seed=st.integers(0, 99), images=st.sampled_from([1, 5, 30]), value=st.sampled_from([1e-20, 1.0, 1e30, np.nan]))
 def test_one_more_patient_moves_each_sum_by_at_most_one(seed, images, value):
@@ -80,10 +81,11 @@ def test_many_findings_move_the_class_sizes_no_further_than_one(findings, images
     assert np.linalg.norm(moved["class sizes"] - without["class sizes"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_statistics_and_the_steps_together_spend_the_budget_with_the_stated_noise():
     features = torch.zeros(200, 60)
     features[:, 0] = 1
-    private = DPSGD(1.0)
+    private = DPSGD(1.0, public_size=200)
     trainer(max_epochs=2, callbacks=[private]).fit(
         Net(LinearHead(60, 2)), loader(TensorDataset(features, torch.arange(200) % 2), 50)
     )
@@ -99,12 +101,13 @@ def test_the_statistics_and_the_steps_together_spend_the_budget_with_the_stated_
 def test_exact_statistics_whiten_the_features():
     features = normalize(torch.randn(4000, 5) * torch.tensor([3, 2, 1, 1, 1.5]) + 1)
     head, labels = LinearHead(5, 2), (torch.arange(4000) % 4 == 0).long()
-    set_exact_statistics(head, Units(features[:, None], labels[:, None]))
+    set_exact_statistics(head, lambda: [features], labels)
     whitened = normalize(features - features.mean(dim=0)) @ head.whitening
     np.testing.assert_allclose(empirical_covariance(whitened, assume_centered=True), np.eye(5), atol=0.02)
     assert float(head.log_shares[0] - head.log_shares[1]) == pytest.approx(np.log(3))
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_recognised_nearly_as_often_as_a_common_one():
     def sample(count, share):
         labels = (torch.rand(count) < share).long()
@@ -128,7 +131,7 @@ def test_a_resumed_run_keeps_its_statistics_and_spends_nothing_on_them_again():
     trainer(max_steps=8, callbacks=[DPSGD(2.0), Saving()]).fit(first, loader())
     trainer(max_steps=8, callbacks=[private]).fit(second, loader(), ckpt_path="saved.ckpt")
     assert torch.equal(first.network.whitening, second.network.whitening)
-    assert (len(entries()), private.spent) == (3 + 8, pytest.approx(2, abs=0.01))
+    assert (len(entries()), private.spent) == (1 + 3 + 8, pytest.approx(2, abs=0.01))
 
 
 def test_without_dpsgd_the_head_reads_nothing_off_the_data():

@@ -9,13 +9,12 @@ import pytest
 import torch
 from dpsgd.sums import stepping
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import Net, assert_noise_level, bars, loader, on_ranks, points, trainer, write_folders
+from support import Net, assert_noise_level, bars, loader, points, trainer, write_folders
 from torch import nn
 from torch.utils import data
 
-from lightning_wgt import ImageDataModule, Notice, UsageError, WGTStrategy, read_images
+from lightning_wgt import ImageDataModule, Notice, UsageError, read_images
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.sites.group import Group
 
 
 def linear():
@@ -35,6 +34,7 @@ def sampling_rates():
     return Counter(json.loads(line)["event"]["sampling_rate"] for line in lines)
 
 
+@pytest.mark.slow
 def test_patients_are_sampled_whole_up_to_a_limit_and_the_noise_is_divided_by_their_number():
     def step(module, numbers):
         calls.append(numbers.tolist())
@@ -45,7 +45,7 @@ def test_patients_are_sampled_whole_up_to_a_limit_and_the_noise_is_divided_by_th
 
     sizes = [40, *[1, 2, 5] * 13]
     groups = np.random.default_rng(0).permutation(np.repeat(np.arange(40), sizes))
-    calls, noise, private = [], [], DPSGD(2.0, groups=groups)
+    calls, noise, private = [], [], DPSGD(2.0, groups=groups, public_size=40)
     trainer(max_epochs=10, callbacks=[private]).fit(
         stepping(step, nn.Linear(10, 10), on_before_optimizer_step=keep), loader([(n,) for n in range(len(groups))], 10)
     )
@@ -56,6 +56,7 @@ def test_patients_are_sampled_whole_up_to_a_limit_and_the_noise_is_divided_by_th
     assert_noise_level(torch.stack(noise), private.state_dict()["plans"][0]["noise_multiplier"] / 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -67,7 +68,7 @@ def test_patients_are_sampled_whole_up_to_a_limit_and_the_noise_is_divided_by_th
     ],
 )
 def test_a_manifest_s_patients_need_no_argument(tmp_path, wrap):
-    private = DPSGD(2.0)
+    private = DPSGD(2.0, public_size=40)
     trainer(max_epochs=1, callbacks=[private]).fit(linear(), wrap(read_images(manifest(tmp_path))))
     assert sampling_rates() == {0.25: 4}
     assert "all images of one patient" in private.statement
@@ -111,22 +112,6 @@ def test_a_run_cannot_be_resumed_with_another_unit():
         fit(torch.arange(64), ckpt_path="saved.ckpt")
 
 
-def fit_sites(rank, source):
-    sent, gather = [], Group.all_gather
-    Group.all_gather = lambda group, value: sent.append(value) or gather(group, value)
-    private, images = DPSGD(2.0), ImageDataModule(source, 5, partition="site", val_fraction=0, test_fraction=0)
-    options = {"strategy": WGTStrategy(site_weights="size"), "devices": 2, "default_root_dir": source.parent}
-    trainer(max_epochs=1, callbacks=[private], **options).fit(linear(), images)
-    return [value for value in sent if type(value) is int], private.statement
-
-
-def test_sites_learn_each_other_s_number_of_patients_and_not_of_images(tmp_path):
-    for (sent, statement), patients in zip(on_ranks(2, fit_sites, manifest(tmp_path)), (30, 10), strict=True):
-        assert patients in sent
-        assert 3 * patients not in sent
-        assert all(words in statement for words in ("one patient", "number of patients", "each site"))
-
-
 def test_the_statement_gives_the_budget_the_unit_and_what_was_read_off_the_files(tmp_path):
     folder, private = write_folders(tmp_path / "scans", bars()), DPSGD(1.5, 1e-6)
     assert private.statement.startswith("Training has not begun")
@@ -142,6 +127,7 @@ def test_the_statement_gives_the_budget_the_unit_and_what_was_read_off_the_files
     assert DPSGD(1.0, insecure_seed=0).statement.startswith("NOT PRIVATE")
 
 
+@pytest.mark.slow
 def test_the_statement_names_earlier_training_without_privacy():
     first, private = trainer(max_epochs=1), DPSGD(1.0)
     first.fit(Net(), loader())

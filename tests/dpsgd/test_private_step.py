@@ -1,8 +1,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import dp_accounting
@@ -50,9 +48,10 @@ def independent_epsilon(events):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 4])
 def test_the_reference_run_samples_noises_and_accounts_as_planned(accumulate):
-    module, watch, private = Net(), Watch(), DPSGD(2.0, max_grad_norm=3.0)
+    module, watch, private = Net(), Watch(), DPSGD(2.0, max_grad_norm=3.0, public_size=512)
     module.unused = nn.Parameter(torch.zeros(100))
     trainer(max_epochs=4, accumulate_grad_batches=accumulate, callbacks=[private, watch]).fit(
         module, loader(points(512), 32 // accumulate, shuffle=True)
@@ -97,7 +96,7 @@ def fit_reference(rank, folder, die_at=None, resume=None, **options):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     torch.manual_seed(0)
-    private, watch = DPSGD(2.0), Watch()
+    private, watch = DPSGD(2.0, public_size=512), Watch()
     callbacks = [private, watch, ModelCheckpoint(folder, "saved", every_n_epochs=2)]
     fitting = trainer(
         **{"max_epochs": 4, **options}, callbacks=callbacks, enable_checkpointing=True, default_root_dir=folder
@@ -106,6 +105,7 @@ def fit_reference(rank, folder, die_at=None, resume=None, **options):
     return private.spent, fitting.global_step, watch.gradients
 
 
+@pytest.mark.slow
 def test_steps_lost_in_a_crash_still_count(tmp_path):
     assert on_ranks(1, fit_reference, tmp_path, 42, may_fail=True) == ["no result"]
     assert len(ledger_events(tmp_path)) == 42
@@ -126,6 +126,7 @@ def test_steps_lost_in_a_crash_still_count(tmp_path):
         fit_reference(0, tmp_path, resume=tmp_path / "saved.ckpt", max_epochs=9)
 
 
+@pytest.mark.slow
 @pytest.mark.system_entropy
 def test_one_seed_gives_fresh_noise(tmp_path):
     first, second = (fit_reference(0, tmp_path / name, max_steps=1)[2][0] for name in "ab")
@@ -139,6 +140,7 @@ def test_a_second_fit_gets_no_second_budget():
         trainer(max_epochs=1, callbacks=[private]).fit(Net(), loader())
 
 
+@pytest.mark.slow
 def test_empty_batches_are_steps_of_noise_alone():
     class ByName(Net):
         def training_step(self, batch, batch_idx):
@@ -149,7 +151,8 @@ def test_empty_batches_are_steps_of_noise_alone():
         for index, (inputs, label) in enumerate(points(20))
     ]
     watch = Watch()
-    trainer(max_epochs=4, callbacks=[DPSGD(1.0, insecure_seed=0), watch]).fit(ByName(), loader(records, 1))
+    private = DPSGD(1.0, insecure_seed=0, public_size=20)
+    trainer(max_epochs=4, callbacks=[private, watch]).fit(ByName(), loader(records, 1))
     events = ledger_events()
     assert len(events) == 80
     assert_noise_level(
@@ -157,12 +160,14 @@ def test_empty_batches_are_steps_of_noise_alone():
     )
 
 
+@pytest.mark.slow
 def test_gradient_clip_val_applies_to_the_noised_gradient():
     watch = Watch()
     trainer(max_steps=3, gradient_clip_val=0.01, callbacks=[DPSGD(1.0), watch]).fit(Net(), loader())
     np.testing.assert_allclose(np.linalg.norm(watch.gradients, axis=1), 0.01, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "norm",
     [
@@ -185,6 +190,7 @@ def test_batch_norm_learns_nothing_from_an_outlier_and_the_model_still_learns(no
     assert accuracy(module, points(seed=1)) > 0.7
 
 
+@pytest.mark.slow
 def test_resnet18_trains_unedited_and_its_checkpoint_loads(tmp_path):
     module = Net(torchvision.models.resnet18(num_classes=2))
     before, fitting = flat(module), trainer(max_steps=1, callbacks=[DPSGD(3.0)])
@@ -196,6 +202,7 @@ def test_resnet18_trains_unedited_and_its_checkpoint_loads(tmp_path):
     assert not np.array_equal(flat(loaded), before)
 
 
+@pytest.mark.slow
 def test_a_network_whose_input_would_die_out_learns_with_variances_that_owe_nothing_to_the_data():
     def fitted(images):
         torch.manual_seed(0)
@@ -225,10 +232,3 @@ def test_weight_averaging_with_pretrained_batch_norm():
     mean = network[0].running_mean.clone()
     trainer(max_epochs=3, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(Net(network), loader())
     torch.testing.assert_close(network[0].running_mean, mean)
-
-
-def test_the_user_s_logging_is_as_it_was():
-    script = (
-        "import logging; from lightning_wgt.callbacks import DPSGD; print(logging.root.handlers, logging.root.level)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] 30"

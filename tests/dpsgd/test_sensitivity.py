@@ -135,6 +135,7 @@ COLLATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*STEPS, *COLLATES])
 @settings(max_examples=4)
 @given(seed=st.integers(0, 1000), patients=st.booleans(), scale=st.sampled_from([1.0, 30.0]))
@@ -197,7 +198,8 @@ def test_no_seed_of_the_user_s_reaches_dropout_or_a_transform(workers):
         L.seed_everything(0, workers=True)
         draws, module = [], stepping(step)
         module.own = random.Random(0)
-        trainer(max_steps=1, callbacks=[DPSGD(8.0)]).fit(module, DataLoader(Drawing(), 16, num_workers=workers))
+        private = DPSGD(8.0, public_size=16)
+        trainer(max_steps=1, callbacks=[private]).fit(module, DataLoader(Drawing(), 16, num_workers=workers))
         return np.array(draws)
 
     first, second = drawn(), drawn()
@@ -205,6 +207,7 @@ def test_no_seed_of_the_user_s_reaches_dropout_or_a_transform(workers):
     assert not set(first.flat) & set(second.flat)
 
 
+@pytest.mark.slow
 def test_the_global_generators_do_not_tell_how_many_records_were_drawn():
     def after(count):
         L.seed_everything(0)
@@ -215,6 +218,7 @@ def test_the_global_generators_do_not_tell_how_many_records_were_drawn():
     assert after(4) == after(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("needs_loop", [False, True])
 def test_a_layer_of_16_million_weights_is_clipped_to_the_bound(needs_loop):
     module = stepping(lambda m, x: (m(x) * (float(x[0, 0]) if needs_loop else 1)).sum(), nn.Linear(4096, 4096))

@@ -8,16 +8,17 @@ from support import bars, bars_for_findings, trainer
 
 from lightning_wgt import ImageDataModule, UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.common.losses import classification_loss
 from lightning_wgt.models import Classifier
+from lightning_wgt.tasks import MULTILABEL
 
 
 def test_the_loss_is_the_sum_of_each_finding_s_log_loss():
     logits, labels = torch.randn(50, 3), (torch.rand(50, 3) < 0.3).float()
     expected = sum(map(log_loss, labels.T, logits.sigmoid().T))
-    assert float(classification_loss(logits, labels, multilabel=True)) == pytest.approx(expected, rel=1e-5)
+    assert float(MULTILABEL.loss(logits, labels)) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("private", [False, True])
 def test_it_learns_each_finding_and_a_checkpoint_stays_multi_label(private):
     model, test = Classifier(), bars_for_findings(200, seed=1)

@@ -2,20 +2,22 @@
 
 import hashlib
 import os
-import subprocess
-import sys
 from pathlib import Path
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
+import timm
 import torch
-from dpsgd.sums import with_notices
+from dpsgd.sums import clipped_sum, trained, with_notices
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from safetensors.torch import load_file
-from support import accuracy, bars, flat, on_ranks, trainer, weights_of
+from support import Net, accuracy, bars, flat, on_ranks, trainer, weights_of
 
 from lightning_wgt import ImageDataModule, Notice, PEDataModule, UsageError
 from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.cli.main import main
+from lightning_wgt.dpsgd.module_setup import pretrained_in
 from lightning_wgt.models import Classifier, feature_cache
 from lightning_wgt.models.backbone import Backbone
 
@@ -31,6 +33,7 @@ def data(counts=(100, 100), **options):
     return ImageDataModule(bars(counts), 50, val_fraction=0, test_fraction=0, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_convnext"])
 @pytest.mark.parametrize("tune", ["head", "adapters", "all"])
 def test_a_private_step_changes_what_tune_names_and_nothing_else(tmp_path, name, tune):
@@ -50,6 +53,60 @@ def test_a_private_step_changes_what_tune_names_and_nothing_else(tmp_path, name,
     assert f"{name} (SHA-256 {hashlib.sha256(Path(file).read_bytes()).hexdigest()})" in private.statement
 
 
+SMALL = {
+    "eva02_tiny_patch14_224": {"embed_dim": 24, "depth": 2},
+    "beit_base_patch16_224": {"embed_dim": 24, "depth": 2, "img_size": 224, "patch_size": 56},
+    "swinv2_tiny_window8_256": {"embed_dim": 6, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)},
+    "hiera_tiny_224": {"embed_dim": 8, "stages": (1, 1, 1, 1)},
+}
+
+
+@pytest.fixture
+def _small_models(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, **options: create(name, **options, **SMALL.get(name, {})))
+
+
+@pytest.mark.usefixtures("_small_models")
+@pytest.mark.parametrize("name", SMALL)
+def test_every_adapter_gets_a_gradient_also_where_the_model_only_reads_the_weight(tmp_path, name):
+    model = Classifier(name, pretrained=weights_of(name, tmp_path), tune="adapters", **SHAPE)
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad or "norm" in key:  # SwinV2's norms start at zero, and so do the head and adapters.
+            torch.nn.init.normal_(parameter, std=0.3)
+    module, records = Net(model.network), [(image, 1) for image in torch.rand(2, 1, 12, 12)]
+    model.network.head.centre.data += 0.01
+    found, notices = with_notices(clipped_sum, module, records, 1e6)
+    assert "in a loop" not in notices
+    assert all(part.any() for part in found.split([parameter.numel() for parameter in trained(module)]))
+
+
+@pytest.mark.usefixtures("_small_models")
+def test_weights_from_when_an_adapter_had_no_effect_give_the_outputs_that_they_gave():
+    first, second = (Backbone("eva02_tiny_patch14_224", False, (1, 12, 12), "adapters") for _ in range(2))
+    images = torch.rand(2, 1, 12, 12)
+    without = first(images)
+    torch.nn.init.normal_(first.network.blocks[1].attn.qkv.adapter[1].weight)
+    assert not torch.allclose(first(images), without, atol=1e-3)
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(second(images), first(images))
+    second.load_state_dict({key: value for key, value in first.state_dict().items() if "uses_adapter" not in key})
+    assert torch.equal(second(images), without)
+
+
+def test_adapters_are_refused_where_no_layer_takes_one(tmp_path):
+    with pytest.raises(UsageError, match="no plain layer"):
+        Backbone("nf_resnet26", weights_of("nf_resnet26", tmp_path), (1, 12, 12), "adapters")
+
+
+def test_a_network_gets_a_side_that_it_can_take_or_is_refused(monkeypatch):
+    assert Backbone("dla46_c", False, (1, 12, 12), "head").description == ["dla46_c", 128]
+    monkeypatch.setattr(timm.models.ResNet, "forward_head", lambda *_: torch._assert(False, ""))
+    with pytest.raises(UsageError, match="test_resnet cannot serve as a pretrained backbone"):
+        Backbone("test_resnet", False, (1, 12, 12), "head")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("callbacks", [list, lambda: [DPSGD(8.0)]])
 def test_a_frozen_backbone_sees_each_image_once_and_the_head_learns(tmp_path, monkeypatch, callbacks):
     seen, embed = [], Backbone.embed
@@ -72,6 +129,7 @@ def test_remembered_features_follow_the_weights_and_equal_fresh_ones(tmp_path):
         backbone.network.patch_embed.proj.weight.data[3, 1, 2, 2] += 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_without_the_file_that_it_started_from(tmp_path):
     file = Path(weights_of("test_vit", tmp_path))
     model, fitting = Classifier("test_vit", pretrained=file), trainer(max_steps=2, callbacks=[DPSGD(8.0)])
@@ -80,7 +138,7 @@ def test_a_checkpoint_loads_without_the_file_that_it_started_from(tmp_path):
     file.unlink()
     loaded, images = Classifier.load_from_checkpoint("saved.ckpt", weights_only=True), torch.rand(3, 1, 12, 12)
     torch.testing.assert_close(loaded.eval()(images), model.eval()(images))
-    assert loaded.network.backbone.public_weights == model.network.backbone.public_weights
+    assert pretrained_in(loaded) == pretrained_in(model) != []
 
 
 def fit_sites(rank, file, strategy, partition):
@@ -96,6 +154,7 @@ def fit_sites(rank, file, strategy, partition):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "partition"), [("wgt", "sorted"), ("ddp", None)])
 def test_ranks_share_one_head_and_only_its_weights_travel(tmp_path, strategy, partition):
     first, second = on_ranks(2, fit_sites, weights_of("test_resnet", tmp_path), strategy, partition)
@@ -105,6 +164,7 @@ def test_ranks_share_one_head_and_only_its_weights_travel(tmp_path, strategy, pa
         assert (2 <= copies_in_a_step < 2.2) == (strategy == "wgt")
 
 
+@pytest.mark.slow
 def test_it_trains_on_a_release(tmp_path):
     model = Classifier("test_resnet", pretrained=weights_of("test_resnet", tmp_path))
     trainer(max_epochs=25).fit(model, PEDataModule(bars((300, 300)), 8.0, method={"images": 200}, insecure_seed=0))
@@ -126,13 +186,12 @@ def test_mistakes_are_named(options, message):
         Classifier(**options, **SHAPE)
 
 
-def test_offline_the_message_names_the_file_to_carry_over(tmp_path):
-    command = [sys.executable, "-c", "from lightning_wgt.cli.main import main; exit(main())"]
-    flags = ["compare", "--pretrained", "--epsilon", "1", "--out", "out"]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    done = subprocess.run(command + flags, env=offline, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 2
-    assert "model.safetensors of timm/vit_small_patch14_dinov2.lvd142m" in done.stderr
+@pytest.mark.slow
+def test_offline_the_message_names_the_file_to_carry_over(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert main(["compare", "--pretrained", "--epsilon", "1", "--out", "out"]) == 2
+    assert "model.safetensors of timm/vit_small_patch14_dinov2.lvd142m" in capsys.readouterr().err
     assert not list(Path().rglob("*.jsonl"))
 
 
@@ -152,10 +211,12 @@ def fit_in_forked_ranks(_, file):
     return private.statement
 
 
+@pytest.mark.slow
 def test_the_parent_of_forked_ranks_names_the_backbone(tmp_path):
     assert "test_resnet (SHA-256 " in on_ranks(1, fit_in_forked_ranks, weights_of("test_resnet", tmp_path))[0]
 
 
+@pytest.mark.slow
 def test_weight_averaging_keeps_the_model_s_dimensions():
     model = Classifier()
     trainer(max_steps=12, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(model, data((6, 6)))
@@ -165,6 +226,6 @@ def test_weight_averaging_keeps_the_model_s_dimensions():
 def test_a_deep_transformer_also_describes_the_middle_of_the_image(tmp_path):
     backbone = Backbone("test_vit", weights_of("test_vit", tmp_path), (1, 12, 12), "head")
     image = torch.rand(1, 1, 112, 112)
-    _, maps = backbone.network.forward_intermediates(backbone._pretrained.prepared(image, 112), norm=True)
+    _, maps = backbone.network.forward_intermediates(backbone.prepared(image, 112), norm=True)
     middle = sum(torch.nn.functional.normalize(values[..., 1:6, 1:6].mean(dim=(2, 3))) for values in maps[3:])
     torch.testing.assert_close(backbone(image)[:, -64:], torch.nn.functional.normalize(middle))

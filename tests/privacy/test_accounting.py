@@ -1,13 +1,16 @@
 import math
 
 import dp_accounting
+import numpy as np
 import pytest
+from dp_accounting.pld import privacy_loss_distribution
 from hypothesis import given
 from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 from scipy import integrate, stats
 
 from lightning_wgt import UsageError
+from lightning_wgt.privacy import loss_distributions
 from lightning_wgt.privacy.accounting import (
     calibrate,
     calibrate_sampled_gaussian,
@@ -94,3 +97,43 @@ def test_any_shares_of_mu_add_up_to_the_budget(epsilon, delta, weights):
 def test_a_bad_budget_is_refused_by_name(epsilon, delta, name):
     with pytest.raises(UsageError, match=name):
         Budget(epsilon, delta)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("epsilon", "share"), [(1, 0.01), (4, 0.2)])
+def test_a_plan_that_is_chosen_by_a_count_keeps_to_the_budget_whatever_the_choice(epsilon, share):
+    """For each result of the count, an adversary picks the plan that gives away most. δ is summed by its definition."""
+    budget = Budget(epsilon, 1e-5)
+    mu = gaussian_mu(budget) * share**0.5
+    scores = np.linspace(-9, 9, 3601)
+    rests = (epsilon - mu**2 / 2 - mu * scores)[::-1]
+
+    def worst_delta(count):
+        curves = []
+        for rate, steps in ((1.0, 1), (0.01, 5)):
+            noise = calibrate_sampled_gaussian(rate, steps, budget, [count]).noise_multiplier
+            losses = privacy_loss_distribution.from_gaussian_mechanism(
+                noise, sampling_prob=rate, value_discretization_interval=epsilon / 2000
+            )
+            curves.append(losses.self_compose(steps).get_delta_for_epsilon(rests)[::-1])
+        return np.trapezoid(np.max(curves, axis=0) * stats.norm.pdf(scores), scores)
+
+    assert 0.85e-5 < worst_delta(GaussianEvent(1 / mu, sets_plan=True)) <= 1.005e-5
+    assert worst_delta(GaussianEvent(1 / mu)) > 1.05e-5, "the usual composition is too small"
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.6, 3, 200])
+@pytest.mark.parametrize("rate", [1e-4, 0.1, 0.999, 1])
+def test_the_losses_of_a_sampled_gaussian_are_those_of_dp_accounting(noise, rate):
+    grid = 0.01 / noise
+    ours = loss_distributions.of_event(GaussianEvent(noise, rate), grid)
+    theirs = privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=grid
+    )
+    for side in ("_pmf_remove", "_pmf_add"):
+        deltas = [getattr(own, side).get_delta_for_epsilon(grid * np.arange(-300, 900)) for own in (ours, theirs)]
+        np.testing.assert_allclose(*deltas, rtol=1e-6, atol=1e-13)
+    epsilons = np.linspace(-3, 9, 50)
+    np.testing.assert_allclose(
+        loss_distributions.deltas_of(theirs, epsilons), theirs.get_delta_for_epsilon(epsilons), atol=1e-13
+    )

@@ -3,7 +3,9 @@
 import itertools
 import json
 import os
+import re
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from support import Failure, by_dp_accounting, on_ranks
 
 from lightning_wgt import BudgetExceededError, Cohort, UsageError
 from lightning_wgt.cli.main import main
-from lightning_wgt.privacy.cohort import Reservation
+from lightning_wgt.privacy.cohort import Reservation, entries_of
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.spending import Spending, total_epsilon, whole_budget
@@ -38,6 +40,7 @@ def spend(cohort, spending, **options):
     charged(cohort, spending, **options).record("first", next(iter(spending.sites[options.get("site", 0)])))
 
 
+@pytest.mark.slow
 def test_ten_tries_at_epsilon_1_add_up_by_their_distributions_whatever_the_cap():
     cohort = Cohort.create("cohort", 1000)
     for _ in range(10):
@@ -46,6 +49,7 @@ def test_ten_tries_at_epsilon_1_add_up_by_their_distributions_whatever_the_cap()
     assert 3 < cohort.spent < 4
 
 
+@pytest.mark.slow
 def test_uneven_sites_count_as_the_worst_choice_of_one_site_in_each_run():
     sites = ({GaussianEvent(0.9, 0.01): 100}, {GaussianEvent(9.0, 0.3): 100})
     runs = [training(*sites), training(*sites), release()]
@@ -90,9 +94,9 @@ def test_the_sites_of_a_run_and_its_resumes_share_an_entry_but_a_new_ledger_does
     cohort, run = Cohort.create("cohort", 9), training({STEP: 9}, {STEP: 9})
     for site in (0, 1, 1, 0):
         spend(cohort, run, run="name", site=site, path=Path(f"{site}.jsonl"))
-    assert len(cohort._entries()) == 1
+    assert len(entries_of(cohort)) == 1
     spend(cohort, run, run="name", site=1, path=Path("lost and begun anew.jsonl"))
-    assert len(cohort._entries()) == 2
+    assert len(entries_of(cohort)) == 2
 
 
 def race(rank, folder):
@@ -104,6 +108,7 @@ def race(rank, folder):
     return len(ledger.entries)
 
 
+@pytest.mark.slow
 def test_of_four_processes_that_all_saw_room_only_two_get_it(tmp_path):
     cohort = Cohort.create(tmp_path / "cohort", 1.6)
     results = on_ranks(4, race, cohort.folder, may_fail=True)
@@ -125,6 +130,7 @@ def fail_while_reserving(rank, folder, fault):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_reservation_that_is_not_written_releases_nothing_and_harms_nothing(tmp_path, fault):
     spend(cohort := Cohort.create(tmp_path / "cohort", 9), release())
@@ -132,7 +138,7 @@ def test_a_reservation_that_is_not_written_releases_nothing_and_harms_nothing(tm
     assert result == "no result" if fault == "kill" else result.kind == "OSError"
     assert (cohort.spent, Ledger.copy_of(cohort.folder / "ledger.jsonl").entries) == (pytest.approx(1), [])
     spend(cohort, release(), path=cohort.folder / "ledger.jsonl")
-    assert len(cohort._entries()) == 2
+    assert len(entries_of(cohort)) == 2
 
 
 @pytest.mark.parametrize(
@@ -141,7 +147,11 @@ def test_a_reservation_that_is_not_written_releases_nothing_and_harms_nothing(tm
         (lambda text: text[:-40], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: text.replace('"gaussian"', '"other"'), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 3}), "Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"entries": []}), "damaged"),
+        (lambda text: json.dumps(json.loads(text) | {"epsilon": 90}), "damaged"),
+        (lambda text: text.replace('"count": 1', '"count": -1'), "damaged"),
+        (lambda text: re.sub(r'"sites": \[.*?\]\s*\]', '"sites": []', text, flags=re.DOTALL), "damaged"),
     ],
 )
 def test_a_damaged_account_is_neither_used_nor_opened_anew(change, words):
@@ -151,6 +161,41 @@ def test_a_damaged_account_is_neither_used_nor_opened_anew(change, words):
     for use in (lambda: cohort.spent, lambda: Cohort.create("cohort", 9), lambda: charged(cohort, release())):
         with pytest.raises(UsageError, match=words):
             use()
+
+
+def test_an_older_version_of_the_account_is_noticed():
+    spend(cohort := Cohort.create("cohort", 9), release(), path=Path("first.jsonl"))
+    backup = Path("cohort/cohort.json").read_bytes()
+    spend(cohort, release(), path=Path("second.jsonl"))
+    Path("cohort/cohort.json").write_bytes(backup)
+    with pytest.raises(UsageError, match="latest version"):
+        Cohort("cohort")
+
+
+@pytest.mark.parametrize("is_open_already", [False, True])
+def test_of_two_copies_of_a_ledger_only_one_goes_on(is_open_already):
+    cohort, run = Cohort.create("cohort", 9), training({STEP: 9})
+
+    def opened(folder):
+        return charged(cohort, run, run="name", path=Path(folder, "ledger.jsonl"))
+
+    opened("first").record("step", STEP)
+    shutil.copytree("first", "copy")
+    Path("first").rename("moved")
+    copy = opened("copy") if is_open_already else None
+    opened("moved").record("step", STEP)
+    with pytest.raises(UsageError, match="a copy or a backup"):
+        (copy or opened("copy")).record("step", STEP)
+    assert (len(entries_of(cohort)), len(Ledger.copy_of(Path("copy/ledger.jsonl")).entries)) == (1, 1)
+
+
+def test_an_entry_for_the_counts_of_sites_grows_into_that_of_their_plan():
+    cohort, count = Cohort.create("cohort", 9), GaussianEvent(40, sets_plan=True)
+    for run, event in ((training({count: 1}, {count: 1}), count), (training(*[{count: 1, STEP: 9}] * 2), STEP)):
+        for site in (0, 1):
+            charged(cohort, run, run="name", site=site, path=Path(f"{site}.jsonl")).record("event", event)
+        assert [entry.spending for entry in entries_of(cohort)] == [run]
+    assert cohort.spent > by_dp_accounting({count: 1, STEP: 9})
 
 
 def test_the_command_opens_and_lists_an_account_and_never_changes_its_cap(capsys):

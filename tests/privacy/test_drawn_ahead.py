@@ -7,11 +7,12 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from support import assert_noise_level
 
 from lightning_wgt import BudgetExceededError
-from lightning_wgt.privacy import drawn_ahead
+from lightning_wgt.privacy import noise
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
@@ -22,7 +23,7 @@ SIZE, GAUSSIAN = 20_500, GaussianEvent(5.0)
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(drawn_ahead, "_BLOCK", 1000)
+    monkeypatch.setattr(noise, "_BLOCK", 1000)
 
 
 def prepared(seed=None, threads=2, epsilon=100.0, event=GAUSSIAN):
@@ -33,7 +34,7 @@ def prepared(seed=None, threads=2, epsilon=100.0, event=GAUSSIAN):
 
 
 def noise_of(mechanism, size=SIZE):
-    return mechanism.release("step", np.arange(size) % 7) - np.arange(size) % 7
+    return mechanism.release("step", torch.arange(size) % 7).numpy() - np.arange(size) % 7
 
 
 def assert_independent(draws):

@@ -36,6 +36,7 @@ def spend_all(rank, path):
         return count
 
 
+@pytest.mark.slow
 def test_processes_on_one_ledger_share_its_budget(tmp_path):
     counts = on_ranks(3, spend_all, tmp_path / "ledger")
     assert not any(isinstance(count, Failure) for count in counts)
@@ -57,7 +58,7 @@ def test_a_write_cut_at_any_byte_loses_no_finished_entry(path):
     [
         (b'"gaussian"', b'"other"', "damaged"),
         (b'{"name"', b"{", "damaged"),
-        (b'"format": 1', b'"format": 3', "Upgrade"),
+        (b'"format": 1', b'"format": 4', "Upgrade"),
         (b'"secure": true', b'"secure": false', "insecure_seed"),
     ],
 )

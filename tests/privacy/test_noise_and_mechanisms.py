@@ -5,6 +5,7 @@ import pickle
 import lightning as L
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from support import assert_noise_level
 
@@ -26,7 +27,7 @@ def test_the_noise_test_itself_rejects_a_wrong_level():
 @pytest.mark.parametrize(("event", "law"), [(GaussianEvent(5.0), stats.norm), (LaplaceEvent(5.0), stats.laplace)])
 def test_the_noise_drawn_is_the_noise_recorded(event, law):
     ledger = Ledger(Budget(1, 1e-5))
-    noise = Mechanism(event, 3.0, ledger, NoiseSource()).release("query", np.full(50_000, 7.0)) - 7
+    noise = Mechanism(event, 3.0, ledger, NoiseSource()).release("query", torch.full([50_000], 7.0)).numpy() - 7
     assert ledger.entries == [("query", event)]
     assert_noise_level(noise, law(scale=15).std())
     assert stats.kstest(noise, law(scale=15).cdf).pvalue > 1e-9
@@ -68,9 +69,9 @@ def test_poisson_samples_have_binomial_sizes_in_every_piece():
 def test_nothing_is_released_past_the_budget():
     ledger = Ledger(Budget(1, 1e-5))
     mechanism = Mechanism(GaussianEvent(4.0), 1, ledger, NoiseSource())
-    mechanism.release("first", [0.0])
+    mechanism.release("first", torch.zeros(1))
     with pytest.raises(BudgetExceededError):
-        mechanism.release("second", [0.0])
+        mechanism.release("second", torch.zeros(1))
     assert len(ledger.entries) == 1
 
 
@@ -79,7 +80,7 @@ def test_a_stored_result_is_reused_without_asking_again(tmp_path):
         ledger = Ledger(Budget(1, 1e-5), tmp_path / "ledger")
         return Mechanism(GaussianEvent(4.0), 1, ledger, NoiseSource()).release_once("round", query), ledger
 
-    first, _ = release(lambda: np.zeros((2, 3)))
+    first, _ = release(lambda: torch.zeros(2, 3))
     second, ledger = release(lambda: pytest.fail("the private data was read again"))
     assert np.array_equal(first, second)
     assert len(ledger.entries) == 1

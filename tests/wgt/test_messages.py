@@ -10,7 +10,7 @@ from support import flat, loader, on_ranks, trainer
 from wgt.reference import OPTIMIZERS, SIZE, LeastSquares, follow_the_paper, optimum, staggered
 
 from lightning_wgt import LateDecay, Simulator, WGTStrategy
-from lightning_wgt.sites import distributed
+from lightning_wgt.peers import distributed
 from lightning_wgt.wgt import agent as agent_module
 from lightning_wgt.wgt.messages.wire import DifferenceWire, Wire
 
@@ -110,6 +110,7 @@ def two(tmp_path_factory):
     return on_ranks(2, fits_of_two, tmp_path_factory.mktemp("two"))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("messages")
 def test_shares_are_left_out_only_while_they_cancel(two):
     for fits in two:
@@ -150,6 +151,7 @@ def fits_of_three(rank, by_nccl_rules):
     return found | {"large": fit(3, "sgd")[0].seen["x"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_nccl_rules", [False, True])
 def test_real_processes_with_few_bits_and_with_a_large_model_s_order_of_messages(by_nccl_rules):
     found = on_ranks(3, fits_of_three, by_nccl_rules)

@@ -10,9 +10,9 @@ from support import Net, flat, loader, on_ranks, points, trainer
 from wgt.reference import OPTIMIZERS, LeastSquares, follow_the_paper, gradients, optimum, staggered
 
 from lightning_wgt import DivergenceError, LateDecay, PowerDecay, Simulator, UsageError, WGTStrategy
-from lightning_wgt.sites import distributed
+from lightning_wgt.peers import distributed
 from lightning_wgt.wgt import agent as agent_module
-from lightning_wgt.wgt.gains import Gains
+from lightning_wgt.wgt.rule import Gains
 from lightning_wgt.wgt.topology import NAMES, Topology
 
 STEPS = 12
@@ -38,6 +38,7 @@ def fit_with_each_optimizer(rank, ranks, strategy="wgt", names=tuple(OPTIMIZERS)
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_real_processes_follow_the_two_equations(ranks):
     results, decay = on_ranks(ranks, fit_with_each_optimizer, ranks), LateDecay(STEPS)
@@ -68,6 +69,7 @@ def fit_with_own_step_sizes(rank, topology, by_nccl_rules):
     return fit_with_each_optimizer(rank, 4, options, ["sgd"])["sgd"]["x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("topology", "matrices", "by_nccl_rules"),
     [
@@ -96,6 +98,7 @@ def collectives_between_batches(rank):
     return marks, calls
 
 
+@pytest.mark.slow
 def test_no_global_step_between_batches_and_no_pickles():
     for marks, calls in on_ranks(3, collectives_between_batches):
         assert len(marks) == 13
@@ -188,6 +191,7 @@ def test_staggering_bears_a_larger_step_on_sites_that_differ():
     assert error("auto") < 0.5 < 2 < error("equal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -207,6 +211,7 @@ def test_agents_reach_the_optimum(options):
     assert simulator.consensus_distance() < 10 * tolerance
 
 
+@pytest.mark.slow
 @given(
     st.integers(2, 7),
     st.sampled_from(NAMES),

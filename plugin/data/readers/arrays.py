@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 
 from lightning_wgt.data import limits
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.ordering import in_natural_order
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Label, Records, class_name
-from lightning_wgt.data.readers.stored import Stored, channels_first
+from lightning_wgt.data.pixels import Stored, channels_first
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Records
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tasks.base import ArrayLabels, Task
+from lightning_wgt.tasks.names import Label, in_natural_order, names_in
 
 _IDX_NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -43,46 +44,25 @@ class ArrayRecords(Records):
         return f"image {index} of {self.origin}"
 
 
-def label_names(labels: NDArray[Any], origin: str) -> list[str]:
-    """Class names for a column of whole numbers or of text."""
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1:
-        raise UsageError(
-            f"The labels of {origin} have the shape {labels.shape}. Give one class for each image, "
-            "or set multilabel=True (--multilabel)."
-        )
-    if len(labels) > limits.CLASSES:
-        limits.check_classes(origin, len(np.unique(labels)))
-    if labels.dtype.kind in "US":
-        return [
-            class_name(name.decode(errors="replace") if isinstance(name, bytes) else name) for name in labels.tolist()
-        ]
-    if labels.dtype.kind not in "buif" or not (np.isfinite(labels) & (labels >= 0) & (labels == labels // 1)).all():
-        raise UsageError(f"The labels of {origin} must be class names, or whole numbers from 0 up.")
-    return [str(int(label)) for label in labels.tolist()]
-
-
-def label_sets(labels: NDArray[Any], origin: str) -> list[tuple[str, ...]]:
-    """The numbers of each image's classes, for rows with a 0 or a 1 for each class."""
-    if labels.ndim != 2 or labels.shape[1] < 2 or labels.dtype.kind not in "buif" or not np.isin(labels, (0, 1)).all():
-        raise UsageError(f"With multilabel, each image of {origin} needs a vector with a 0 or a 1 for each class.")
-    limits.check_classes(origin, labels.shape[1])
-    return [tuple(map(str, np.flatnonzero(row).tolist())) for row in labels]
+def labels_in(array: NDArray[Any], origin: str, task: Task) -> ArrayLabels:
+    if len(array) > limits.CLASSES:  # Naming so many labels would take long.
+        limits.check_classes(origin, len(np.unique(array)))
+    found = task.labels_in_array(array, origin)
+    limits.check_classes(origin, found.columns)
+    return found
 
 
 def catalog_of_arrays(
     origin: str, splits: dict[str, tuple[Loader, NDArray[Any]]], options: ReadOptions, classes: Sequence[str] = ()
 ) -> Catalog:
     """`classes` names the numbered labels, if the source does."""
-    read: Any = label_sets if options.multilabel else label_names
-    names = {split: read(labels, origin) for split, (_, labels) in splits.items()}
-    if not options.multilabel:
-        numbers = in_natural_order(name for split in names.values() for name in split)
-    elif len(widths := {labels.shape[1] for _, labels in splits.values()}) == 1:
-        numbers = list(map(str, range(*widths)))
-    else:
+    found = {split: labels_in(labels, origin, options.task) for split, (_, labels) in splits.items()}
+    if len(widths := {own.columns for own in found.values()}) > 1:
         raise UsageError(f"The splits of {origin} have different numbers of classes. Give them the same columns.")
+    names, columns = {split: own.labels for split, own in found.items()}, max(widths, default=0)
+    in_values = (name for split in names.values() for label in set(split) for name in names_in(label))
+    numbers = list(map(str, range(columns))) if columns else in_natural_order(in_values)
+    spelt = {} if columns or classes else names
     if classes and options.labelled and set(numbers) <= set(map(str, range(len(classes)))):
         names = {split: named(own, classes) for split, own in names.items()}
         numbers = list(classes)
@@ -96,7 +76,7 @@ def catalog_of_arrays(
             )
         return ArrayRecords(f"the {split} split of {origin}", images, names[split])
 
-    return Catalog({split: partial(open_split, split) for split in splits if names[split]}, numbers)
+    return Catalog({split: partial(open_split, split) for split in splits if names[split]}, numbers, spelt=spelt)
 
 
 def named(labels: Sequence[Label], classes: Sequence[str]) -> list[Label]:

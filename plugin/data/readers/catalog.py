@@ -1,16 +1,20 @@
 """What a source holds, before any pixel is converted."""
 
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from lightning_wgt.data.problems import Problem
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.pixels import Stored
+from lightning_wgt.data.problems import Problem, some_of
 from lightning_wgt.data.readers.image_files import decode_file
-from lightning_wgt.data.readers.stored import Stored
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks.names import Label, class_name, names_in, spelling_key
 
 UNLABELLED = "all"
 """The one class of images that are read without labels."""
@@ -25,15 +29,12 @@ SPLITS = {
     "testing": "test",
 }
 
-Label = str | tuple[str, ...]
-"""A class's name, or in multi-label data the names of all that an image has."""
-
 
 class Records:
     """The images of one split, each with its label."""
 
     labels: Sequence[Label]
-    groups: Sequence[str] = ()
+    patients: Sequence[str] = ()
     """Each image's patient, if the source names them."""
     sites: Sequence[str] = ()
     twins: "Records | None" = None
@@ -53,8 +54,10 @@ class Records:
 class FileRecords(Records):
     paths: list[Path] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
-    groups: list[str] = field(default_factory=list)
+    patients: list[str] = field(default_factory=list)
     sites: list[str] = field(default_factory=list)
+    aliases: dict[Path, list[Path]] = field(default_factory=dict)
+    """All paths of each file that the source lists more than once."""
 
     def load(self, index: int) -> Stored:
         return decode_file(self.paths[index])
@@ -79,20 +82,40 @@ class Catalog:
     """Whether the user named the classes, as the columns to read."""
     root: Path = field(default_factory=Path)
     """Where the paths of image files start."""
+    spelt: Mapping[str, Sequence[Label]] = field(default_factory=dict)
+    """Each split's labels as they are written, if the class names follow from them."""
+    unused_patient_column: str = ""
+    """The header of a column that may name patients, and is not read."""
+    repeats: int = 0
+    """How often a file would count again in one guarantee. Only the old reading lets that happen."""
 
 
 def opened(records: Records) -> Callable[[], Records]:
     return lambda: records
 
 
-def class_name(text: str) -> str:
-    """One spelling of a name, whichever way the file system composes its accents."""
-    return unicodedata.normalize("NFC", text)
+def numbered(
+    labels: Sequence[Label], in_source: Sequence[str], options: ReadOptions, origin: str
+) -> tuple[list[str], NDArray[Any]]:
+    """The classes, and the labels as an `ImageSet` holds them. `in_source` are the classes of all splits."""
+    if not options.labelled:
+        return [UNLABELLED], np.zeros(len(labels), np.int64)
+    classes = list(options.classes or in_source)
+    exact = {class_name(name): number for number, name in enumerate(classes)}
+    if not any(name.isdecimal() for name in exact):
+        # Numbered labels, as arrays have, index the given names.
+        exact |= {str(number): number for number in range(len(classes))}
+    in_any_spelling = {spelling_key(name): number for name, number in exact.items()}
 
+    def number_of(name: str) -> int | None:
+        return exact.get(class_name(name), in_any_spelling.get(spelling_key(name)))
 
-@lru_cache(2**12)
-def spelling_key(text: str) -> str:
-    """The same key for all ways in which people and spreadsheets write a value: Cat and cat, or 7, 007 and 7.0."""
-    text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text
-    whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
-    return whole[1] if whole else text.casefold()
+    names = {label: names_in(label) for label in set(labels)}
+    numbers = {name: number_of(name) for own in names.values() for name in own}
+    if unknown := sorted(name for name, number in numbers.items() if number is None):
+        # Some findings may be left out on purpose. A listed class that the source lacks points to a slip instead.
+        if options.task.one_class_each or len(set(map(number_of, in_source)) - {None}) < len(classes):
+            raise UsageError(f"{origin} has the class {unknown[0]!r}, which is not in classes={classes}. Add it.")
+        notify(f"These classes of {origin} are not in classes=, and are left out: {some_of(unknown, 20)}.")
+    known = {label: [n for name in own if (n := numbers[name]) is not None] for label, own in names.items()}
+    return classes, options.task.encoded([known[label] for label in labels], len(classes))

@@ -22,6 +22,16 @@ _SPELLINGS = {
     "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
     "site": ("site", "siteid", "hospital", "centre", "center"),
 }
+_PERSON = "(patient|subject|participant|person|individual|case|pat|pt|subj)s?"
+_NUMBER = "(u?u?ids?|identifier|name|no|nr|num|number|code|barcode|key|ref|index|idx|hash|pseudonym)"
+_MAY_NAME_PATIENTS = re.compile(
+    rf"(anon[a-z]*|pseudo[a-z]*|{_NUMBER})?{_PERSON}{_NUMBER}?|.*(patient|subj|participant|mrn).*"
+    rf"|pid|subid|pseudonym|(medicalrecord|mr|nhs|hospital)(no|number)"
+)
+_DESCRIBES_A_PATIENT = re.compile(
+    r"(?<![a-z])age|(patient|subject|participant)s?age|sex|gender|weight|height|size|birth|race|ethnic|position|"
+    r"orientation|outcome|status|history|group|diagnos|subjective|note|comment|(in|out)patient"
+)
 _HEADERS_SHOWN, _ROWS_LOOKED_AT, _MOST_GUESSED_CLASSES = 40, 2000, 50
 
 Places = dict[str, list[int]]
@@ -29,10 +39,15 @@ Places = dict[str, list[int]]
 
 
 def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[Table, Places]:
+    unread = {"label"} if not options.labelled else set[str]()
+    unread |= {"patient"} if options.patients is False else set()
+    unread |= {"patient", "site", "split"} if options.purpose == "prediction" else set()
+    if options.patients is False and options.columns and options.columns.patient:
+        raise UsageError("patients=False (--patients none) contradicts the patient in columns=. Keep one of them.")
     named = {
         role: [headers] if isinstance(headers, str) else list(headers)
         for role, headers in vars(options.columns or Columns()).items()
-        if headers and (options.labelled or role != "label")
+        if headers and role not in unread
     }
     text, required = read_text(path), {"path", *["label"] * options.labelled}
 
@@ -44,6 +59,8 @@ def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[
         raise UsageError(_not_recognised(path, likely_table(path, text), named, options, files))
     places: Places = {}
     for role, candidates in _matches(table.header, named).items():
+        if role in unread:
+            continue
         for own in filter(lambda own: len(own) > 1, candidates):
             raise UsageError(f"{path} has {len(own)} columns called {table.header[own[0]]}. Rename all but one.")
         places[role] = [own[0] for own in candidates]
@@ -51,9 +68,18 @@ def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[
         if options.labelled and set(places.get(role, ())) & set(places["label"]):
             raise UsageError(f"One column of {path} is both the label and the {role}. Class names are published.")
     used = {place for own in places.values() for place in own}
-    if not named and (unused := [cell for place, cell in enumerate(table.header) if cell and place not in used]):
+    unused = [cell for place, cell in enumerate(table.header) if cell and place not in used]
+    if unused and not named and not unread:
         notify(f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(_SPELLINGS)}.")
-    return table, {role: own for role, own in places.items() if options.labelled or role != "label"}
+    return table, places
+
+
+def unused_patient_column(header: list[str], places: Places) -> str:
+    """A header such as `pat_id` or `Patient Name`, which only the user can tell from a number for each image."""
+    used = {place for own in places.values() for place in own}
+    unused = [cell for place, cell in enumerate(header) if place not in used and "patient" not in places]
+    unused = [cell for cell in unused if not _DESCRIBES_A_PATIENT.search(cell.casefold())]
+    return next((cell for cell in unused if _MAY_NAME_PATIENTS.fullmatch(re.sub(r"\d", "", _plain(cell)))), "")
 
 
 def _matches(header: list[str], named: dict[str, list[str]]) -> dict[str, list[list[int]]]:
@@ -89,6 +115,9 @@ def _not_recognised(
         close = "".join(f" Did you mean {one!r}?" for one in difflib.get_close_matches(name, headers, 1))
         return f"{path} has no column called {name!r}. {listing}{close}"
     guess = _guess(table, named, options, files)
+    if options.purpose == "prediction":
+        flag = shlex.join(["--columns.path", *guess["path"]])
+        return f"{path} has no header line with the column path. {listing} Say which it is, perhaps with {flag}"
     flags = [word for role, names in guess.items() for word in (f"--columns.{role}", *names)]
     flags += _flags_for(table, guess["label"]) if options.labelled else ["--unlabelled"]
     flags += ["--image-root", options.image_root] if options.image_root else []

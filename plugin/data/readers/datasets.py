@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from lightning_wgt.common.progress import progress
+from lightning_wgt.console import progress
 from lightning_wgt.data.images import unrounded
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.ordering import in_natural_order
-from lightning_wgt.data.readers.arrays import label_names, label_sets, named
-from lightning_wgt.data.readers.catalog import Catalog, Label, Records, opened
-from lightning_wgt.data.readers.draws import UNREPEATABLE, Read, Record, read_secretly
+from lightning_wgt.data.pixels import Stored, channels_first
+from lightning_wgt.data.readers.arrays import labels_in, named
+from lightning_wgt.data.readers.catalog import Catalog, Records, opened
 from lightning_wgt.data.readers.image_files import decode_picture
-from lightning_wgt.data.readers.stored import Stored, channels_first
+from lightning_wgt.data.readers.random_datasets import UNREPEATABLE, Read, Record, read_secretly
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks.names import Label, in_natural_order
 
 _UNLIKE_PARTS = (
     "The parts of this Dataset have different classes, and one of them does not name its own. Give it .classes."
@@ -79,29 +79,25 @@ def catalog_of_dataset(dataset: Any, options: ReadOptions, key: int | None) -> C
             f"{UNREPEATABLE} Hold-outs will differ from run to run, and a cache cannot be used again. If the Dataset "
             "draws from a generator that it does not hold as an attribute, and its seed is known, any ε is false."
         )
-    written = [label for _, label in read.records]
-    labels, classes = _findings(dataset, written) if options.multilabel else _classes(dataset, written, options)
+    numbers, widths = [label for _, (label, _) in read.records], {columns for _, (_, columns) in read.records}
+    labels, classes = _by_column(dataset, numbers, widths) if any(widths) else _classes(dataset, numbers, options)
     records = DatasetRecords([image for image, _ in read.records], labels)
     records.twins = None if read.twins is None else DatasetRecords([image for image, _ in read.twins], labels)
     records.repeatable = read.repeatable
-    return Catalog({"train": opened(records)}, classes)
+    return Catalog({"train": opened(records)}, classes, spelt={} if any(widths) else {"train": labels})
 
 
 def _converted(record: Any, index: int, options: ReadOptions) -> Record:
-    """A multi-label record's label is written as a digit for each class."""
     image, label = image_and_label(record) if options.labelled else (_image_of(record), 0)
     try:
         values = _stored_values(image)
     except UsageError as error:
         raise UsageError(f"Cannot use record {index} of the Dataset: {error}.") from error
-    row = np.asarray(label).reshape(1, -1)
-    if not options.multilabel:
-        return values, label_names(row, "the Dataset")[0]
-    (present,) = label_sets(row, "the Dataset")
-    return values, "".join("1" if str(number) in present else "0" for number in range(row.size))
+    (parsed,), columns = labels_in(np.asarray(label).reshape(1, -1), "the Dataset", options.task)
+    return values, (parsed, columns)
 
 
-def _classes(dataset: Any, numbers: list[str], options: ReadOptions) -> tuple[Sequence[Label], list[str]]:
+def _classes(dataset: Any, numbers: list[Any], options: ReadOptions) -> tuple[Sequence[Label], list[str]]:
     """The labels by name where the data set names them, and its classes."""
     if options.labelled and (names := _names_of_unlike_parts(dataset)):
         if not all(number in own for number, own in zip(numbers, names, strict=True)):
@@ -114,12 +110,13 @@ def _classes(dataset: Any, numbers: list[str], options: ReadOptions) -> tuple[Se
     return numbers, in_natural_order(numbers)
 
 
-def _findings(dataset: Any, digits: list[str]) -> tuple[Sequence[Label], list[str]]:
-    if len(set(map(len, digits))) > 1 or _names_of_unlike_parts(dataset):
+def _by_column(dataset: Any, numbers: list[Label], widths: set[int]) -> tuple[Sequence[Label], list[str]]:
+    """The same for labels that are vectors, which have these `widths`."""
+    if len(widths) > 1 or _names_of_unlike_parts(dataset):
         raise UsageError("The Dataset's label vectors do not all stand for the same classes. Give all parts the same.")
-    own = list(dict.fromkeys(_own_names(dataset).values()))
-    classes = own if len(own) == len(digits[0]) else list(map(str, range(len(digits[0]))))
-    return named([tuple(str(n) for n, digit in enumerate(row) if digit == "1") for row in digits], classes), classes
+    own, (width,) = list(dict.fromkeys(_own_names(dataset).values())), widths
+    classes = own if len(own) == width else list(map(str, range(width)))
+    return named(numbers, classes), classes
 
 
 def _own_names(dataset: Any) -> dict[str, str]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_wgt.data import limits
-from lightning_wgt.data.readers.stored import Stored, channels_first
+from lightning_wgt.data import limits, pixels
+from lightning_wgt.data.pixels import Stored, channels_first
 from lightning_wgt.errors import UsageError
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -15,6 +15,7 @@ SUFFIXES = (".dcm", ".dicom", ".ima")
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 # Scanners store CT in many ways, and this range makes a Hounsfield value the same grey in all.
 _HOUNSFIELD = (-1024.0, 3071.0)
+_USED_OF_A_GOOD_WINDOW = 0.25
 
 
 def is_dicom(path: Path) -> bool:
@@ -47,13 +48,23 @@ def holds_no_image(path: Path) -> bool:
         return False
 
 
+def patient_id(path: Path) -> str:
+    return _patient_in(_header(path))
+
+
+def _patient_in(file: Any) -> str:
+    return str(file.get("PatientID") or "").strip()
+
+
 def decode_dicom(path: Path) -> Stored:
-    """The first frame, in the modality's units. A viewer's window is not applied, as it differs from file to file."""
+    """The first frame, in the modality's units."""
     import pydicom
     from pydicom import pixels, uid
 
     with warnings.catch_warnings(action="ignore"):  # They are about fields that do not bear on the pixels.
         file = pydicom.dcmread(path, force=True, defer_size=2**16)
+        if file.file_meta.get("TransferSyntaxUID") in uid.MPEGTransferSyntaxes:
+            raise UsageError("it is a video. Video is not supported, so save the frames that you need as images")
         limits.check_pixels(file.Rows, file.Columns)
         if "TransferSyntaxUID" not in file.file_meta:
             implicit, little_endian = file.original_encoding
@@ -73,14 +84,54 @@ def decode_dicom(path: Path) -> Stored:
             values = pixels.apply_color_lut(values, file).astype(np.uint8 if palette.max() < 256 else np.uint16)
             full_range = None
         elif values.ndim == 2:
+            shown = ... if (padding := file.get("PixelPaddingValue")) is None else values != padding
             values, full_range = _rescaled(file, values, full_range)
+        scale, is_inverted = before = full_range, file.PhotometricInterpretation == "MONOCHROME1"
+        if values.ndim == 2:
+            scale = _black_and_white(file, values[shown], full_range)
+            # MONOCHROME1 with INVERSE says one thing twice.
+            is_inverted |= str(file.get("PresentationLUTShape")).strip().upper() == "INVERSE"
         return Stored(
             channels_first(values, prefer_last=True),
-            full_range,
-            low_is_white=file.PhotometricInterpretation == "MONOCHROME1",
+            scale,
+            low_is_white=is_inverted,
             frames=int(file.get("NumberOfFrames") or 1),
-            patient=str(file.get("PatientID") or "").strip(),
+            patient=_patient_in(file),
+            as_before=before,
         )
+
+
+def _black_and_white(file: Any, values: Any, declared: pixels.Range | None) -> pixels.Range | None:
+    """A scale that all files of a kind share, unless it leaves this one flat. Then its window, or else its values."""
+    is_ct, is_signed = file.get("Modality") == "CT", bool(file.get("PixelRepresentation"))
+    if is_ct and is_signed and not file.get("ModalityLUTSequence"):
+        declared = _HOUNSFIELD
+    if not values.size or not np.isfinite(values).all() or values.min() == values.max():
+        return declared
+    # Half of a signed range lies below black, so outside CT it never suits.
+    if (is_ct or not is_signed) and pixels.span(values, declared or (0, 1)) >= pixels.FLAT:
+        return declared
+    window = _window(_holder_of(file, "FrameVOILUTSequence"))
+    if window and pixels.span(values, window) >= _USED_OF_A_GOOD_WINDOW and not pixels.is_burnt_out(values, window):
+        return window
+    return float(values.min()), float(values.max())
+
+
+def _window(source: Any) -> pixels.Range | None:
+    """The ends of the first window, as DICOM's linear function has them."""
+    try:
+        centre, width = (float(np.ravel(source[name].value)[0]) for name in ("WindowCenter", "WindowWidth"))
+    except (KeyError, TypeError, ValueError, IndexError):
+        return None
+    return (centre - width / 2, centre + width / 2 - 1) if width > 1 else None
+
+
+def _holder_of(file: Any, sequence: str) -> Any:
+    """Enhanced CT and MR keep in a sequence what other files have at the top."""
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        if file.get(groups) and file[groups][0].get(sequence):
+            return file[groups][0][sequence][0]
+    return file
 
 
 def _stored_range(file: Any) -> tuple[float, float]:
@@ -91,10 +142,7 @@ def _stored_range(file: Any) -> tuple[float, float]:
 def _rescaled(file: Any, values: Any, full_range: tuple[float, float] | None) -> tuple[Any, tuple[float, float] | None]:
     from pydicom.pixels import apply_modality_lut
 
-    source = file
-    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):  # Enhanced CT and MR.
-        if file.get(groups) and file[groups][0].get("PixelValueTransformationSequence"):
-            source = file[groups][0].PixelValueTransformationSequence[0]
+    source = _holder_of(file, "PixelValueTransformationSequence")
     if source.get("ModalityLUTSequence"):
         return apply_modality_lut(values, source), (0, 2 ** source.ModalityLUTSequence[0].LUTDescriptor[2] - 1)
     if source.get("RescaleSlope") is None and source.get("RescaleIntercept") is None:

@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from lightning_wgt.data import limits
-from lightning_wgt.data.ordering import in_natural_order
 from lightning_wgt.data.readers import dicom
-from lightning_wgt.data.readers.catalog import class_name
 from lightning_wgt.data.readers.image_files import image_suffixes, is_volume
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tasks.names import class_name, in_natural_order
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 

@@ -1,52 +1,60 @@
 """One folder for each class, with or without `train/`, `val/` and `test/` above them."""
 
+import os
 import re
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_wgt.data import limits
-from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.ordering import in_natural_order
+from lightning_wgt.data.options import OLD_READING, ReadOptions
 from lightning_wgt.data.problems import Problem, by_cause, some_of
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, class_name, opened
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog
 from lightning_wgt.data.readers.files import files_below, visible
 from lightning_wgt.data.readers.image_files import VOLUME, is_volume, why_not_an_image
+from lightning_wgt.data.readers.listing import ListedFile, Listing
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks.names import class_name, in_natural_order
 
 # Downloads come in folders such as images_001 or part_2, which are no classes.
 _PART_OF_A_DOWNLOAD = re.compile(r"(?<![a-z])(part|images?|imgs?|batch)(?![a-z])", re.IGNORECASE)
+BESIDE_THE_SPLITS = "not in train, val or test"
 
 
 def catalog_of_folders(root: Path, options: ReadOptions) -> Catalog:
     labelled = options.labelled
     skipped: list[tuple[Path, str]] = []
-    splits: dict[str, FileRecords] = {}
-    folders = {
-        split: visible(folder) if labelled else [folder]
-        for split, folder in _split_folders(root, skipped, labelled).items()
-    }
+    tops = {"train": root} if options.purpose == "prediction" else _split_folders(root, skipped, labelled)
+    folders = {split: visible(folder) if labelled else [folder] for split, folder in tops.items()}
     names = _class_names([[entry for entry in entries if entry.is_dir()] for entries in folders.values()])
     if labelled:
         _point_to_tables(root, list(names), options)
-        _warn_of_splits_as_classes(root, list(names))
-        _warn_of_splits_in_classes(root, list(names))
+        _refuse_splits_as_classes(root, list(names), options)
+        _refuse_splits_in_classes(root, list(names), options)
     limits.check_classes(str(root), len(set(names.values())))
+    counts = Counter(
+        (names[entry].casefold(), split) for split, own in folders.items() for entry in own if entry in names
+    )
+    listing, twins = Listing(options), dict(pair for pair, count in counts.items() if count > 1)
     for split, entries in folders.items():
-        records = splits[split] = FileRecords()
         skipped += [(entry, _why_it_has_no_class(entry)) for entry in entries if entry not in names]
         for entry in filter(names.__contains__, entries):
-            for file in map(Path, files_below(entry)):
-                if reason := why_not_an_image(file):
+            label, spelt = (names[entry], class_name(entry.name)) if labelled else ("", "")
+            # Only the split that has both `A` and `a` keeps them apart, so only its images bear those names out.
+            spelt = spelt if twins.get(spelt.casefold(), split) == split else ""
+            for name in files_below(entry):
+                if reason := why_not_an_image(file := Path(name)):
                     skipped.append((file, reason))
                 else:
-                    records.paths.append(file)
-                    records.labels.append(names[entry])
-    passed_over = [Problem(str(path.relative_to(root)), why) for path, why in skipped]
-    if not any(records.paths for records in splits.values()):
+                    listing.add(ListedFile(name, file, split, label, spelt))
+    catalog, passed_over = listing.catalog(root, root), [Problem(str(p.relative_to(root)), why) for p, why in skipped]
+    if not catalog.splits:
         found = f" Passed over: {'; '.join(by_cause(passed_over))}." if skipped else ""
+        if not labelled:
+            raise UsageError(f"There are no images under {root}.{found} Check the path.")
         cure = "" if any(why == VOLUME for _, why in skipped) else f" Arrange them as {root}/<class>/<image>."
         raise UsageError(f"No images in class folders under {root}.{found}{cure}{_about_tables(root)}")
-    filled = {split: opened(records) for split, records in splits.items() if records.paths}
-    return Catalog(filled, in_natural_order(names.values()), passed_over, root=root)
+    return replace(catalog, classes=in_natural_order(names.values()), skipped=passed_over)
 
 
 def _why_it_has_no_class(file: Path) -> str:
@@ -87,21 +95,23 @@ def _class_names(splits: list[list[Path]]) -> dict[Path, str]:
     return {folder: spellings.setdefault(name.casefold(), name) for folder, name in names.items()}
 
 
-def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
+def _refuse_splits_as_classes(root: Path, folders: list[Path], options: ReadOptions) -> None:
     kinds = {kind for folder in folders for kind in ("train", "test") if folder.name.lower().startswith(kind)}
-    if len(kinds) == 2 and len(folders) <= 3:
-        notify(
-            f"The folders {', '.join(folder.name for folder in folders)} under {root} are read as classes. If they are "
-            "splits, name them train, val and test, and give each one folder for each class."
+    if len(kinds) == 2 and len(folders) <= 3 and not (options.classes or options.old_reading):
+        raise UsageError(
+            f"The folders {', '.join(folder.name for folder in folders)} under {root} look like splits. Name them "
+            "train, val and test, each with one folder for each class. If they are classes, list them in classes=."
         )
 
 
-def _warn_of_splits_in_classes(root: Path, folders: list[Path]) -> None:
-    if folders and {"train", "test"} <= {_split_of(entry) for entry in folders[0].iterdir()}:
-        notify(
-            f"The train and test folders inside {folders[0]} are read as one, so test images will be trained on. "
-            f"Arrange them as {root}/<split>/<class>/<image>."
-        )
+def _refuse_splits_in_classes(root: Path, folders: list[Path], options: ReadOptions) -> None:
+    for folder in () if options.old_reading else folders:
+        if {"train", "test"} <= {_split_of(Path(own.name)) for own in os.scandir(folder) if own.is_dir()}:
+            raise UsageError(
+                f"{folder} is a class with train and test folders inside, so test images would be trained on. Arrange "
+                f"them as {root}/<split>/<class>/<image>, or set {OLD_READING}=1 in the environment to go on with a "
+                "run that read them as one."
+            )
 
 
 def _split_folders(root: Path, skipped: list[tuple[Path, str]], labelled: bool) -> dict[str, Path]:
@@ -115,7 +125,7 @@ def _split_folders(root: Path, skipped: list[tuple[Path, str]], labelled: bool) 
     }
     if len(splits) < len(named):
         raise UsageError(f"Two of {[entry.name for entry in named]} under {root} mean the same split. Merge them.")
-    skipped.extend((entry, "not in train, val or test") for entry in entries if entry not in named)
+    skipped.extend((entry, BESIDE_THE_SPLITS) for entry in entries if entry not in named)
     return splits
 
 

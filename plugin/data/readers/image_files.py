@@ -1,5 +1,6 @@
 """Telling image files from others, and decoding them with Pillow or pydicom."""
 
+import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -9,14 +10,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lightning_wgt.data import limits
+from lightning_wgt.data.pixels import Stored, channels_first
 from lightning_wgt.data.readers import dicom
-from lightning_wgt.data.readers.stored import Stored, channels_first
 from lightning_wgt.errors import UsageError
 
 # Pillow knows these, but runs another program for them or cannot load their pixels.
 _NOT_IMAGES = ("EPS", "HDF5", "MPEG", "WMF", "BUFR", "GRIB")
 _SURE_SIGNATURES = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
-_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
+_BITS, _PHOTOMETRIC, _MAX_SAMPLE, _SAMPLE_FORMAT = 258, 262, 281, 339
 _SIGNED = 2
 _VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".mgz")
 VOLUME = (
@@ -69,18 +70,41 @@ def decode_file(path: Path) -> Stored:
             return dicom.decode_dicom(path)
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()) as image:
             limits.check_pixels(image.height, image.width)
-            # The second frame of a camera's JPEG (MPO) is only a preview.
-            frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+            frames = _frames_in(image)
             tags = dict(getattr(image, "tag_v2", {}))
             lost_depth = image.mode.startswith("RGB") and any(";16" in str(tile.args) for tile in image.tile)
             ImageOps.exif_transpose(image, in_place=True)
-            return _as_the_tiff_says(decode_picture(image), tags)._replace(frames=frames, lost_depth=lost_depth)
+            stored = _as_the_tiff_says(decode_picture(image), tags)._replace(frames=frames, lost_depth=lost_depth)
+            return _at_its_stated_depth(stored, path, tags)
     except UsageError:
         raise
     except Image.DecompressionBombError as error:
         raise UsageError(f"it is past the limit of {limits.PIXELS_IN_A_FILE:,} pixels. Shrink or tile it") from error
     except Exception as error:  # The decoders raise many unrelated types.
         raise UsageError(f"it cannot be read as an image ({error}). Repair or remove it") from error
+
+
+def _frames_in(image: Image.Image) -> int:
+    """The second frame of a camera's JPEG (MPO) is only a preview, and so is a smaller page of a TIFF file."""
+    if image.format == "MPO" or (frames := getattr(image, "n_frames", 1)) == 1:
+        return 1
+    image.seek(1)
+    size = image.size
+    image.seek(0)
+    return frames if size == image.size else 1
+
+
+def _at_its_stated_depth(stored: Stored, path: Path, tags: dict[int, Any]) -> Stored:
+    """A 16-bit file may say that it uses fewer bits: PNG in its sBIT chunk, and TIFF by its MaxSampleValue."""
+    if stored.values.dtype.kind != "u" or stored.values.itemsize != 2:
+        return stored
+    with path.open("rb") as file:
+        chunk = re.match(rb"\x89PNG.*?\0\0\0\x01sBIT(.)", file.read(2**16).partition(b"IDAT")[0], re.DOTALL)
+    white = 2 ** chunk[1][0] - 1 if chunk else int(np.ravel(tags.get(_MAX_SAMPLE, 0))[0])
+    # Larger values show that the writer has stretched them to 16 bits already, as PNG's standard asks.
+    if white not in (2**bits - 1 for bits in range(8, 16)) or stored.values.max() > white:
+        return stored
+    return stored._replace(full_range=(0, white), as_before=(stored.full_range, stored.low_is_white))
 
 
 def decode_picture(image: Image.Image) -> Stored:

@@ -6,9 +6,16 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from lightning_wgt.data.options import ReadOptions
-from lightning_wgt.data.ordering import in_natural_order
-from lightning_wgt.data.readers.catalog import Label, class_name, spelling_key
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks.names import (
+    MISSING,
+    Label,
+    RowError,
+    in_natural_order,
+    names_in,
+    spelling_key,
+    tidied,
+)
 
 ANSWERS = {
     "": "empty",
@@ -17,19 +24,10 @@ ANSWERS = {
     **dict.fromkeys(("0", "false", "no", "n"), "negative"),
 }
 """What a cell can say in a column that stands for one class."""
-MISSING = {"na", "n/a", "nan", "null", "<na>", "?"}
-"""What R, pandas, databases and people write for no value. "None" may be a grade, so it is not among them."""
+
 
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]?\d+ ?[a-zµ%]{0,6}")
 _MOST_NUMBERS, _FEW_NUMBERS = 20, 5
-
-
-class RowError(Exception):
-    """Its arguments are what to show of the row, and the cause with its cure."""
-
-
-def tidied(cell: str) -> str:
-    return class_name(" ".join(cell.split()))
 
 
 def answer_key(cell: str) -> str:
@@ -47,7 +45,7 @@ class LabelCells:
                 "read as class names. Name at least two in columns= (--columns.label), or leave it out."
             )
         self.counts = Counter[str]()
-        self._headers, self._options = list(map(tidied, headers)), options
+        self._headers, self._options, self._task = list(map(tidied, headers)), options, options.task
         self._given = set(map(spelling_key, options.classes or ()))
         self._known: dict[tuple[str, ...], tuple[Label | None, Counter[str]]] = {}
 
@@ -61,19 +59,13 @@ class LabelCells:
         return label
 
     def _from_names(self, cell: str) -> tuple[Label, Counter[str]]:
-        names = [tidied(part) for part in re.split("[|;]" if self._options.multilabel else r"\|", cell) if part.strip()]
-        if not self._options.multilabel:
-            if not cell:
-                raise RowError("", "it has no label. Fill it in or delete the line")
-            if len(names) > 1 and spelling_key(cell) not in self._given:
-                raise RowError(f"has {cell!r}", "that is several labels. Set multilabel=True (--multilabel)")
-            names = [tidied(cell)]
-        for name in names:
+        label = self._task.label_in_cell(cell, self._given)
+        for name in names_in(label):
             if spelling_key(name) in MISSING - self._given:
                 raise RowError(
                     f"has {name!r}", "its label is missing. Fill it in, delete the line, or list that class in classes="
                 )
-        return (tuple(sorted(set(names))) if self._options.multilabel else names[0]), Counter(["empty"] * (not cell))
+        return label, Counter(["empty"] * (not cell))
 
     def _from_answers(self, cells: Sequence[str]) -> tuple[Label | None, Counter[str]]:
         answers, meaning = [ANSWERS.get(answer_key(cell), "") for cell in cells], self._options.uncertain
@@ -92,24 +84,17 @@ class LabelCells:
             return None, counts
         answers = [meaning or "" if answer == "uncertain" else answer for answer in answers]
         names = [header for header, answer in zip(self._headers, answers, strict=True) if answer == "positive"]
-        if self._options.multilabel:
-            return tuple(names), counts
-        if len(names) != 1:
-            raise RowError(
-                f"has {len(names)} classes",
-                "it must have a 1 in exactly one of the label columns. If not, set multilabel=True (--multilabel)",
-            )
-        return names[0], counts
+        return self._task.label_of(names), counts
 
     def classes(self, path: Path, labels: Iterable[Label]) -> list[str]:
         if len(self._headers) > 1:
             return self._headers
-        counts = Counter(name for label in labels for name in ([label] if isinstance(label, str) else label))
+        counts = Counter(name for label in labels for name in names_in(label))
         classes = _one_spelling_each(path, counts)
         if not self._given and self._headers:
             _require_class_labels(f"The column {self._headers[0]} of {path}", self._headers[0], classes, counts.total())
-        if not self._given and self._options.multilabel:
-            _require_single_findings(path, classes)
+        if not self._given:
+            self._task.check_class_names(path, classes)
         return classes
 
 
@@ -145,19 +130,3 @@ def _require_class_labels(origin: str, header: str, classes: Collection[str], im
             "and not like class labels. Class names are published. Choose another column with columns= "
             "(--columns.label), or group the values. If they are classes, list them in classes= (--classes)."
         )
-
-
-def _require_single_findings(path: Path, classes: Collection[str]) -> None:
-    """A list of findings with an unknown separator would be published as one class's name."""
-
-    def words_in(text: str) -> tuple[str, ...]:
-        return tuple(re.findall(r"[^\W_]+", text.casefold()))
-
-    known = set(map(words_in, classes)) - {()}
-    for name in classes:
-        words, parts = words_in(name), [words_in(part) for part in re.split("[,+&]", name)]
-        joins_two = any({words[:cut], words[cut:]} <= known for cut in range(1, len(words)))
-        if joins_two or any(part in known and part != words for part in parts) or re.match(r"""[\[({]['"]""", name):
-            raise UsageError(
-                f"{path} has the label {name!r}. Separate an image's labels by | or ;, or list the classes in classes=."
-            )

@@ -3,15 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.problems import Problem
-from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, Label, opened, spelling_key
-from lightning_wgt.data.readers.columns import read_manifest
+from lightning_wgt.data.readers.catalog import SPLITS, Catalog, Records
+from lightning_wgt.data.readers.columns import read_manifest, unused_patient_column
 from lightning_wgt.data.readers.files import FileFinder
-from lightning_wgt.data.readers.label_cells import MISSING, LabelCells, RowError
+from lightning_wgt.data.readers.label_cells import LabelCells
+from lightning_wgt.data.readers.listing import ListedFile, Listing
 from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.tasks.names import MISSING, RowError, spelling_key
 
 # What a spreadsheet leaves of a failed formula or a long number.
 _LOST_VALUE = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|\d[.,]\d+[eE]\+\d+")
@@ -27,46 +30,35 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
     table, places = read_manifest(path, options, files)
     if not table.rows:
         raise UsageError(f"{path} lists no images. Add a line with a path and a label for each.")
+    unused = unused_patient_column(table.header, places)
     label_places = places.pop("label", [])
     labels = LabelCells([table.header[place] for place in label_places], options)
-    splits: defaultdict[str, FileRecords] = defaultdict(FileRecords)
-    faults, listed = [], dict[Path, tuple[Label, str, dict[str, str]]]()
+    faults, listing = [], Listing(options)
     for line, cells in table.rows:
+        where = f"Line {line} of {path.name}"
         try:
             row = {role: cells[place] for role, (place,) in places.items()}
             label_cells = tuple(cells[place] for place in label_places)
-            _check(row, label_cells if len(label_cells) == 1 else (), cells[len(table.header) :])
+            checked = {role: cell for role, cell in row.items() if role != "patient" or options.purpose == "training"}
+            _check(checked, label_cells if len(label_cells) == 1 else (), cells[len(table.header) :])
             if (label := labels.label(label_cells) if label_cells else "") is None:
+                for file in files.find(row["path"]):
+                    listing.leave_out(file)
                 continue
             split, file = _split_of(row), _file_of(row["path"], files, root)
-            earlier_label, earlier_split, earlier = listed.setdefault(file, (label, split, row))
-            if earlier_label != label and _keys(earlier_label) != _keys(label):
-                raise RowError(f"labels {file.name} {label!r}", "an earlier line gives it another label. Keep one")
-            if (
-                earlier["path"] != row["path"]
-                and len({spelling_key(own.get("patient", "")) for own in (earlier, row)}) > 1
-            ):
-                raise RowError(
-                    f"and {earlier['path']} both lead to {file}",
-                    "their patients differ, so one of the two files is missing. Restore it or delete its line",
-                )
         except RowError as error:
             shown, cause = error.args
-            faults.append(Problem(f"Line {line} of {path.name} {shown}".strip(), cause))
+            faults.append(Problem(f"{where} {shown}".strip(), cause))
             continue
-        if earlier_split != split and not options.drop_overlaps:
-            notify(f"{path} lists the same files under {earlier_split} and {split}, so results will look too good.")
-        records = splits[split]
-        records.paths.append(file)
-        records.labels.append(label)
-        for role, values in (("patient", records.groups), ("site", records.sites)):
-            if role in row:
-                values.append(spelling_key(row[role]))
-    _report(path, splits, labels, options)
-    classes = labels.classes(path, (label for records in splits.values() for label in records.labels))
-    return Catalog(
-        {split: opened(records) for split, records in splits.items()}, classes, faults=faults, cells=labels.counts,
-        classes_are_given=len(label_places) > 1, root=root,
+        patient, site = (spelling_key(row[role] or "-") if role in row else "" for role in ("patient", "site"))
+        listing.add(ListedFile(where, file, split, label, label, patient, site))
+    catalog = listing.catalog(path, root)
+    if options.purpose == "training":
+        _report(path, {split: records() for split, records in catalog.splits.items()}, labels, options)
+    classes = labels.classes(path, (label for own in catalog.spelt.values() for label in own))
+    return replace(
+        catalog, classes=classes, faults=faults + catalog.faults, cells=labels.counts,
+        classes_are_given=len(label_places) > 1, unused_patient_column=unused,
     )  # fmt: skip
 
 
@@ -103,19 +95,15 @@ def _file_of(cell: str, files: FileFinder, root: Path) -> Path:
     return found[0]
 
 
-def _keys(label: Label) -> set[str]:
-    return set(map(spelling_key, [label] if isinstance(label, str) else label))
-
-
-def _report(path: Path, splits: dict[str, FileRecords], labels: LabelCells, options: ReadOptions) -> None:
-    if options.multilabel and (count := labels.counts["empty"]):
+def _report(path: Path, splits: dict[str, Records], labels: LabelCells, options: ReadOptions) -> None:
+    if not options.task.one_class_each and (count := labels.counts["empty"]):
         notify(f"{count:,} label cells of {path} are empty, and are read as no such finding.")
     if not options.drop_overlaps:
-        in_splits = ((patient, split) for split, records in splits.items() for patient in records.groups)
+        in_splits = ((patient, split) for split, records in splits.items() for patient in records.patients)
         consequence = "which makes results look too good, unless you set drop_overlaps=True (--drop-overlaps)"
         _report_spread_patients(path, in_splits, f"split, {consequence}")
-    at_sites = (pair for records in splits.values() for pair in zip(records.groups, records.sites, strict=False))
-    _report_spread_patients(path, at_sites, "site, and a site's guarantee is weaker for a person who is at several")
+    at_sites = (pair for records in splits.values() for pair in zip(records.patients, records.sites, strict=False))
+    _report_spread_patients(path, at_sites, "site, so the sites cannot each spend a budget on them")
 
 
 def _report_spread_patients(path: Path, pairs: Iterable[tuple[str, str]], what: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from lightning_wgt.sites.group import Messages, Transport, Wait
+from lightning_wgt.peers.group import Messages, Transport, Wait
 from lightning_wgt.wgt.topology import Topology
 
 

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.sites.group import Messages, Transport, Wait
+from lightning_wgt.peers.group import Messages, Transport, Wait
 from lightning_wgt.wgt.messages.channel import Channel
 from lightning_wgt.wgt.topology import Topology
 
+DATA_ENDS = -2
+"""In place of the batch's number. A rank that has left its epoch could no longer tell its neighbours why."""
 _NEVER = 2**62
 _POSITION = ("epoch", "batch", "optimiser", "trainable values")
 _HEADER_BYTES = 8 * (len(_POSITION) + 2)
@@ -65,6 +67,13 @@ class StepSync:
     def _read(self, messages: Messages) -> None:
         for peer, message in messages.items():
             *position, stop_at, key = message[:_HEADER_BYTES].numpy().view("<i8").tolist()
+            if (position[1] == DATA_ENDS) != (self._position[1] == DATA_ENDS):
+                short, long = (peer, self._rank) if position[1] == DATA_ENDS else (self._rank, peer)
+                raise UsageError(
+                    f"The training data of rank {short} ends while that of rank {long} goes on. Loaders without a "
+                    "length must give every rank the same number of batches. Give the data set a __len__, or set "
+                    "limit_train_batches to the smallest number."
+                )
             for name, mine, theirs in zip(_POSITION, self._position, position, strict=True):
                 if mine != theirs:
                     raise UsageError(

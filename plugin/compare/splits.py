@@ -1,0 +1,63 @@
+"""Which images a comparison trains on. No arm tunes or stops by validation, so a `val` split trains too."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_wgt.data.hygiene import records_of, without_overlap
+from lightning_wgt.data.images import ImageSet, joined, patients_of
+from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.errors import notify
+
+
+def count_units(images: ImageSet) -> int:
+    """The true number of patients, or of images. It is private, so nothing that is published may follow from it."""
+    patients = patients_of(images)
+    return len(images) if patients is None else len(np.unique(patients))
+
+
+def with_outsiders(splits: Splits, share: float, test_share: float) -> Splits:
+    """Keep images out of training that are drawn like those in it, for the membership attacks.
+
+    A test split that was held out at `test_share` is such a sample already. It lacks only the `val` images that have
+    joined the training images since, and the same hash finds those. Otherwise `share` is held back.
+    """
+    if not share:
+        return splits
+    if not splits.test_is_held_out:
+        train, outsiders = hold_out(splits.train, share, "outsiders")
+        return replace(splits, train=train, outsiders=outsiders)
+    train, of_val = hold_out(splits.train, test_share, "test")
+    return replace(splits, train=train, outsiders=joined(splits.test, of_val) if len(of_val) else splits.test)
+
+
+def with_an_unseen_test_split(splits: Splits) -> Splits:
+    """A model would be scored too well on the images and patients that it trains on. Training itself is unchanged."""
+    if not any(splits.findings[f"{kind}_in_two_splits"].get("train and test") for kind in ("images", "patients")):
+        return splits
+    test = without_overlap(splits.test, splits.train)
+    dropped = len(splits.test) - len(test)
+    notify(f"{dropped:,} test images are not scored, because they or their patients are in the training data too.")
+    return replace(splits, test=test, findings=splits.findings | {"dropped": {"test": dropped}})
+
+
+def with_val_in_training(splits: Splits) -> Splits:
+    """Add the `val` images to the training images, but no copy of a record and no image of a test patient.
+
+    Only a record's own copies, or its own patient, decide whether it is added. So one more image in the source
+    changes the result by at most one image, and one more patient by that patient alone.
+    """
+    if not len(splits.val):
+        return splits
+    listed = {*records_of(splits.train), *records_of(splits.test)}
+    wanted = np.zeros(len(splits.val), dtype=bool)
+    for index, record in enumerate(records_of(splits.val)):
+        wanted[index] = record not in listed
+        listed.add(record)
+    if (patients := patients_of(splits.val)) is not None and (tested := patients_of(splits.test)) is not None:
+        wanted &= ~np.isin(patients, tested)
+    if not wanted.any():
+        return splits
+    train = joined(splits.train, splits.val.subset(wanted))
+    return replace(splits, train=train, val=splits.val.subset(~wanted), outsiders=None)

@@ -1,0 +1,263 @@
+"""Running the user's step on each unit alone. A unit is one record, or all that was drawn of one patient.
+
+Guarantee: each gradient that comes out of here is computed from one unit, the weights and secret random numbers.
+Assumes: user code carries nothing that affects training from one call to the next, not even a count of the calls.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from lightning_wgt.data.readers.datasets import image_and_label
+from lightning_wgt.devices import all_32_bits
+from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
+from lightning_wgt.dpsgd.clipping import Gradients
+from lightning_wgt.dpsgd.gradients.advice import AdvisingTrace
+from lightning_wgt.dpsgd.gradients.module_state import (
+    SavedWeights,
+    attributes_of,
+    gradient_hooks_suspended,
+    requeue_postponed,
+    schedules_of,
+    update_spectral_norms,
+)
+from lightning_wgt.dpsgd.gradients.reports import Reports
+from lightning_wgt.dpsgd.gradients.tracing import Private, Trace, mark_private
+from lightning_wgt.dpsgd.gradients.vectorized import MappedStep
+from lightning_wgt.dpsgd.head_statistics import Units
+from lightning_wgt.dpsgd.trainer_checks import without_peers
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.models.linear_head import LinearHead
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.secret_seeds import generators_in, reseed, secretly_seeded
+from lightning_wgt.trainers import changes_undone
+
+_FIRST_CHUNK = 4
+_VALUES_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
+_CARRIES = (
+    "DPSGD cannot train this module: training_step uses a value that comes from other records, such as a memory bank, "
+    "a running mean, a count of its own calls, a scheduler that it steps or a statistic of the whole batch, so ε would "
+    "be false. Compute the loss from the batch and the weights alone, and base schedules on self.global_step."
+)
+
+
+class _Call(NamedTuple):
+    gradients: Gradients
+    report: Stack
+    loss: torch.Tensor | None = None
+    keeps_tensors: bool = False
+    has_squeezed: bool = False
+    keeps_batch_axis: bool = False
+
+
+class UnitSteps:
+    def __init__(self, trainer: Any, training_step: Callable[..., Any], noise: NoiseSource) -> None:
+        self.latest_batch: list[Stack] = []
+        """The tensors that the step was given in the latest batch, after the batch hooks."""
+        self._trainer, self._module, self._training_step = trainer, trainer.lightning_module, training_step
+        self._noise, self._reports = noise, Reports(self._module)
+        self._values_of_a_record: dict[int, int] = {}
+        self._epoch, self._said, self._generators = None, set[str](), list[Any]()
+        self._watched = list[torch.Tensor]()
+
+    def run(
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+    ) -> dict[str, Any]:
+        """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
+        reports = self._each_unit(stacks, args, trained, add)
+        update_spectral_norms(self._module)
+        self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
+        return self._reports.pass_on([report._replace(fields=report.fields["calls"]) for report in reports])
+
+    def inputs_of(self, head: LinearHead, stacks: list[Stack], trained: list[torch.Tensor]) -> list[Units]:
+        """What the step gives to `head` for each unit, and the unit's labels. Gradients and logs are dropped."""
+        args = [0] * is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
+        with head.register_forward_pre_hook(lambda _, inputs: self._watched.append(inputs[0].detach())):
+            reports = self._each_unit(stacks, args, trained, lambda gradients: None)
+        return [
+            Units.of(head, report.fields["watched"].float().cpu(), _labels_in(report), report.size)
+            for report in reports
+            if report.fields["watched"] is not None
+        ]
+
+    def _each_unit(
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+    ) -> list[Stack]:
+        self._args, self._trained, reports = args, trained, list[Stack]()
+        with self._isolated():
+            # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
+            # would be of no use outside it.
+            before = attributes_of(self._trainer)
+            first = self._alone(stacks[0], 0, 0)
+            sets_attributes, schedules = attributes_of(self._trainer) != before, schedules_of(self._trainer)
+            obstacle = "it keeps a value or sets an attribute" if first.keeps_tensors or sets_attributes else None
+            for stack in stacks:
+                start, keeps_batch_axis = 0, first.keeps_batch_axis and stack is stacks[0]
+                if first.has_squeezed and obstacle is None and stack is not stacks[0] and stack.size == 1:
+                    keeps_batch_axis = self._alone(stack, 0, 0).keeps_batch_axis  # Another shape may need another way.
+                while start < stack.units:
+                    if obstacle is None:
+                        try:
+                            call = self._mapped(stack, start, len(reports), keeps_batch_axis)
+                        except Exception as error:
+                            obstacle = str(error).split(". ")[0].partition("\n")[0] or type(error).__name__
+                            continue
+                    else:
+                        call = self._alone(stack, start, len(reports)) if reports else first
+                    add(call.gradients)
+                    reports.append(call.report)
+                    start += call.report.units
+                    del call
+            if sets_attributes and first.loss is not None:
+                self._require_same_loss(stacks[0], first.loss)
+            if schedules_of(self._trainer) != schedules:
+                raise UsageError(_CARRIES)
+        if obstacle is not None:
+            self._say("loop", (
+                f"DPSGD cannot run training_step on many records at once ({obstacle}), so it runs them in a loop. "
+                "The result is the same, but a step takes 3 to 15 times as long."
+            ))  # fmt: skip
+        return reports
+
+    def after_batch_hooks(self, stacks: list[Stack]) -> Any:
+        """The whole batch, for hooks that look at it, with the batch hooks applied to each unit."""
+        with self._isolated(), torch.no_grad(), Trace():
+            units = []
+            for stack in stacks:
+                for index in range(stack.units):
+                    self._reports.begin(lambda value: value)
+                    units.append(stacked([self._transferred(stack.unit(index))], stack.size))
+        return joined(units)[0]
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        trainer = self._trainer
+        if self._epoch != trainer.current_epoch:
+            self._epoch = trainer.current_epoch
+            self._generators = generators_in(self._module) + generators_in(trainer.datamodule)
+        self._weights, self._key = SavedWeights(self._module), self._noise.key()
+        with ExitStack() as stack:
+            stack.enter_context(requeue_postponed(trainer))
+            stack.enter_context(secretly_seeded(self._key, self._generators))
+            # A GPU picks its kernels by batch size, so under TF32 one more record could change the others' gradients.
+            stack.enter_context(all_32_bits())
+            stack.enter_context(gradient_hooks_suspended(self._weights.parameters))
+            stack.enter_context(without_peers(trainer.strategy))
+            stack.enter_context(self._reports.collecting())
+            stack.callback(self._weights.restore)
+            stack.callback(torch.nn.Module.zero_grad, self._module)  # No hook may find the last unit's raw gradient.
+            # Lightning names the running hook there, and does not undo that when a hook fails under vmap.
+            stack.callback(setattr, self._module, "_current_fx_name", self._module._current_fx_name)
+            yield
+
+    def _begin_call(self, number: int) -> None:
+        # Each call's `number` gives it other draws from torch.
+        # vmap cannot draw from NumPy or Python for each unit. So all units get the same draws from them, in a loop too,
+        # and it does not matter which units share a call.
+        reseed(self._key, self._generators, torch_key=self._key + number)
+        for parameter in self._weights.parameters:
+            parameter.grad = None
+
+    def _transferred(self, batch: Any) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
+        batch = self._module._call_batch_hook("on_before_batch_transfer", batch, 0)
+        return self._module._apply_batch_transfer_handler(batch, self._trainer.strategy.root_device)
+
+    def _step(self, batch: Any, note: Any = None) -> tuple[Any, Any]:
+        self._reports.begin(note)
+        self._watched = []
+        batch = self._transferred(batch)
+        output = self._training_step(batch, *self._args)
+        calls = self._reports.end(output)
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        rows, self._watched = [inputs.reshape(-1, inputs.shape[-1]) for inputs in self._watched], []
+        tensors = map_fields(lambda v: v if torch.is_tensor(v) else None, batch)
+        return loss, {"calls": calls, "batch": tensors, "watched": torch.cat(rows) if rows else None}
+
+    def _mapped(self, stack: Stack, start: int, number: int, keeps_batch_axis: bool) -> _Call:
+        # Chunks of equal size bound the memory. Each pass over the weights has a cost, so large models get large ones.
+        room = _VALUES_IN_A_CHUNK["cpu" if self._trained[0].is_cpu else "other"]
+        room = max(room, 4 * sum(parameter.numel() for parameter in self._trained))
+        known, left = self._values_of_a_record.get(stack.size), stack.units - start
+        chunks = -(-left // (max(room // known, 1) if known else max(_FIRST_CHUNK // stack.size, 1)))
+        self._begin_call(number)
+        chunk = stack.between(start, start - (-left // chunks))
+        mapped = MappedStep(self._trained, chunk, keeps_batch_axis=keeps_batch_axis)
+        try:
+            gradients, report = mapped.run(self._step)
+        finally:
+            self._weights.restore()
+        self._values_of_a_record[stack.size] = mapped.values
+        return _Call(gradients, report)
+
+    def _alone(self, stack: Stack, index: int, number: int, keeps_batch_axis: bool = False) -> _Call:
+        self._begin_call(number)
+        trace = AdvisingTrace(keeps_batch_axis=keeps_batch_axis)
+        try:
+            loss, report = self._forward_and_backward(trace, stack, index)
+        except Exception:
+            if keeps_batch_axis or stack.size > 1 or not trace.has_squeezed:
+                raise
+            # This is not remembered, or one record's failure would change what the step computes for all later ones.
+            self._weights.restore()
+            return self._alone(stack, index, number, keeps_batch_axis=True)
+        gradients: Gradients = {p: p.grad.to_dense()[None] for p in self._trained if p.grad is not None}
+        if not number and (name := self._weights.first_changed()):
+            self._say(name, (
+                f"training_step writes to {name}. DPSGD throws that away, as it could carry private values without "
+                "noise. A parameter that follows only other weights, as a teacher's does, can be set in "
+                "on_train_batch_end."
+            ))  # fmt: skip
+        self._weights.restore()
+        kept = [tensor for tensor in trace.kept() if not self._weights.holds(tensor)]
+        mark_private(filter(trace.is_from_record, kept))
+        for advice in trace.advice:
+            self._say(advice, advice)
+        return _Call(gradients, report, loss, bool(kept), trace.has_squeezed, keeps_batch_axis)
+
+    def _forward_and_backward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
+        batch = map_fields(trace.note, stack.unit(index))
+        with trace:
+            loss, report = self._step(batch, trace.note)
+        if type(loss) is Private:
+            raise UsageError(_CARRIES)
+        if loss is not None and loss.requires_grad:
+            loss.backward()
+        with torch.no_grad():
+            report = stacked([map_fields(_plain, report)], stack.size)
+        return None if loss is None else loss.detach().clone(), report
+
+    def _require_same_loss(self, stack: Stack, loss: torch.Tensor) -> None:
+        """Python numbers cannot be traced. If one has carried a value, the first unit's loss is now another."""
+
+        def repeated() -> torch.Tensor:
+            with changes_undone(self._trainer):
+                again = self._alone(stack, 0, 0).loss
+            return loss + torch.inf if again is None else again
+
+        # Two repeats start from one state. If even they differ, the step has a random source of its own.
+        if not _is_close(again := repeated(), loss) and _is_close(again, repeated()):
+            raise UsageError(_CARRIES)
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            notify(message)
+
+
+def _labels_in(report: Stack) -> torch.Tensor | None:
+    with suppress(UsageError, AttributeError):  # The batch has another form than (images, labels).
+        batch = report.fields["batch"]
+        return image_and_label({"image": None, **batch} if isinstance(batch, Mapping) else batch)[1].cpu()
+    return None
+
+
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.allclose(first, second, rtol=1e-4, equal_nan=True)
+
+
+def _plain(value: Any) -> Any:
+    return value.detach().as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value

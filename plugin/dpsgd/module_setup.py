@@ -1,0 +1,96 @@
+"""What DP-SGD changes in a module, or must know of it, before the first step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_wgt.errors import notify
+from lightning_wgt.models.backbone import Backbone
+from lightning_wgt.privacy.statements import with_checksum
+
+_FAINTEST_SIGNAL = 1e-6
+_seen: Any = WeakIdKeyDictionary()
+"""Each optimiser that has taken a step, and each of its parameters."""
+
+
+def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False
+
+
+@contextmanager
+def statistics_held(module: nn.Module) -> Iterator[None]:
+    """Make every layer with running statistics use them and never learn them from the data, whoever calls it."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _NormBase) and layer.running_mean is not None]
+    if any(not isinstance(layer.running_mean, nn.Parameter) for layer in layers):  # A backbone has frozen its own.
+        notify(
+            f"DPSGD holds the statistics of {len(layers)} BatchNorm layers fixed, because they would learn from "
+            "private data. When training from scratch, GroupNorm does better."
+        )
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.callback(setattr, layer, "training", layer.training)
+            stack.enter_context(layer.register_forward_pre_hook(_use_stored_statistics))
+        yield
+
+
+def set_new_variances(module: nn.Module) -> None:
+    """With a variance of 1, a new layer scales nothing, and in networks such as MobileNet the input then dies out.
+
+    There, each gets the factor by which the layer before it changes the variance of a ReLU's output (He et al. 2015).
+    """
+    gains, weight = {}, None
+    for layer in module.modules():
+        if isinstance(layer, _ConvNd | nn.Linear):
+            weight = layer.weight.detach()
+        elif isinstance(layer, _NormBase) and layer.running_var is not None and weight is not None:
+            if len(weight) == layer.num_features and weight.any() and bool((layer.running_var == 1).all()):
+                gains[layer.running_var] = float(weight.float().square().sum()) / len(weight) / 2
+            weight = None
+    if math.prod(gains.values()) < _FAINTEST_SIGNAL:
+        notify("The input would die out in this network, so DPSGD set BatchNorm's variances from its first weights.")
+        for variance, gain in gains.items():
+            variance.fill_(2 ** (round(4 * math.log2(gain)) / 4))  # Rounded, so that all hosts get the same.
+
+
+def stretch_cycles(trainer: Any, steps: int) -> None:
+    """Give each the run's `steps`. A shorter one would raise an error when nearly all of the budget is spent.
+
+    A one-cycle schedule is usually sized by `len(loader)`, which is private, and not the length of a private run.
+    """
+    for config in trainer.lr_scheduler_configs:
+        cycle, is_stepwise = config.scheduler, (config.interval, config.frequency) == ("step", 1)
+        if isinstance(cycle, OneCycleLR) and is_stepwise and cycle.total_steps != steps:
+            notify(f"DPSGD makes OneCycleLR as long as the run that it has planned, which has {steps} steps.")
+            # Rounding removes the last trace of the old length from the share of the steps in which the rate rises.
+            rise = round((cycle._schedule_phases[0]["end_step"] + 1) / cycle.total_steps, 9) * steps
+            ends = [rise - 1, 2 * rise - 2][: len(cycle._schedule_phases) - 1]
+            for phase, end in zip(cycle._schedule_phases, [*ends, steps - 1], strict=True):
+                phase["end_step"] = end
+            cycle.total_steps = steps
+
+
+def _note_step(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer not in _seen:
+        _seen.update((own, True) for own in (optimizer, *(p for g in optimizer.param_groups for p in g["params"])))
+
+
+def was_trained(module: nn.Module) -> bool:
+    """Neither torch nor Lightning leaves a lasting sign of that. A `Classifier` also knows what it was loaded from."""
+    return getattr(module, "is_from_a_fit", False) or any(parameter in _seen for parameter in module.parameters())
+
+
+register_optimizer_step_post_hook(_note_step)
+
+
+def pretrained_in(module: nn.Module) -> list[str]:
+    """The weights that its backbones started from, as a statement names them."""
+    return [with_checksum(layer.name, layer.checksum) for layer in module.modules() if isinstance(layer, Backbone)]

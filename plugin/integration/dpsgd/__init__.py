@@ -1,1 +1,0 @@
-"""DP-SGD inside a Trainer, on an unedited module."""

@@ -1,0 +1,55 @@
+"""Candidates from a public set of images."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lightning_wgt.data.images import ImageSet, Shape, provenance_of
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.reading import Reader, Source
+from lightning_wgt.errors import UsageError
+from lightning_wgt.synthesis.generators.base import Generator
+from lightning_wgt.synthesis.spaces.basis import Basis
+
+_COEFFICIENTS = 256
+
+
+class Pool(Generator):
+    """A variation is a similar image of the pool. The release holds copies of its images, so the pool must be public.
+
+    Args:
+        source: Anything that `read_images` reads. Its labels are ignored.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
+        super().prepare(classes, image_shape, device)
+        self._images = self.read(image_shape)
+        if misfit := provenance_of(self._images).objections.get("intensity_range"):
+            raise UsageError(f"In the pool, {misfit} A pool takes that as Pool(read_images(..., intensity_range=...)).")
+        self._basis = Basis(image_shape, _COEFFICIENTS)
+        self._points = torch.cat([self._basis.low(batch) for batch in self._images.batches()])
+
+    def read(
+        self, shape: Shape, intensity_range: tuple[float, float] | None = None, *, public: bool = True
+    ) -> ImageSet:
+        options = ReadOptions(shape[1:], shape[0], intensity_range=intensity_range, labelled=False, purpose="pool")
+        return Reader(self._source, options, public=public).read("train")
+
+    @property
+    def images(self) -> ImageSet:
+        """As `prepare` read them."""
+        return self._images
+
+    def random(self, label: int, n: int) -> torch.Tensor:
+        return self._images.take(torch.randint(len(self._images), (n,)))
+
+    def vary(self, samples: torch.Tensor, scale: float) -> torch.Tensor:
+        neighbours = min(len(self._images), max(2, round(len(self._images) ** scale)))
+        chosen = []
+        for points in self._basis.low(samples).split(256):
+            nearest = torch.cdist(points, self._points).topk(neighbours, largest=False, sorted=False).indices
+            chosen.append(nearest.gather(1, torch.randint(neighbours, (len(points), 1)))[:, 0])
+        return self._images.take(torch.cat(chosen))

@@ -1,0 +1,57 @@
+"""The settings of one run of Private Evolution, and what it will spend."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_wgt.errors import UsageError
+from lightning_wgt.privacy.cohort import Cohort, require_room
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.spending import Spending
+from lightning_wgt.randomness import seeded
+from lightning_wgt.synthesis.candidates import CandidateSource
+from lightning_wgt.synthesis.method import Method
+from lightning_wgt.synthesis.noisy_queries import planned_events
+from lightning_wgt.synthesis.private.cache import ledger_id_in
+
+Facts = dict[str, Any]
+"""What a site tells its peers and the loop without noise."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of Private Evolution, as it is set before any image is read."""
+
+    budget: Budget
+    method: Method
+    insecure_seed: int | None = None
+    device: torch.device | None = None
+    cohort: Cohort | None = None
+    pooled: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pooled, bool):
+            raise UsageError(f"pooled must be True or False, not {self.pooled!r}.")
+        if self.pooled and self.method.noise != "gaussian":
+            raise UsageError("Laplace noise cannot be pooled, since its parts do not add up to it. Use Gaussian noise.")
+
+    def spending(self, unit: str, sites: int = 1) -> Spending:
+        events = planned_events(self.budget, self.method.noise, self.method.rounds)
+        return Spending("Images, pooled" if self.pooled else "Synthetic images", unit, self.budget, (events,) * sites)
+
+    def require_room(self, folder: Path | None) -> None:
+        """Refuse a new run that its cohort cannot afford, so that no image is read in vain."""
+        if self.cohort is not None and ledger_id_in(folder) is None:
+            require_room(self.cohort, [self.spending("")], any_unit=True)
+
+    def candidates_for(self, facts: Facts) -> CandidateSource:
+        """Load and try out the generator and the embedder, for a site's `public_facts`."""
+        method, device = self.method, self.device or torch.device("cpu")
+        with seeded(0):
+            candidates = CandidateSource(
+                method.generator, method.embedder, facts["classes"], facts["shape"], device, method.pretrained
+            )
+            candidates.smoke_test(guided=method.votes == "guided")
+        return candidates

@@ -1,0 +1,159 @@
+"""`synthesize`: from a private source to a release, in one process."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lightning_wgt.data.hygiene import without_repeats
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.options import ColumnNames, ReadOptions
+from lightning_wgt.data.reading import PatientNames, Reader, Source, require_apart, require_classes
+from lightning_wgt.devices import usable_device
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.files import sole_writer
+from lightning_wgt.peers.group import launched_as_later_rank
+from lightning_wgt.privacy.cohort import cohort_for_a_run
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.synthesis.method import Method
+from lightning_wgt.synthesis.private.cache import cache_folder
+from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.running import run_alone
+from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
+from lightning_wgt.synthesis.spaces.embedders import Embedder
+from lightning_wgt.synthesis.spaces.networks import Choice
+
+
+def synthesize(
+    source: Source,
+    epsilon: float,
+    delta: float = 1e-5,
+    *,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    classes: Sequence[str | int] | None = None,
+    intensity_range: Sequence[float] | None = None,
+    columns: ColumnNames | None = None,
+    image_root: str | os.PathLike[str] | None = None,
+    multilabel: bool = False,
+    uncertain: str | None = None,
+    patients: str | Literal[False] | None = None,
+    drop_overlaps: bool = False,
+    pixel_cache: bool | str | os.PathLike[str] | None = None,
+    split: str = "train",
+    labelled: bool = True,
+    groups: PatientNames | None = None,
+    pretrained: Choice = False,
+    generator: Any = None,
+    embedder: str | Embedder | None = None,
+    votes: str = "guided",
+    rounds: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    device: str | torch.device = "cpu",
+    insecure_seed: int | None = None,
+    cohort: str | os.PathLike[str] | None = None,
+    **method: Any,
+) -> Release:
+    """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
+
+    Args:
+        source: Anything that `read_images` reads. `size` to `split` are its options. `drop_overlaps` drops only
+            the repeats within that split.
+        labelled: False reads images without labels, as one class.
+        groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
+        pretrained: Make the release with public networks, which suits small data. True takes DINOv2-S and ResNet-18.
+            Otherwise a timm name, `"NAME=FILE"` for local weights, or a list of those.
+        generator: Where candidates come from. By default `Warp()`.
+        embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function.
+        votes: `"guided"`, or `"counts"` for the published algorithm.
+        rounds: By default chosen from the noisy counts and the budget.
+        cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
+            on without spending again. The folder is private. Without it, each call spends a new budget, so a
+            script that runs on several ranks needs it.
+        device: Where generators and embedders run their models. `"auto"` is a GPU if there is one.
+        insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
+            private.
+        cohort: A `Cohort`, or its folder, that this release is charged to.
+        **method: `population` for each class and `images` in the release. With `pretrained` also the gradient
+            `steps` for each image. With count votes also `noise`, `projection`, `threshold`, `scales`, `lookahead`,
+            `top_k` and `selection`.
+    """
+    method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
+    account = cohort_for_a_run(cohort, insecure_seed)
+    # Without a pretrained model the device may never be used, and then it need not exist.
+    place = usable_device(device) if pretrained or device == "auto" else torch.device(device)
+    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, place, account)
+    follows_rank_0 = launched_as_later_rank() and insecure_seed is None
+    if follows_rank_0 and cache_dir is None:
+        raise UsageError(
+            "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
+            "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
+        )
+    job.require_room(None if cache_dir is None else Path(cache_dir))
+    images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
+
+    def before_spending() -> None:
+        if follows_rank_0:
+            notify(
+                f"This rank draws a release into {cache_dir}. If ranks that do not see that folder draw from the same "
+                "images, the ε of their releases add up."
+            )
+
+    return run_alone(job, images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
+
+
+class ReleaseFolder:
+    """A release that is to be written to `out`, which never holds anything private.
+
+    `check_folder` may refuse that folder. Creating this object makes every check, and spends nothing.
+    """
+
+    def __init__(
+        self, out: Path, source: str, options: ReadOptions, job: Job, check_folder: Callable[[Path], None]
+    ) -> None:
+        self._out, self._job, self._check_folder = out.resolve(), job, check_folder
+        self.cache = self._out.with_name(f"{self._out.name}.private-work")
+        """It lets a killed run go on without spending again."""
+        self._require_room()
+        require_apart(out, source, options)
+        job.require_room(self.cache)
+        self.images = _read(source, options)
+
+    def write(self) -> Release:
+        folder = self._out
+        lock = folder.with_name(f".{folder.name}.lock")  # It is outside the cache, and holds while that is deleted.
+        try:
+            with sole_writer(folder, lock):
+                self._require_room()
+                release = run_alone(self._job, self.images, self.cache, lambda: require_room_for_release(folder))
+                release.save(folder)
+                shutil.rmtree(self.cache, ignore_errors=True)
+        finally:
+            # Deleting a lock file can let two runs hold it. That is harmless once a release is there to refuse both.
+            if (folder / MANIFEST).exists():
+                with suppress(OSError):
+                    lock.unlink()
+        return release
+
+    def _require_room(self) -> None:
+        self._check_folder(self._out)
+        # A killed run leaves its cache, and perhaps some files of its release, which this run then completes.
+        if (self._out / MANIFEST).exists() or not self.cache.exists():
+            require_room_for_release(self._out, create=False)
+
+
+def _read(
+    source: Source,
+    options: ReadOptions,
+    split: str = "train",
+    groups: PatientNames | None = None,
+    seed: int | None = None,
+) -> ImageSet:
+    images = Reader(source, options, insecure_seed=seed).read(split, groups)
+    if options.labelled:
+        require_classes(images)
+    return without_repeats(images) if options.drop_overlaps else images
