@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ot
@@ -29,7 +29,15 @@ from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 from lightning_wgt.synthesis.private.voters import Voters
 from lightning_wgt.synthesis.spaces.basis import Basis
 
-Trial = Callable[..., tuple[float, CountPlan]]
+
+class Result(NamedTuple):
+    error: float
+    plan: CountPlan
+    stray_error: float = 0.0
+    """The mean distance of the population to the disc, which is a lower bound on W₁."""
+
+
+Trial = Callable[..., Result]
 
 
 def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> CountEngine:
@@ -47,7 +55,7 @@ def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> Coun
     return evolution
 
 
-def on_the_quarter_disc(seed: int, n: int = 1000, start: float = 1.0, **options: Any) -> tuple[float, CountPlan]:
+def on_the_quarter_disc(seed: int, n: int = 1000, start: float = 1.0, **options: Any) -> Result:
     """The disc has radius 1/2 in the unit square, and W₁ is given in radii. `start` = 1 is the far corner."""
     generator = np.random.default_rng(seed)
     radius, angle = np.sqrt(generator.random(n)) / 2, generator.random(n) * math.pi / 2
@@ -56,8 +64,9 @@ def on_the_quarter_disc(seed: int, n: int = 1000, start: float = 1.0, **options:
     evolution = evolve(
         private, Budget(1, 1e-4), seed, generator=Gaussian(torch.full((2,), start)), embedder="pixels", **options
     )
-    distances = ot.dist(points[:4000].astype(float), evolution.populations[0].flatten(1).double().numpy(), "euclidean")
-    return 2 * float(ot.emd2([], [], distances, numItermax=10**7)), evolution.plan
+    population = evolution.populations[0].flatten(1).double().numpy()
+    error = ot.emd2([], [], ot.dist(points.astype(float), population, "euclidean"), numItermax=10**8)
+    return Result(2 * float(error), evolution.plan, 2 * np.mean((np.hypot(*population.T) - 0.5).clip(0)))
 
 
 def on_images(source: str) -> Trial:
@@ -71,12 +80,12 @@ def on_images(source: str) -> Trial:
 
     real = moments(images.take(pool))
 
-    def trial(seed: int, n: int = 2000, **options: Any) -> tuple[float, CountPlan]:
+    def trial(seed: int, n: int = 2000, **options: Any) -> Result:
         private = ImageSet(
             images.take(np.random.default_rng(seed).permutation(pool)[:n]).numpy(), np.zeros(n), images.classes[3:4]
         )
         evolution = evolve(private, Budget(1, 1e-5), seed, generator=Glyphs(), **options)
-        return float(_compute_fid(*real, *moments(evolution.draw(0, 1500)))), evolution.plan
+        return Result(float(_compute_fid(*real, *moments(evolution.draw(0, 1500).images))), evolution.plan)
 
     return trial
 

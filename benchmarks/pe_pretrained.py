@@ -1,4 +1,4 @@
-"""Balanced accuracy of three learners on releases that are made with public networks, and the time to make one."""
+"""Balanced accuracy of four learners on releases that are made with public networks, and the time to make one."""
 
 import argparse
 import hashlib
@@ -8,12 +8,13 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from lightning_wgt import Diffusion, Release, console, synthesize
+from lightning_wgt import Diffusion, Pool, Release, console, synthesize
 from lightning_wgt.compare.arms import ARMS
 from lightning_wgt.compare.preparation import for_a_pretrained_model
 from lightning_wgt.compare.recipes import RECIPES
@@ -27,7 +28,12 @@ from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.synthesis.spaces.networks import PublicNetwork
 
-LEARNERS = {"DINOv2-S": ("cnn", True), "ResNet-50": ("resnet50.a1_in1k", True), "CNN from scratch": ("cnn", False)}
+LEARNERS = {
+    "cnn": ("cnn", False),
+    "efficientnet": ("efficientnet_b0.ra_in1k", True),
+    "resnet50": ("resnet50.a1_in1k", True),
+    "dinov2": ("cnn", True),
+}
 
 
 def remembering(embed: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -35,10 +41,10 @@ def remembering(embed: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     known: dict[tuple[str, bytes], torch.Tensor] = {}
 
     def once(network: PublicNetwork, images: torch.Tensor) -> torch.Tensor:
-        key = network.name, hashlib.sha256(images.detach().contiguous().numpy()).digest()
-        if key not in known:
-            known[key] = embed(network, images)
-        return known[key]
+        keys = [(network.name, hashlib.sha256(image.contiguous().numpy()).digest()) for image in images.detach()]
+        if new := [index for index, key in enumerate(keys) if key not in known]:
+            known.update(zip([keys[index] for index in new], embed(network, images[new]), strict=True))
+        return torch.stack([known[key] for key in keys])
 
     return once
 
@@ -57,6 +63,9 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 8], help="repeat a value for another run")
     parser.add_argument("--diffusion", type=int, metavar="POOL", help="start from a pool of google/ddpm-cifar10-32")
+    parser.add_argument("--pool", help="a source, or a number of training images that are taken out of the private set")
+    parser.add_argument("--learners", nargs="+", choices=LEARNERS, default=list(LEARNERS))
+    parser.add_argument("--effort", type=float)
     parser.add_argument("--no-networks", action="store_true", help="make the releases without pretrained=")
     parser.add_argument("--test-images", type=int, help="score on only this many")
     parser.add_argument("--validation", action="store_true", help="score on a fifth of the training split, for tuning")
@@ -70,14 +79,18 @@ def main() -> None:
     splits = Splits(
         train, test.subset([]), test.subset(np.random.default_rng(0).permutation(len(test))[: options.test_images])
     )
-    generator = Diffusion("google/ddpm-cifar10-32", pool=options.diffusion) if options.diffusion else None
+    generator: Any = Diffusion("google/ddpm-cifar10-32", pool=options.diffusion) if options.diffusion else None
+    if options.pool and options.pool.isdecimal():
+        is_public = np.random.default_rng(1).permutation(len(train)) < int(options.pool)
+        generator, train = Pool(train.subset(is_public)), train.subset(~is_public)
+    elif options.pool:
+        generator = Pool(options.pool)
+    method = {"pretrained": not options.no_networks, "generator": generator, "effort": options.effort}
     embed_once = remembering(PublicNetwork.__call__)
     for number, epsilon in enumerate(options.epsilon):
         start = time.monotonic()
         with patch.object(PublicNetwork, "__call__", embed_once):
-            release = synthesize(
-                train, epsilon, pretrained=not options.no_networks, generator=generator, device=options.device
-            )
+            release = synthesize(train, epsilon, device=options.device, **method)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
             f"ε = {epsilon:g}: {len(release)} images in {time.monotonic() - start:.0f} s, peak {peak:.1f} GB",
@@ -85,7 +98,8 @@ def main() -> None:
         )
         if options.keep:
             release.save(options.keep / f"release{number}")
-        for name, (model, pretrained) in LEARNERS.items():
+        for name in options.learners:
+            model, pretrained = LEARNERS[name]
             score = balanced_accuracy(release, splits, model, options.device, pretrained=pretrained)
             print(f"  {name}: {score:.1f}", flush=True)
 

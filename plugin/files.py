@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -113,6 +113,11 @@ def _write(path: Path, content: bytes, public: bool) -> None:
 def as_text(cell: str) -> str:
     """A spreadsheet would run a cell that looks like a formula, and some start a cell at a semicolon or a tab too."""
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)
+
+
+def class_columns(classes: Sequence[str], others: Collection[str]) -> list[str]:
+    """A header for each class. A class may itself have the name of one of the `others`, such as "label"."""
+    return [as_text(f"class {name}" if name in others else name) for name in classes]
 
 
 def write_table(file: Path, rows: Iterable[Sequence[str]]) -> None:

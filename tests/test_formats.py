@@ -1,19 +1,21 @@
 """Files that earlier releases wrote, from `scans.npz` beside them. They are never edited, and must always open."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import Net, bars, flat, loader, on_ranks, trainer
+from support import Net, bars, flat, loader, on_ranks, trainer, weights_of
 
-from lightning_wgt import Cohort, ImageDataModule, Release, UsageError, synthesize
+from lightning_wgt import Cohort, ImageDataModule, Pool, Release, UsageError, read_images, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
 from lightning_wgt.compare import results
 from lightning_wgt.compare.report import findings
+from lightning_wgt.files import checksum_of
 from lightning_wgt.models import Classifier
 from lightning_wgt.peers.roster import Card, Roster
 from lightning_wgt.privacy.cohort import entries_of
@@ -183,3 +185,47 @@ def test_a_cohort_without_a_checksum_is_checked_by_its_totals(damage):
     Path("cohort.json").write_text(json.dumps(content))
     with pytest.raises(UsageError, match="damaged"):
         Cohort(".")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["networks", "findings"])
+@pytest.mark.parametrize("answers", [2, 9])
+def test_an_unfinished_run_of_format_2_goes_on_with_its_own_questions(kind, answers):
+    """One has a public network and a pool, and the other multi-label images. A new run would ask other questions."""
+
+    def questions():
+        return {entry["name"]: entry["event"] for entry in map(json.loads, ledger.read_text().splitlines()[1:])}
+
+    folder = shutil.copytree(Path(__file__).with_name("formats") / "version2/unfinished", Path("stored"))
+    ledger, run, options = folder / kind / "ledger.jsonl", folder / kind / "run.json", {"multilabel": True}
+    planned, kept = questions(), "".join(ledger.read_text().splitlines(keepends=True)[: 1 + answers])
+    ledger.write_text(kept)
+    if kind == "networks":
+        weights = weights_of("test_resnet", ".")  # They are too large to store, so the copy gets the checksum of these.
+        run.write_text(re.sub("SHA-256 [0-9a-f]+", f"SHA-256 {checksum_of(Path(weights))}", run.read_text()))
+        options = {"pretrained": f"test_resnet={weights}", "generator": Pool(folder / "pool.npz"), "steps": 1}
+    assert len(synthesize(folder / f"{kind}.npz", 4, images=8, rounds=2, cache_dir=ledger.parent, **options)) == 8
+    assert ledger.read_text().startswith(kept)
+    assert questions() == {name: pytest.approx(event) for name, event in planned.items()}
+
+
+def test_a_release_without_families_and_its_export(stored):
+    release = Release.load(stored / "comparison/release")
+    assert np.array_equal(release.probabilities, np.eye(2)[release.labels])
+    release.save("again")
+    Release.load("again").export("kit", val_fraction=0.2)
+    assert "did not record which are variations" in Path("kit/DATACARD.md").read_text()
+    exported = read_images(Path(__file__).with_name("formats") / "version2/exported")
+    assert (exported.classes, np.bincount(exported.labels).tolist()) == (["=a", "b"], [2, 2])
+
+
+def test_a_release_and_a_cache_of_format_3():
+    folder = shutil.copytree(Path(__file__).with_name("formats") / "version3/evolution", Path("stored"))
+    release = Release.load(folder / "from_a_pool")
+    assert (len(release), release.probabilities.shape, "with 8 pictures" in release.statement) == (12, (12, 2), True)
+    assert 0.5 < release.probabilities.max(axis=1).min() < 1 < len(set(release.families)) <= 8
+    assert sum(len(read_images(folder / "kit", split)) for split in ("train", "val")) == 12
+    ledger = (folder / "findings/ledger.jsonl").read_text()
+    source = Path(__file__).with_name("formats") / "version2/unfinished/findings.npz"
+    assert len(synthesize(source, 4, images=8, rounds=2, multilabel=True, cache_dir=folder / "findings")) == 8
+    assert ("findings together" in ledger, (folder / "findings/ledger.jsonl").read_text()) == (True, ledger)

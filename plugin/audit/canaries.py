@@ -23,9 +23,10 @@ from lightning_wgt.errors import Notice, UsageError
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.synthesis.classes import evolving_classes
 from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 from lightning_wgt.synthesis.private.voters import Voters
-from lightning_wgt.synthesis.queries import ErrorVotes, GuidedVotes, Query, SecondMoments, Votes
+from lightning_wgt.synthesis.queries import FINDINGS, ErrorVotes, GuidedVotes, Query, SecondMoments, Votes
 
 Run = Callable[[NDArray[np.bool_]], NDArray[np.floating]]
 """Runs the mechanism with the marked canaries, and scores all of them from its output alone. Higher means in."""
@@ -86,21 +87,34 @@ def _votes(
     return score(_summed_answers(images, ask([candidates]), budget, seed)).numpy()
 
 
-def _error_votes(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+def _error_votes(
+    damping: torch.Tensor | None, budget: Budget, seed: int | None, included: Included
+) -> NDArray[np.floating]:
     """Each canary lies along an axis of its own, and the head gets it wholly wrong."""
     pixels = np.eye(CANARIES, dtype=np.uint8)[included].reshape(-1, 1, _SIDE, _SIDE)
     head = torch.zeros(2, CANARIES + 1)
     head[1] = _TIMES_THE_CLIP_NORM
-    query = ErrorVotes("", [torch.zeros(1, CANARIES)] * 2, True, head)
+    query = ErrorVotes("", [torch.zeros(1, CANARIES)] * 2, True, head, damping)
     sums = _summed_answers(ImageSet(pixels, np.zeros(len(pixels)), ["canaries", "others"]), query, budget, seed)
     return (sums[0] - sums[1])[:-1].numpy()
 
 
+def _findings(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """Each canary is a multi-label image, and the only one with its pair of findings."""
+    first, second = torch.cartesian_prod(torch.arange(_SIDE), _SIDE + torch.arange(_SIDE)).T
+    labels = (torch.eye(2 * _SIDE)[first] + torch.eye(2 * _SIDE)[second]).numpy()[included]
+    images = ImageSet(np.zeros((len(labels), 1, 1, 1), np.uint8), labels, list(map(str, range(2 * _SIDE))))
+    classes = len(evolving_classes(images))
+    query = GuidedVotes(FINDINGS, [torch.zeros(1, classes)] * classes, False, [1 / _TIMES_THE_CLIP_NORM] * classes)
+    pairs = _summed_answers(images, query, budget, seed)[:, 2:]
+    return (pairs[first, second] + pairs[second, first]).numpy()
+
+
 def _summed_answers(images: ImageSet, query: Query, budget: Budget, seed: int | None) -> torch.Tensor:
     voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
-    queries = NoisyQueries(voters.answer, budget, "gaussian", len(images.classes))
-    answers = [queries.ask(f"round {number}", query, queries.event(1 / _ROUNDS))[0] for number in range(_ROUNDS)]
-    return torch.stack(answers).sum(dim=0)
+    queries = NoisyQueries(voters.answer, budget, "gaussian", len(evolving_classes(images)))
+    answers = [queries.ask(f"round {number}", query, queries.event(1 / _ROUNDS)) for number in range(_ROUNDS)]
+    return torch.stack(list(map(torch.cat, answers))).sum(dim=0)
 
 
 class _OneWeightEach(Dataset[torch.Tensor]):
@@ -154,7 +168,9 @@ MECHANISMS: dict[str, Callable[..., Any]] = {
         lambda candidates: SecondMoments("", candidates, False, [torch.eye(2) * _TIMES_THE_CLIP_NORM / _OFFSET]),
         lambda sums: sums[:, 0, 0],
     ),
-    "error votes": _error_votes,
+    "error votes": partial(_error_votes, None),
+    "whitened errors": partial(_error_votes, torch.full((CANARIES, 1), 1 / _SIDE)),
+    "findings": _findings,
     "DP-SGD": partial(_dpsgd, 1),
     "DP-SGD, patients": partial(_dpsgd, 6),
 }

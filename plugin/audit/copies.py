@@ -12,6 +12,7 @@ from lightning_wgt.audit import membership
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet, batches_with_progress, independent
 from lightning_wgt.synthesis.nearest import nearest
+from lightning_wgt.synthesis.spaces.networks import PublicNetwork
 
 _THUMBNAIL_VALUES = 100
 _PICTURED = 8
@@ -27,7 +28,7 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
     outside, outside_matches, blank_outside = _closest(held_out, release, thumbnails)
     # A blank image is close to any release that has one, and tells nothing of anybody.
     nonblank = [inside.masked_fill(blank_inside, 1.0), outside.masked_fill(blank_outside, 1.0)]
-    limit = min(max(float(nonblank[1].quantile(0.01)) / 2, _ROUNDING), 0.1)
+    limit = _limit(nonblank[1])
     findings = _findings(private, held_out, (inside, outside), [distances < limit for distances in nonblank])
     findings["exact_copies"] = int((nonblank[0] <= _ROUNDING).sum())
     samples = (_sample(images.subset(independent(images))) for images in (private, held_out))
@@ -39,6 +40,38 @@ def audit_release(release: ImageSet, private: ImageSet, held_out: ImageSet) -> t
         closest = distances.argsort()[:shown]
         rows += [images.take(closest), release.take(matches[closest])]
     return findings, torch.stack(rows)
+
+
+def audit_in_all_views(
+    release: ImageSet, private: ImageSet, held_out: ImageSet, network: PublicNetwork | None
+) -> tuple[dict[str, Any], torch.Tensor]:
+    """In the pixels, and in the features of the `network` that made the release, if one did."""
+    found, rows = audit_release(release, private, held_out)
+    if network is not None:
+        found["in_features"] = audit_features(release, private, held_out, network.quickly)
+        found["copied"] |= found["in_features"]["copied"]
+    return found, rows
+
+
+def audit_without_held_out(release: ImageSet, private: ImageSet) -> tuple[dict[str, Any], torch.Tensor]:
+    """With nothing held out, a near copy is one that lies far closer than two private images do to each other.
+
+    There is then no test of membership. The picture has the closest private images above their synthetic matches.
+    """
+    distances, matches, blank = _closest(private, release, _all_thumbnails(release))
+    nonblank, sample = distances.masked_fill(blank, 1.0), _sample(private.subset(independent(private)))
+    first, second = (sample.subset(np.arange(start, len(sample), 2)) for start in (0, 1))
+    apart, _, is_blank = _closest(second, first, _all_thumbnails(first)) if len(second) else (blank * 0.0, 0, blank)
+    near = int((nonblank < _limit(apart.masked_fill(is_blank, 1.0))).sum())
+    findings = {"private_distance": float(distances.median()), "private_images": len(private), "near_copies": near}
+    findings |= {"exact_copies": int((nonblank <= _ROUNDING).sum()), "copied": bool(near), "p_value": 1.0}
+    closest = nonblank.argsort()[:_PICTURED]
+    return findings, torch.stack([private.take(closest), release.take(matches[closest])])
+
+
+def _limit(by_chance: torch.Tensor) -> float:
+    """The distance below which an image is a near copy, from the distances of images that are none."""
+    return min(max(float(by_chance.quantile(0.01)) / 2, _ROUNDING), 0.1)
 
 
 @torch.no_grad()

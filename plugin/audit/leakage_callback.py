@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset
 
 from lightning_wgt.audit import real_images, verdicts
-from lightning_wgt.audit.copies import audit_features, audit_release
+from lightning_wgt.audit.copies import audit_in_all_views
 from lightning_wgt.audit.loggers import log_picture, log_scalars
 from lightning_wgt.audit.membership_audit import MembershipAudit, untrained_copy, with_two_logits
 from lightning_wgt.audit.step_audit import Controls, audit_step
@@ -105,7 +105,7 @@ class Leakage(L.Callback):
             if labels.ndim == 2 and (labels.sum(dim=1) == 1).all() and not _says_multilabel(trainer):
                 raise UsageError(
                     "Leakage needs batches of (images, labels) with class numbers, and these are one-hot. If they are "
-                    "multi-label, give the module the attribute multilabel = True."
+                    "multi-label, give the module the attribute multilabel = True. Leave out soft_labels."
                 )
             _require_logits(_twin(pl_module), images)
             if self._held_out is not None and not real_images.has_batch_hooks(trainer):
@@ -160,12 +160,11 @@ class Leakage(L.Callback):
         self._untrained = None
 
     def _look_for_copies(self, trainer: L.Trainer, release: Any, members: ImageSet, outsiders: ImageSet) -> None:
-        found, rows = audit_release(release, members, outsiders)
-        self.results["release"], self.pictures["closest_pairs"] = found, contact_sheet(rows)
+        network = None
         with _left_out_if_it_fails("the search for copies in features"):
-            if (network := real_images.network_that_made(release, trainer)) is not None:
-                found["in_features"] = audit_features(release, members, outsiders, network.quickly)
-                found["copied"] |= found["in_features"]["copied"]
+            network = real_images.network_that_made(release, trainer)
+        self.results["release"], rows = audit_in_all_views(release, members, outsiders, network)
+        self.pictures["closest_pairs"] = contact_sheet(rows)
 
     def _outsiders(self, trainer: L.Trainer, members: Any) -> Any:
         if self._held_out is not None:

@@ -129,4 +129,7 @@ def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         labels = as_targets(labels, len(images))
         if len(labels) == len(images) and (labels.ndim == 1 or ((labels == 0) | (labels == 1)).all()):
             return images, labels
-    raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")
+    raise UsageError(
+        "Leakage needs batches of (images, labels), with images as (batch, channels, height, width) and labels that "
+        "are not probabilities."
+    )

@@ -143,6 +143,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     descriptions = {
         "compare": "train one model in each arm, attack it, and write a report",
         "synthesize": "write a differentially private release",
+        "export": "write a release as folders of PNG files, for training without this package",
         "predict": "classify images with a model from a comparison",
         "budget": "show what a cohort has spent, or open its account",
         "cache": "list the private copies of decoded images, or delete them",
@@ -152,7 +153,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "fit": "train from a LightningCLI config",
     }
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in descriptions.items()}
-    compare, synthesize, predict, budget, cache, inspect, audit, *_ = parsers.values()
+    compare, synthesize, export, predict, budget, cache, inspect, audit, *_ = parsers.values()
     compare.add_fields(Settings)
 
     for parser in (synthesize, inspect):
@@ -166,6 +167,10 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     )  # fmt: skip
     synthesize.add("device", default="cpu", help="where generators and embedders run their models")
     inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet and the list of problems")
+
+    export.add("release", type=Path, required=True, help="the folder of a release")
+    export.add("out", type=Path, required=True, help="the folder to write")
+    export.add("val_fraction", type=float, default=0.1, help="about this share of the images goes to val/")
 
     predict.add("model", type=Path, required=True, help="a folder under models/ in a comparison's output")
     predict.add("data", required=True, help="the images, which need no labels")

@@ -33,9 +33,7 @@ def compare(flags: Namespace) -> None:
     for run in runs:
         for folder in (run.release_folder, run.model_folder):
             if run.budget and folder and folder.exists():
-                word, reason = clearances[run.arm.name, run.budget.epsilon]
-                cleared = f"May be published at ε = {run.budget.epsilon:g}: {folder}"
-                print(f"Publish {folder}? {word}: {reason}." if reason else cleared)
+                print(_about_publishing(folder, run.budget.epsilon, *clearances[run.arm.name, run.budget.epsilon]))
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
         print(results.about_the_total(outcome), *answer.about_the_choice(outcome))
@@ -60,9 +58,20 @@ def synthesize(flags: Namespace) -> None:
             require_fit_for_privacy(folder.images)
         _say(costs.of_a_release(job, folder.images, folder.cache))
         return
-    release = folder.write()
-    print(f"Wrote {len(release)} synthetic images to {flags.out}.\n{release.statement}")
+    from lightning_wgt.compare.release_review import SUMMARY, Review
+
+    release = folder.write(review := Review(flags.out, flags.data, reading, job, folder.images))
+    print(f"Wrote {len(release)} synthetic images to {flags.out}.")
+    _say([release.statement, f"Copies: {review.verdict}.", f"For a privacy officer: {review.folder / SUMMARY}"])
+    print(_about_publishing(flags.out, budget.epsilon, *review.clearance))
     _say_total(flags.cohort)
+
+
+def export(flags: Namespace) -> None:
+    from lightning_wgt.synthesis.release.release import Release
+
+    (release := Release.load(flags.release)).export(flags.out, val_fraction=flags.val_fraction)
+    print(f"Wrote {len(release)} PNG files to {flags.out}. Its DATACARD.md shows how to load them.")
 
 
 def budget(flags: Namespace) -> None:
@@ -131,6 +140,10 @@ def audit(flags: Namespace) -> int:
         print(f"  {mechanism:17} {bound:5.2f}  {'ABOVE' if above else 'within'} the claim of {budget.epsilon:g}")
     print("A bound above the claim shows a fault. One below it does not prove the claim.")
     return int(exceeded)
+
+
+def _about_publishing(folder: Path, epsilon: float, word: str, reason: str) -> str:
+    return f"Publish {folder}? {word}: {reason}." if reason else f"May be published at ε = {epsilon:g}: {folder}"
 
 
 def _say(lines: Iterable[str]) -> None:

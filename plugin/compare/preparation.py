@@ -27,6 +27,7 @@ from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import digest_of
+from lightning_wgt.synthesis.private.pool_overlap import require_public
 
 _TEST_FRACTION, _OUTSIDERS = 0.2, 0.1
 _FEW_IMAGES = 20_000
@@ -64,6 +65,9 @@ def prepare(settings: Settings) -> Comparison:
     listed, splits = _read(settings)
     if _not_begun(runs):
         require_fit_for_privacy(splits.train)
+    if any(run.release_folder for run in _not_begun(runs)):
+        for images in (listed, splits.test):
+            require_public(method.generator, images)
     if not settings.pretrained and len(splits.train) < _FEW_IMAGES and settings.data != EMBEDDED_DIGITS:
         notify(
             f"With under {_FEW_IMAGES:,} images, private models that start from nothing are often poor. Add "

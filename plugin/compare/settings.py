@@ -29,6 +29,9 @@ class EvolutionOptions(FromFlags):
     rounds: Annotated[int | None, flag("default: chosen from noisy counts and the budget", type=int)] = None
     images: Annotated[int | None, flag("the size of the release", type=int)] = None
     pool: Annotated[int | None, flag("with diffusion:MODEL, draw this many public images once", type=int)] = None
+    effort: Annotated[
+        float | None, flag("with --pretrained, scales the public work (default: 1, and 8 on a GPU)", type=float)
+    ] = None
 
     def __post_init__(self) -> None:
         kind, _, argument = self.generator.partition(":")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_wgt.data.images import ImageSet, Shape, is_repeatable, sites_of
+from lightning_wgt.data.images import ImageSet, Shape, is_repeatable, probabilities_of, sites_of
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.partition import SiteSampler, check_partition, split_across_sites
 from lightning_wgt.data.readers.random_datasets import UNREPEATABLE
@@ -22,9 +22,11 @@ AsItem = Callable[[torch.Tensor, Any], Any]
 
 
 class _Transformed(Dataset[Any]):
-    def __init__(self, images: ImageSet, transform: Transform | None, as_item: AsItem | None) -> None:
+    def __init__(
+        self, images: ImageSet, transform: Transform | None, as_item: AsItem | None, labels: torch.Tensor | None = None
+    ) -> None:
         self.dataset = images
-        self._transform, self._as_item = transform, as_item
+        self._transform, self._as_item, self._labels = transform, as_item, labels
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -32,6 +34,7 @@ class _Transformed(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         image, label = self.dataset[index]
         image = image if self._transform is None else self._transform(image)
+        label = label if self._labels is None else self._labels[index]
         return (image, label) if self._as_item is None else self._as_item(image, label)
 
 
@@ -50,7 +53,11 @@ class ImageDataModule(L.LightningDataModule):
         num_workers: As in `DataLoader`.
         eval_transform: Applied to each image for validation, test and prediction.
         as_item: Makes a batch item of an image and its label, for a module that takes other batches than pairs.
+        soft_labels: For a release: a training label is a vector with the probability of each class. Validation and
+            test labels stay as they are.
     """
+
+    _soft_labels = False
 
     def __init__(
         self,
@@ -76,6 +83,7 @@ class ImageDataModule(L.LightningDataModule):
         num_workers: int = 0,
         eval_transform: Transform | None = None,
         as_item: AsItem | None = None,
+        soft_labels: bool = False,
     ) -> None:
         super().__init__()
         require_count("batch_size", batch_size)
@@ -90,7 +98,7 @@ class ImageDataModule(L.LightningDataModule):
         self._partition = partition
         self._alpha = alpha
         self._train_transform, self._eval_transform, self._as_item = train_transform, eval_transform, as_item
-        self._num_workers = num_workers
+        self._num_workers, self._soft_labels = num_workers, soft_labels
         self._groups: PatientNames | None = None
         self._insecure_seed: int | None = None
         self._splits: Splits | None = None
@@ -119,6 +127,9 @@ class ImageDataModule(L.LightningDataModule):
         self._require_ranks_to_agree(images)
         sites, rank = self._sites(images)
         dataset = self._items(sites[rank], self._train_transform)
+        if self._soft_labels:
+            labels = torch.tensor(probabilities_of(sites[rank]))
+            dataset = _Transformed(sites[rank], self._train_transform, self._as_item, labels)
         if len(sites) == 1:
             return self._loader(dataset, shuffle=True)
         return self._loader(dataset, sampler=SiteSampler(dataset, max(map(len, sites)), torch.initial_seed() % 2**32))

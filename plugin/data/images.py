@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset
 
 from lightning_wgt.console import progress
+from lightning_wgt.errors import UsageError
 from lightning_wgt.tasks import MULTILABEL, Task, task_for, task_of
 
 Shape = tuple[int, int, int]
@@ -44,6 +45,18 @@ class Provenance:
     old_reading: bool = False
     as_read_before: "Callable[[], ImageSet] | None" = None
     """Reads the same files as earlier versions did."""
+
+
+class Annotations(NamedTuple):
+    """What a release knows of each of its images, beside the label."""
+
+    families: NDArray[np.int64]
+    """Images with one number are variations of one ancestor, so a split must keep them together."""
+    probabilities: NDArray[np.float32] | None = None
+    """A column for each class."""
+
+    def of(self, indices: NDArray[np.int64]) -> "Annotations":
+        return Annotations(self.families[indices], None if self.probabilities is None else self.probabilities[indices])
 
 
 def fingerprint(content: Pixels | str) -> int:
@@ -90,6 +103,8 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
     fixed seed, and serves only to recognise the record in a later read. `repeatable` is False if nothing can.
     """
 
+    _annotations: Annotations | None = None
+
     def __init__(
         self,
         pixels: Pixels | LazyPixels,
@@ -107,6 +122,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         twins: Pixels | LazyPixels | None = None,
         repeatable: bool = True,
         provenance: Provenance | None = None,
+        annotations: Annotations | None = None,
     ) -> None:
         self.task = task or task_of(labels)
         self.labels: NDArray[Any] = np.asarray(labels, dtype=self.task.dtype)
@@ -123,6 +139,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         self._twins = twins
         self._repeatable = repeatable
         self._provenance = provenance or Provenance()
+        self._annotations = annotations
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate a set, such as a release, that an earlier version stored among a checkpoint's hyper-parameters."""
@@ -185,6 +202,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
             twins=self._twins,
             repeatable=self._repeatable,
             provenance=self._provenance,
+            annotations=self._annotations and self._annotations.of(chosen),
         )
 
 
@@ -372,6 +390,26 @@ def has_patients(dataset: Any) -> bool:
     if isinstance(dataset, ImageSet):
         return dataset._patients is not None
     return any(map(has_patients, wrapped_by(dataset)))
+
+
+def annotations_of(dataset: Any) -> Annotations | None:
+    """Of synthetic images. Other data has none."""
+    return dataset._annotations if isinstance(dataset, ImageSet) else None
+
+
+def probabilities_of(images: ImageSet) -> NDArray[np.float32]:
+    if images._annotations is None or images._annotations.probabilities is None:
+        raise UsageError(
+            "soft_labels=True needs a release, or the folder that it was saved to, with its own classes. This source "
+            "has no probabilities."
+        )
+    return images._annotations.probabilities
+
+
+def families_of(images: ImageSet) -> NDArray[np.int64]:
+    """Of a release."""
+    assert images._annotations is not None
+    return images._annotations.families
 
 
 def provenance_of(images: ImageSet) -> Provenance:

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, DistributedSampler
 
-from lightning_wgt.data.images import ImageSet, fingerprints_of, joined, patients_of, sites_of, unit_of
+from lightning_wgt.data.images import ImageSet, annotations_of, fingerprints_of, joined, patients_of, sites_of, unit_of
 from lightning_wgt.data.objections import in_words, with_objections
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.tasks import CLASSIFICATION
@@ -26,23 +26,32 @@ PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 def _uniform_hashes(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
     """A uniform number in [0, 1) for each record. Copies of an image, and a patient's images, stay together."""
     patients = patients_of(images)
+    return _uniform(fingerprints_of(images) if patients is None else patients, purpose, seed)
+
+
+def _uniform(values: NDArray[np.integer], purpose: str, seed: int) -> NDArray[np.float64]:
     key = f"{purpose} {seed}".encode()
     digests = b"".join(
-        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=key).digest()
-        for value in (fingerprints_of(images) if patients is None else patients).tolist()
+        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=key).digest() for value in values.tolist()
     )
     return (np.frombuffer(digests, "<u8") >> np.uint64(11)) / 2.0**53
 
 
 def hold_out(images: ImageSet, fraction: float, purpose: str, seed: int = 0) -> tuple[ImageSet, ImageSet]:
     """The records that stay, and about `fraction` of them held out."""
-    held = _uniform_hashes(images, purpose, seed) < fraction
+    held = _is_held_out(images, fraction, purpose, seed)
     return images.subset(~held), images.subset(held)
+
+
+def _is_held_out(images: ImageSet, fraction: float, purpose: str, seed: int) -> NDArray[np.bool_]:
+    if (annotations := annotations_of(images)) is not None and patients_of(images) is None:
+        return _uniform(annotations.families, purpose, seed) < fraction
+    return _uniform_hashes(images, purpose, seed) < fraction
 
 
 def hold_out_with(images: ImageSet, marked: ImageSet, fraction: float, purpose: str) -> tuple[ImageSet, ImageSet]:
     """Like `hold_out`, but the `marked` records are held out too, and so are their patients' other images."""
-    held = _uniform_hashes(images, purpose, 0) < fraction
+    held = _is_held_out(images, fraction, purpose, 0)
     if (patients := patients_of(images)) is not None and (marked_patients := patients_of(marked)) is not None:
         held |= np.isin(patients, marked_patients)
     return images.subset(~held), joined(images.subset(held), marked)

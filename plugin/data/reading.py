@@ -15,8 +15,10 @@ from lightning_wgt.data import hygiene, limits, objections, pixels
 from lightning_wgt.data.decoder import Facts, report
 from lightning_wgt.data.decoding import Origin, decode_all
 from lightning_wgt.data.images import (
+    Annotations,
     ImageSet,
     Provenance,
+    annotations_of,
     has_patients,
     inferred_settings,
     intensity_range_of,
@@ -111,6 +113,7 @@ class Reader:
         unchanged = isinstance(source, ImageSet) and plain == ReadOptions(multilabel=source.multilabel)
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
         self._intensity_range = intensity_range_of(source) or options.intensity_range
+        self._inherited_annotations = annotations_of(source)
         keeps_patients = isinstance(source, ImageSet) and options.patients is not False
         self._inherited_patients = patients_of(source) if keeps_patients and isinstance(source, ImageSet) else None
         if not keeps_patients and has_patients(source) and options.patients is None and options.purpose == "training":
@@ -175,6 +178,7 @@ class Reader:
             sites=np.array(records.sites) if len(records.sites) else None,
             twins=twins,
             repeatable=records.repeatable,
+            annotations=self._annotations(records, classes),
         )
         keys = objections.record_keys(images)
         provenance = Provenance(
@@ -215,6 +219,11 @@ class Reader:
                     "the first would be lost. Save the frames as files of their own, and name their patients."
                 )
         return named, {name: words for name, words in found.items() if words}, witnesses
+
+    def _annotations(self, records: Records, classes: list[str]) -> Annotations | None:
+        """The probabilities are dropped if `classes=` has changed what their columns stand for."""
+        found = records.annotations or self._inherited_annotations
+        return Annotations(found.families) if found and classes != self.catalog.classes else found
 
     def _inferred(self) -> list[str]:
         names_classes = self.options.labelled and not self.catalog.classes_are_given

@@ -2,25 +2,25 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
+from lightning_wgt.data.images import Annotations, fingerprint
 from lightning_wgt.errors import UsageError
 
-FORMAT = 2
+FORMAT, _FIRST_WITH_FAMILIES = 3, 3
 MANIFEST, IMAGES, LEDGER = "release.json", "images.safetensors", "ledger.jsonl"
-EXPORTED_CLASSES, EXPORTED_FOLDER, EXPORTED_ARRAYS, EXPORTED_LABELS = (
-    "classes.json",
-    "images",
-    "images.npz",
-    "labels.csv",
-)
+EXPORTED_CLASSES, EXPORTED_ARRAYS, EXPORTED_LABELS = "classes.json", "images.npz", "labels.csv"
+FIRST_EXPORTED_FOLDER = "images"
+"""Where an export without `train` and `val` has its PNG files."""
+_FAMILY_NUMBERS = 10**11  # A spreadsheet rounds longer numbers.
 
 
 class Content(NamedTuple):
@@ -28,6 +28,7 @@ class Content(NamedTuple):
     classes: list[str]
     arrays: dict[str, NDArray[Any]]
     ledger: str
+    annotations: Annotations
 
 
 @contextmanager
@@ -65,4 +66,22 @@ def content_of(files: Mapping[str, Path | bytes], origin: str) -> Content:
         labels = arrays["labels"]
         if labels.shape[1] != len(classes) if labels.ndim == 2 else labels.max() >= len(classes):
             raise ValueError("it has labels without a class")
-        return Content(facts, classes, arrays, content[LEDGER].decode())
+        if version < _FIRST_WITH_FAMILIES:
+            facts["unknown_families"] = True
+            annotations = unrelated_and_certain(arrays["images"], labels, len(classes))
+        elif arrays["probabilities"].shape == (*arrays["families"].shape, len(classes)) == (len(labels), len(classes)):
+            annotations = Annotations(arrays["families"], arrays["probabilities"])
+        else:
+            raise ValueError("its families or probabilities do not fit its images")
+        return Content(facts, classes, arrays, content[LEDGER].decode(), annotations)
+
+
+def family_numbers(ancestors: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
+    """A hash of each ancestor's values, so that its family has one number in every release."""
+    return np.array([fingerprint(ancestor) % _FAMILY_NUMBERS for ancestor in ancestors], np.int64)
+
+
+def unrelated_and_certain(pixels: NDArray[Any], labels: NDArray[Any], classes: int) -> Annotations:
+    """Only equal images form a family, and each has its label with the probability 1."""
+    probabilities = labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+    return Annotations(family_numbers(pixels), probabilities.astype(np.float32))

@@ -52,7 +52,8 @@ def of_a_release(facts: Mapping[str, Any]) -> str:
     """`facts` are those of its `release.json`."""
     if not facts["private"]:
         return "NOT PRIVATE. These images were made with insecure_seed, so their noise can be predicted."
-    models, sites, pooled = facts.get("public_models", ()), facts["sites"], _about_a_release_s_pools(facts)
+    models, sites, pooled = facts.get("public_models", ()), facts["sites"], _about_a_release_s_noise(facts)
+    pools = facts.get("public_pools", ())
     return _joined({
         _claim("These images", Budget(facts["epsilon"], facts["delta"]), facts["unit"] == "patient"): True,
         " ".join(["So is any model that is trained on them alone.", *pooled]): True,
@@ -61,6 +62,8 @@ def of_a_release(facts: Mapping[str, Any]) -> str:
         _about_inferred(facts["inferred"]): facts["inferred"],
         f"The images were made with {' and '.join(models)}. Those weights are treated as public, which holds only if "
         "they were not trained on the private images.": models,
+        f"The images come from the pool {' and '.join(pools)}, whose pictures are treated as public. The guarantee "
+        "does not cover those pictures.": pools,
         _about_the_parts(facts): "parts" in facts,
         _SEVERAL_IMAGES: facts["unit"] == "image",
         f"The guarantee is for each of {sites} sites, and is weaker for a person who is at several.": sites > 1,
@@ -146,11 +149,11 @@ def _about_pretrained(names: list[str]) -> str:
     )
 
 
-def _about_a_release_s_pools(facts: Mapping[str, Any]) -> list[str]:
+def _about_a_release_s_noise(facts: Mapping[str, Any]) -> list[str]:
     if "pooled" in facts:
         budget, terms = Budget(facts["epsilon"], facts["delta"]), facts["pooled"]
         return [about_pooled_noise(terms["sites"], terms["colluding"], budget, whole_budget(budget))]
-    return [f"For one part alone: {text}" for part in facts.get("parts", ()) for text in _about_a_release_s_pools(part)]
+    return [f"For one part alone: {text}" for part in facts.get("parts", ()) for text in _about_a_release_s_noise(part)]
 
 
 def _about_the_parts(facts: Mapping[str, Any]) -> str:

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
 
+from lightning_wgt.data.images import ImageSet, joined
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.statements import with_checksum
-from lightning_wgt.synthesis.generators import Diffusion
+from lightning_wgt.synthesis.generators import Diffusion, Pool
 from lightning_wgt.synthesis.generators.base import conform
 from lightning_wgt.synthesis.pretrained.descent import Batch, descend
-from lightning_wgt.synthesis.pretrained.targets import DETAIL, LAYOUT, LAYOUT_COEFFICIENTS, Target
+from lightning_wgt.synthesis.pretrained.targets import DETAIL, FIRST_NETWORK, LAYOUT, LAYOUT_COEFFICIENTS, Target
 from lightning_wgt.synthesis.spaces import pixel_statistics
 from lightning_wgt.synthesis.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.synthesis.spaces.basis import Basis
@@ -60,7 +61,7 @@ class CandidateSource:
         }
         if hasattr(generator, "prepare"):
             generator.prepare(list(classes), shape, device)
-        self._device = device
+        self.device = device
         self._embedder = self._joined_features if pretrained else build_embedder(embedder, shape, device)
 
     @property
@@ -74,6 +75,17 @@ class CandidateSource:
         """The pretrained weights that the run rests on, as a statement names them."""
         named = [with_checksum(network.name, network.checksum) for network in self.networks.values()]
         return [*named, *filter(None, [getattr(self.generator, "public_weights", None)])]
+
+    @cached_property
+    def pool(self) -> ImageSet | None:
+        """The pictures of a `Pool`, or those that a diffusion model has drawn for all classes."""
+        pools = self.generator.pools if self.has_pool else [self.generator] * isinstance(self.generator, Pool)
+        return reduce(joined, [pool.images for pool in dict.fromkeys(pools)]) if pools else None
+
+    @property
+    def public_pools(self) -> list[str]:
+        """As a statement names them."""
+        return [self.generator.public_name] if isinstance(self.generator, Pool) else []
 
     def smoke_test(self, *, guided: bool) -> None:
         """Make every kind of call that the run will make, so that a faulty generator fails before ε is spent."""
@@ -104,7 +116,7 @@ class CandidateSource:
             if moving:
                 views = self.quick_views(images)
                 targets = {name: Target(rows[:1], 1.0, 1.0, rows[:0]) for name, rows in views.items()}
-                whole = torch.rand(1, self.moved_at_a_time, *self.shape, device=self._device)
+                whole = torch.rand(1, self.moved_at_a_time, *self.shape, device=self.device)
                 descend(Batch(whole, [0], targets, 1), self._views())
         except Exception as error:
             names = " or ".join(network.name for network in self.networks.values())
@@ -137,7 +149,7 @@ class CandidateSource:
         moved = []
         for batch in batches:
             denoise = partial(self._denoised, batch.labels) if getattr(self.generator, "denoises", False) else None
-            moved.append(descend(batch._replace(images=batch.images.to(self._device)), self._views(), denoise).cpu())
+            moved.append(descend(batch._replace(images=batch.images.to(self.device)), self._views(), denoise).cpu())
         return moved
 
     @torch.no_grad()
@@ -150,6 +162,11 @@ class CandidateSource:
     def quick_views(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         """Public images in each view that `descend` can move them in."""
         return {name: view(images) for name, view in self._views().items()}
+
+    @torch.no_grad()
+    def features(self, images: torch.Tensor) -> torch.Tensor:
+        """Public images in the view of the first network."""
+        return self.networks[FIRST_NETWORK](images)
 
     def _views(self) -> dict[str, Embedder]:
         plain: dict[str, Embedder] = {

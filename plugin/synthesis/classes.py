@@ -1,14 +1,15 @@
 """The classes that evolve, for each task that Private Evolution supports.
 
 Of multi-label images they are the findings, and one more for images that have none. They follow from the class names
-alone, so which findings occur together is never treated as public. A private image votes in each class that it has,
-and a synthetic image has the one finding of the class that it evolved in.
+alone, so which findings occur together is never treated as public. A private image votes in each class that it has.
+A synthetic image has the finding of the class that it evolved in, and `findings.py` gives it others.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from lightning_wgt.data.images import ImageSet, in_class, stored_pixels
+from lightning_wgt.data.images import Annotations, ImageSet, families_of, in_class, probabilities_of, stored_pixels
 from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL, Task
 
 SUPPORTED = (CLASSIFICATION, MULTILABEL)
@@ -30,7 +31,9 @@ def memberships(images: ImageSet) -> tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 def labelled_for(task: Task, evolved: ImageSet) -> ImageSet:
-    """Images in the evolving classes, with the labels of their `task`."""
+    """Images in the evolving classes, with the labels of their `task` that their probabilities give."""
     classes = evolved.classes if task.one_class_each else evolved.classes[:-1]
-    labels = task.encoded([[label] * (label < len(classes)) for label in evolved.labels.tolist()], len(classes))
-    return ImageSet(stored_pixels(evolved), labels, classes, task=task)
+    probabilities = np.ascontiguousarray(probabilities_of(evolved)[:, : len(classes)])
+    labels = task.decided(torch.from_numpy(probabilities)).numpy()
+    annotations = Annotations(families_of(evolved), probabilities)
+    return ImageSet(stored_pixels(evolved), labels, classes, task=task, annotations=annotations)

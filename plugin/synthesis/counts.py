@@ -7,11 +7,14 @@ from statistics import median_low
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lightning_wgt.console import progress
+from lightning_wgt.data.release_files import family_numbers
 from lightning_wgt.errors import UsageError
 from lightning_wgt.synthesis.candidates import CandidateSource
-from lightning_wgt.synthesis.engine import Engine, Kept, resample
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, resample
+from lightning_wgt.synthesis.generators import Pool
 from lightning_wgt.synthesis.guided import estimates
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import NoisyQueries
@@ -58,6 +61,7 @@ class CountEngine(Engine):
         self.populations: list[torch.Tensor] = []
         self._drawn = [0] * len(sizes)
         self._late: list[list[torch.Tensor]] = [[] for _ in sizes]
+        self._late_families: list[list[NDArray[np.int64]]] = [[] for _ in sizes]
 
     def rounds(self) -> Iterator[None]:
         """Evolve, pausing at the start and after each round."""
@@ -80,21 +84,36 @@ class CountEngine(Engine):
                 if chosen is not None:
                     self.populations[label] = offspring[label][chosen]
                 if number >= 2 * plan.rounds // 3:
-                    self._late[label].append(self.populations[label])
+                    self._keep(label, chosen)
             yield
 
     def preview(self, label: int, count: int) -> torch.Tensor:
         return self._candidates.render(self.populations[label][:count])
 
-    def draw(self, label: int, count: int) -> torch.Tensor:
+    def draw(self, label: int, count: int) -> Drawn:
         """What is left of the last population. If more is wanted, variations of the late rounds' populations."""
-        if count <= len(left := self.populations[label][self._drawn[label] :]):
+        if count <= len(self.populations[label]) - self._drawn[label]:
+            chosen = torch.arange(self._drawn[label], self._drawn[label] + count)
+            samples, families = self.populations[label][chosen], self._late_families[label][-1][chosen.numpy()]
             self._drawn[label] += count
-            return self._candidates.render(left[:count])
-        pool = torch.cat(self._late[label])
-        parents = pool[resample(torch.ones(len(pool)), count)]
-        # No vote follows to weed out coarse variations, and fine ones would be near copies, so use the middle scale.
-        return self._candidates.render(self._candidates.vary(parents, median_low(self.plan.scales), label))
+        else:
+            late = torch.cat(self._late[label])
+            chosen = resample(torch.ones(len(late)), count)
+            # The middle scale suits best: no vote follows to weed out coarse variations, and fine ones are near copies.
+            samples = self._candidates.vary(late[chosen], median_low(self.plan.scales), label)
+            families = np.concatenate(self._late_families[label])[chosen.numpy()]
+        images = self._candidates.render(samples)
+        # A pool's variation is another of its pictures, and no relative of the parent.
+        return Drawn(images, family_numbers(images.numpy()) if isinstance(self._method.generator, Pool) else families)
+
+    def _keep(self, label: int, chosen: torch.Tensor | None) -> None:
+        """Families start with the first late population. Further back, a whole class may have a single ancestor."""
+        population, families = self.populations[label], self._late_families[label]
+        if not families:
+            families.append(family_numbers(population.float().numpy()))
+        else:
+            families.append(families[-1] if chosen is None else families[-1][chosen.numpy() % len(population)])
+        self._late[label].append(population)
 
     def _embed(self, samples: torch.Tensor, label: int) -> torch.Tensor:
         """With look-ahead, a candidate stands at the mean of its next variations."""

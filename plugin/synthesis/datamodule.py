@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt.data.datamodule import AsItem, ImageDataModule, Transform
-from lightning_wgt.data.images import ImageSet, is_repeatable
+from lightning_wgt.data.images import ImageSet, is_repeatable, whole_of
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import PatientNames, Source
 from lightning_wgt.data.splits import check_fraction
@@ -24,9 +24,12 @@ from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.method import Method
-from lightning_wgt.synthesis.private.cache import cache_folder, digest_of
+from lightning_wgt.synthesis.private.cache import cache_folder, digest_of, ledger_id_in
+from lightning_wgt.synthesis.private.default_folders import first_used
 from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import reopen, run_alone, run_as_site, run_together, shared
+from lightning_wgt.synthesis.release.families import held_out_families
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, ledger_of
 from lightning_wgt.synthesis.spaces.networks import Choice
 from lightning_wgt.trainers import group_of, metrics_kept_local
@@ -47,12 +50,12 @@ class PEDataModule(ImageDataModule):
         delta: The δ at which ε is stated.
         batch_size: Images in a batch on each rank.
         cache_dir: Keeps the ledger and the release, and is private. By default a folder for this source in
-            `lightning_wgt_cache`.
+            `lightning_wgt_cache`, or the one that the same run had in another working directory.
         sites: A `Sites`, or True if each rank has private images of its own. They then evolve one population together,
             and each adds full noise to its votes. Otherwise rank 0's source is the only one.
         pooled: With a `Sites`, share one dose of noise. The guarantee then assumes that no more of them collude than
             the roster allows.
-        val_fraction: The share of the synthetic images that is used for validation.
+        val_fraction: The share of the synthetic images that is used for validation, in whole families.
         test_fraction: The share of the private images that is held out if the source has no test split.
         method: Further options of `synthesize`'s method, such as `{"images": 20000}`.
 
@@ -60,6 +63,7 @@ class PEDataModule(ImageDataModule):
     """
 
     _undo: ExitStack | None = None
+    _parted: tuple[ImageSet, ImageSet] | None = None
 
     def __init__(
         self,
@@ -97,10 +101,11 @@ class PEDataModule(ImageDataModule):
         eval_transform: Transform | None = None,
         as_item: AsItem | None = None,
         cohort: str | os.PathLike[str] | None = None,
+        soft_labels: bool = False,
     ) -> None:
         super().__init__(
             source, batch_size, val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform,
-            num_workers=num_workers, eval_transform=eval_transform, as_item=as_item,
+            num_workers=num_workers, eval_transform=eval_transform, as_item=as_item, soft_labels=soft_labels,
         )  # fmt: skip
         self._options = ReadOptions.among(locals())
         check_fraction("val_fraction", val_fraction)
@@ -205,6 +210,8 @@ class PEDataModule(ImageDataModule):
         self._job.require_room(folder := self._cache_folder())
         if not (folder / "release" / MANIFEST).exists():
             self._try_made_up_images(self.real_splits().train)
+        if ledger_id_in(folder) is None:  # The run itself looks for the training images in the pool.
+            require_public(self._job.method.generator, self.real_splits().test)
         return self.real_splits().train, folder
 
     def _try_made_up_images(self, like: ImageSet) -> None:
@@ -246,18 +253,20 @@ class PEDataModule(ImageDataModule):
         else:  # A random source has a new digest at each read, and each new folder would spend a new budget.
             identity = repr([type(self._source).__name__, images.classes, images.image_shape]).encode()
         root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
+        if not root.exists() and not self._as_sites:
+            root = first_used(self._job, self.real_splits().train, root)
         if not root.exists():
-            notify(
-                f"Drawing a new release into {root.absolute()}. Its ε adds to that of any other release from these "
-                "images. To reuse one from another working folder, pass its cache_dir."
-            )
+            notify(f"Drawing a new release into {root.absolute()}. Its ε adds to that of any other from these images.")
         return root
 
     def training_images(self) -> ImageSet:
-        return self.release.subset(np.arange(self._validation_size(), len(self.release)))
+        return self._synthetic_splits()[0]
 
     def _validation_images(self) -> ImageSet:
-        return self.release.subset(np.arange(self._validation_size()))
+        return self._synthetic_splits()[1]
 
-    def _validation_size(self) -> int:
-        return min(int(np.ceil(self._synthetic_val_fraction * len(self.release))), len(self.release) - 1)
+    def _synthetic_splits(self) -> tuple[ImageSet, ImageSet]:
+        if self._parted is None or whole_of(self._parted[0]) is not self.release:
+            is_val = held_out_families(self.release, self._synthetic_val_fraction)
+            self._parted = self.release.subset(~is_val), self.release.subset(is_val)
+        return self._parted

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lightning_wgt.synthesis.candidates import CandidateSource
 from lightning_wgt.synthesis.method import Method
@@ -12,6 +14,13 @@ from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 
 Kept = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
 """Gives the public tensor that an interrupted run stored under a name, or else makes and stores it."""
+
+
+class Drawn(NamedTuple):
+    images: torch.Tensor
+    families: NDArray[np.int64]
+    probabilities: torch.Tensor | None = None
+    """Of each evolving class. None if the images are simply those of the class that was asked for."""
 
 
 class ReleaseSize(NamedTuple):
@@ -26,6 +35,8 @@ class Engine(ABC):
 
     plan: Any
     """A dataclass of the numbers that the engine chose. The release states them."""
+    co_occurrence: torch.Tensor | None = None
+    """Of multi-label images: the share of those in a row's class that are also in a column's."""
 
     def __init__(
         self, method: Method, candidates: CandidateSource, queries: NoisyQueries, sizes: torch.Tensor, kept: Kept
@@ -42,7 +53,7 @@ class Engine(ABC):
         """Up to `count` images of a class, as they are now."""
 
     @abstractmethod
-    def draw(self, label: int, count: int) -> torch.Tensor:
+    def draw(self, label: int, count: int) -> Drawn:
         """The next `count` images of a class for the release, once the rounds have ended."""
 
     def release_size(self) -> ReleaseSize:

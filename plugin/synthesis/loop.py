@@ -1,19 +1,20 @@
 """A whole run of Private Evolution. It sees noisy answers and nothing else of the private images."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_wgt.console import progress
-from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.images import Annotations, ImageSet
 from lightning_wgt.randomness import seeded
+from lightning_wgt.synthesis import findings
 from lightning_wgt.synthesis.candidates import CandidateSource
 from lightning_wgt.synthesis.classes import labelled_for
 from lightning_wgt.synthesis.counts import CountEngine
-from lightning_wgt.synthesis.engine import Engine, Kept
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept
 from lightning_wgt.synthesis.guided.kmeans import GuidedEngine
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
@@ -44,16 +45,22 @@ def evolve(
     # Where every image has a finding, the class of those without one evolves from noise, and must teach nothing.
     fewest = max(3 * queries.noise_std(queries.event(COUNTS_SHARE)), 1.5)
     is_last_empty = not task.one_class_each and float(counts[-1]) < fewest
+    rates = None
+    if not task.one_class_each and queries.noise == "gaussian" and not queries.earlier_plan:
+        rates = findings.co_occurrence(queries, findings.SHARE * (1 - COUNTS_SHARE))
+        queries = replace(queries, scale=1 - findings.SHARE)
     engine = ENGINES[method.engine](method, candidates, queries, counts, kept)
-    sizes, wanted = engine.release_size()
-    values, classes = math.prod(candidates.shape), range(len(sizes))
-    shown = max(2, min(_PREVIEW_IMAGES, _PREVIEW_BYTES // values) // len(sizes))
+    engine.co_occurrence = rates
+    values, classes = math.prod(candidates.shape), range(len(counts))
+    shown = max(2, min(_PREVIEW_IMAGES, _PREVIEW_BYTES // values) // len(counts))
     previews = []
     for _ in engine.rounds():
         with seeded(0):
-            parts = [(label, _as_bytes(engine.preview(label, shown))) for label in classes]
-            previews.append(_image_set(parts, candidates))
+            pictures = (engine.preview(label, shown) for label in classes)
+            parts = [_stored(label, Drawn(own, np.zeros(len(own), np.int64))) for label, own in enumerate(pictures)]
+            previews.append(labelled_for(task, _image_set(parts, candidates)))
 
+    sizes, wanted = engine.release_size()
     total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
     total = wanted or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
     jobs = [
@@ -61,10 +68,11 @@ def evolve(
         for label, count in enumerate(_apportion(sizes[:-1] if is_last_empty else sizes, total))
         for part in torch.arange(count).tensor_split(math.ceil(count / candidates.chunk / 4))
     ]
-    parts = [(label, _as_bytes(engine.draw(label, count))) for label, count in progress(jobs, "Drawing the release")]
-    sets = [_image_set(parts, candidates), *previews]
-    images, *previews = (labelled_for(task, own) for own in sets)
-    return Outcome(images, previews, asdict(engine.plan))
+    parts = [_stored(label, engine.draw(label, count)) for label, count in progress(jobs, "Drawing the release")]
+    images = _image_set(parts, candidates)
+    if rates is not None and all(drawn.probabilities is None for _, drawn in parts):
+        findings.add_findings(images, rates)
+    return Outcome(labelled_for(task, images), previews, asdict(engine.plan))
 
 
 def _apportion(sizes: torch.Tensor, total: int) -> list[int]:
@@ -73,11 +81,17 @@ def _apportion(sizes: torch.Tensor, total: int) -> list[int]:
     return (bounds.diff(prepend=bounds.new_zeros(1)) + 1).tolist()
 
 
-def _as_bytes(images: torch.Tensor) -> np.ndarray:
-    return (images * 255).round().byte().numpy()
+def _stored(label: int, drawn: Drawn) -> tuple[int, Drawn]:
+    return label, drawn._replace(images=(drawn.images * 255).round().byte())
 
 
-def _image_set(parts: list[tuple[int, np.ndarray]], candidates: CandidateSource) -> ImageSet:
-    labels = np.concatenate([np.full(len(pixels), label) for label, pixels in parts])
+def _image_set(parts: list[tuple[int, Drawn]], candidates: CandidateSource) -> ImageSet:
+    certain, drawn = torch.eye(len(candidates.classes)), [own for _, own in parts]
+    labels = np.concatenate([np.full(len(own.images), label) for label, own in parts])
+    probabilities = torch.cat(
+        [certain[[label] * len(own.images)] if own.probabilities is None else own.probabilities for label, own in parts]
+    )
+    annotations = Annotations(np.concatenate([own.families for own in drawn]), probabilities.float().numpy())
     order = torch.randperm(len(labels)).numpy()
-    return ImageSet(np.concatenate([pixels for _, pixels in parts])[order], labels[order], candidates.classes)
+    pixels = np.concatenate([own.images.numpy() for own in drawn])[order]
+    return ImageSet(pixels, labels[order], candidates.classes, annotations=annotations.of(order))

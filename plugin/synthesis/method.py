@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from lightning_wgt.errors import UsageError, require_count
@@ -38,6 +39,7 @@ class Method:
     pretrained: Any = False
     """Any `Choice`, which is then kept as the tuple of `chosen_networks`."""
     steps: int | None = None
+    effort: float | None = None
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Method":
@@ -55,8 +57,13 @@ class Method:
         object.__setattr__(self, "pretrained", chosen_networks(self.pretrained))
         if self.pretrained and self.embedder != "dct":
             raise UsageError("With pretrained= the votes are taken in its networks' features. Leave out embedder=.")
-        if self.steps is not None and not self.moves_by_gradients:
-            raise UsageError("steps= needs pretrained= and guided votes, which move images by gradient steps.")
+        for name in ("steps", "effort"):
+            if getattr(self, name) is not None and not self.moves_by_gradients:
+                raise UsageError(f"{name}= needs pretrained= and guided votes, which move images by gradient steps.")
+        if self.effort is not None:
+            if isinstance(self.effort, bool) or not isinstance(self.effort, Real) or not 0.01 <= self.effort <= 100:
+                raise UsageError(f"effort must be a number from 0.01 to 100, not {self.effort!r}.")
+            object.__setattr__(self, "effort", float(self.effort))
         for name in ("rounds", "population", "images", "top_k", "steps"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))

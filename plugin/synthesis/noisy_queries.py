@@ -53,13 +53,17 @@ class NoisyQueries:
     """Of the noise in an answer, over that of one site alone."""
     clips_patients: bool = False
     """Whether patients' sums are clipped. An image then has another weight in each answer than in the counts."""
+    earlier_plan: bool = False
+    """Whether the run began in a cache of format 1 or 2. Its stored answers fit only the questions of that time."""
+    scale: float = 1.0
+    """Every share is multiplied by this, which leaves the rest of the budget to other questions."""
 
     def __post_init__(self) -> None:
         self.mu = gaussian_mu(self.budget)
 
     def event(self, share: float) -> GaussianEvent:
         """The noise that spends `share` of the budget's μ². Shares add up, even if chosen from earlier answers."""
-        return GaussianEvent(1 / (self.mu * math.sqrt(share)))
+        return GaussianEvent(1 / (self.mu * math.sqrt(share * self.scale)))
 
     def round_event(self, rounds: int) -> Event:
         """The event of each of `rounds` equal rounds that use up what the class counts left."""

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from lightning_wgt.errors import UsageError
+from lightning_wgt.synthesis.nearest import exact_product, on_grid
 
 # A guided vote scales its count, distance and offset by these. Their squares add up to 1, which bounds its norm.
 COUNT_PART, DISTANCE_PART, OFFSET_PART = math.sqrt(0.06), math.sqrt(0.01), math.sqrt(0.93)
@@ -26,6 +27,9 @@ FEATURE_PART, CONSTANT_PART = math.sqrt(15 / 16), 0.25
 ERROR_CLIP = 0.5
 DISTANCE_CAP = 2.0
 LOG_DISTANCE_CAP = math.log(8)
+
+FINDINGS = "findings"
+"""The view in which an image is its labels: a 1 for each class that it is in."""
 
 # No run comes near these sizes. They keep a short message from taking all of a site's memory.
 _MOST_COLUMNS, _MOST_ENTRIES = 4096, 2**27
@@ -203,17 +207,29 @@ class SecondMoments(Query):
 class ErrorVotes(Query):
     """The sum of e xᵀ, which is the way in which a linear classifier's weights should move.
 
-    x is an image's direction from the nearest candidate, with a constant appended. e is its one-hot label less the
+    x is what `inputs` makes of an image's offset from the nearest candidate. e is its one-hot label less the
     probabilities that `head` gives x, in units of `ERROR_CLIP`. Both are clipped to length 1, and the Frobenius norm
     of e xᵀ is ‖e‖ ‖x‖, so the L2 sensitivity is 1.
     """
 
     head: torch.Tensor
     """A row of weights for each class."""
+    damping: torch.Tensor | None = None
+    """With this matrix D, an offset o becomes o − o D Dᵀ. That whitens it along a few axes."""
 
     def _check_own_fields(self) -> None:
         shapes = {(len(self.candidates), points.shape[1] + 1) for points in self.candidates}
         _require(_is_matrix(self.head) and shapes == {self.head.shape}, "head must be a finite matrix that fits")
+        fits = self.damping is None or _is_projection(self.damping, self.candidates[0])
+        _require(fits, "damping must be a finite matrix that fits the candidates")
+
+    def inputs(self, offsets: torch.Tensor) -> torch.Tensor:
+        """Each offset's direction, with a constant appended. No row affects another, not even by rounding."""
+        if self.damping is not None:
+            offsets = offsets - exact_product(exact_product(offsets, self.damping), self.damping.T)
+        offsets = on_grid(offsets)  # Their squares then add up exactly too.
+        directions = (offsets / offsets.square().sum(dim=1, keepdim=True).sqrt()).nan_to_num(0.0)
+        return torch.nn.functional.pad(FEATURE_PART * directions, (0, 1), value=CONSTANT_PART)
 
     def shape(self, label: int) -> tuple[int, ...]:
         return tuple(self.head.shape)

@@ -21,6 +21,7 @@ from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import cache_folder
+from lightning_wgt.synthesis.private.default_folders import until_finished
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.running import run_alone
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
@@ -72,15 +73,15 @@ def synthesize(
         votes: `"guided"`, or `"counts"` for the published algorithm.
         rounds: By default chosen from the noisy counts and the budget.
         cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
-            on without spending again. The folder is private. Without it, each call spends a new budget, so a
-            script that runs on several ranks needs it.
+            on without spending again. The folder is private. Without it, a killed call still goes on, but
+            each finished one has spent a budget of its own, so a script that runs on several ranks needs it.
         device: Where generators and embedders run their models. `"auto"` is a GPU if there is one.
         insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
             private.
         cohort: A `Cohort`, or its folder, that this release is charged to.
         **method: `population` for each class and `images` in the release. With `pretrained` also the gradient
-            `steps` for each image. With count votes also `noise`, `projection`, `threshold`, `scales`, `lookahead`,
-            `top_k` and `selection`.
+            `steps` for each image, and the `effort` that scales all three. With count votes also `noise`,
+            `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
     """
     method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
     account = cohort_for_a_run(cohort, insecure_seed)
@@ -93,7 +94,8 @@ def synthesize(
             "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
             "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
         )
-    job.require_room(None if cache_dir is None else Path(cache_dir))
+    if cache_dir is not None:
+        job.require_room(Path(cache_dir))
     images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
 
     def before_spending() -> None:
@@ -103,7 +105,11 @@ def synthesize(
                 "images, the ε of their releases add up."
             )
 
-    return run_alone(job, images, None if cache_dir is None else cache_folder(Path(cache_dir)), before_spending)
+    if cache_dir is not None:
+        return run_alone(job, images, cache_folder(Path(cache_dir)), before_spending)
+    with until_finished(job, images) as folder:
+        job.require_room(folder)
+        return run_alone(job, images, folder)
 
 
 class ReleaseFolder:
@@ -123,13 +129,15 @@ class ReleaseFolder:
         job.require_room(self.cache)
         self.images = _read(source, options)
 
-    def write(self) -> Release:
+    def write(self, review: Callable[[Release], None]) -> Release:
+        """`review` comes first, so that the same command can still finish if it is cut short."""
         folder = self._out
         lock = folder.with_name(f".{folder.name}.lock")  # It is outside the cache, and holds while that is deleted.
         try:
             with sole_writer(folder, lock):
                 self._require_room()
                 release = run_alone(self._job, self.images, self.cache, lambda: require_room_for_release(folder))
+                review(release)
                 release.save(folder)
                 shutil.rmtree(self.cache, ignore_errors=True)
         finally:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from support import assert_all_refused, bars, bars_for_findings, on_ranks, trainer, weights_of
+from test_synthesis import independent_epsilon
 from test_voting import every_query, voters
 
 from lightning_wgt import PEDataModule, Release, UsageError, read_images, synthesize
@@ -20,6 +21,7 @@ from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.synthesis import queries
 from lightning_wgt.synthesis.private.voters import Voters
+from lightning_wgt.synthesis.release.release import ledger_of
 
 pytestmark = pytest.mark.slow
 QUICK = {"rounds": 2, "population": 4, "images": 90}
@@ -40,7 +42,8 @@ def test_one_image_or_patient_with_every_finding_moves_no_answer_past_its_sensit
         with_two_findings(pixels[own], has[own], None if groups is None else groups[own])
         for own in (np.arange(20), generator.permutation(len(has)))
     )
-    for query in every_query(4, pooled):
+    of_labels = queries.GuidedVotes(queries.FINDINGS, [torch.zeros(1, 3)] * 3, pooled, [0.5, 2.0, 9.0])
+    for query in [*every_query(4, pooled), of_labels]:
         for l1 in (False, True) if isinstance(query, queries.Votes) else (False,):
             change = larger._exact_sums(query, l1=l1) - smaller._exact_sums(query, l1=l1)
             assert change.norm(p=1 if l1 else 2) <= query.sensitivity(l1=l1) + 1e-6
@@ -71,7 +74,6 @@ def test_a_release_teaches_each_finding(grouped):
     test = bars_for_findings(300, seed=1)
     release = synthesize(bars_for_findings(1200), 4, groups=np.arange(1200) // 2 if grouped else None, images=400)
     assert release.classes == test.classes
-    assert set(release.labels.sum(axis=1)) == {0, 1}
     for finding in range(3):
         learner = LogisticRegression().fit(release.take(range(400)).flatten(1), release.labels[:, finding])
         assert (
@@ -79,11 +81,19 @@ def test_a_release_teaches_each_finding(grouped):
         )
 
 
-def test_public_networks_make_one_too():
+@pytest.mark.parametrize("engine", ["guided", "counts", "pretrained"])
+def test_findings_occur_together_as_they_do_in_the_private_images(engine):
+    images = bars_for_findings(1500)
+    images = images.subset(images.labels[:, 0] * images.labels[:, 2] == 0)
     network = f"test_resnet={weights_of('test_resnet', '.')}"
-    release = synthesize(bars_for_findings(200), 8, pretrained=network, steps=2, images=40)
-    assert release.labels.shape == (40, 3)
-    assert release.labels.any(axis=0).all()
+    options = {"pretrained": network, "steps": 2, "population": 2} if engine == "pretrained" else {"votes": engine}
+    release = synthesize(images, 8, images=400, rounds=2, **options)
+    assert independent_epsilon(ledger_of(release)) == pytest.approx(8, rel=2e-3)
+    (first, second, third), bar = release.labels.T > 0, release.take(range(400))[:, 0, 5:7].mean(dim=(1, 2)).numpy()
+    assert not (first & third & ~second).any(), "no private image has that pair"
+    assert 0.25 < second[first].mean() < 0.6
+    assert bar[first & second].mean() > bar[first & ~second].mean(), "the second finding shows in its images"
+    assert np.array_equal(release.probabilities > 0.5, release.labels)
 
 
 def test_no_image_without_a_finding_is_made_up():
@@ -103,7 +113,7 @@ def test_it_is_stored_exported_and_read_back_with_awkward_names():
         assert found.classes == images.classes
         assert np.array_equal(found.labels, release.labels)
         assert found.take(range(90)).equal(release.take(range(90)))
-    assert "none has more than one finding" in Path("saved/DATACARD.md").read_text()
+    assert "none has more than one finding" not in Path("saved/DATACARD.md").read_text()
     changed = ImageSet(images._pixels, images.labels[:, ::-1], images.classes)
     with pytest.raises(UsageError, match="other images"):
         synthesize(changed, 8, cache_dir="cache", **QUICK)

@@ -82,6 +82,8 @@ def test_a_sound_query_is_answered(site, kind):
         *(message("SecondMoments", projections=value) for value in ([torch.eye(6)], [torch.eye(5)] * 2, None)),
         message("SecondMoments", projections=[torch.ones(6, 4096)] * 2, candidates=[torch.zeros(9, 6)] * 2),
         *(message("ErrorVotes", head=value) for value in (torch.zeros(3, 7), torch.zeros(2, 6), torch.zeros(2, 7) / 0)),
+        *(message("ErrorVotes", damping=value) for value in (torch.eye(5), torch.eye(6) / 0, torch.ones(6, 5000), 1)),
+        message(view="findings"),
         *(message(view=view) for view in ("network 1", "detail")),
         message("Query"),
         *(message(name=name) for name in (None, 7, "x" * 1000, "two\nlines")),

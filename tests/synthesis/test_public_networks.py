@@ -20,8 +20,12 @@ from lightning_wgt import PEDataModule, Release, UsageError, synthesize
 from lightning_wgt.audit.copies import audit_features
 from lightning_wgt.cli.main import main
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.privacy.events import Budget
 from lightning_wgt.synthesis.candidates import CandidateSource
+from lightning_wgt.synthesis.method import Method
+from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 from lightning_wgt.synthesis.pretrained import targets
+from lightning_wgt.synthesis.pretrained.engine import plan_pretrained
 from lightning_wgt.synthesis.queries import CONSTANT_PART, FEATURE_PART
 from lightning_wgt.synthesis.release.release import ledger_of
 from lightning_wgt.synthesis.spaces.networks import DEFAULT_NETWORKS, PublicNetwork, chosen_networks
@@ -88,11 +92,18 @@ def test_two_networks_make_a_balanced_release_that_names_them_and_no_path(tmp_pa
 @pytest.mark.parametrize("epsilon", [0.01, 50.0])
 def test_unusual_data_gives_every_class_its_images_within_the_budget(tmp_path, images, options, epsilon):
     release = synthesize(images, epsilon, pretrained=tiny(tmp_path), **BRIEF, **options)
-    assert np.bincount(release.labels).tolist() == [12] * len(images.classes)
+    assert np.bincount(release.labels).tolist() == [30] * len(images.classes)
     assert pixels(release).std() > 0
     spent = [json.loads(line)["event"]["noise_multiplier"] ** -2 for line in ledger_of(release).splitlines()[1:]]
     assert sum(spent) == pytest.approx(spent[0] / 0.02), "the class counts take 2% of the budget"
     assert ("one patient" in release.statement) == ("groups" in options)
+
+
+def test_effort_scales_the_public_work_and_not_the_votes():
+    queries, sizes = NoisyQueries(None, Budget(1, 1e-5), "gaussian", 2), torch.tensor([1120.0, 1120.0])
+    plain, more = (plan_pretrained(Method(pretrained=True), queries, sizes, effort) for effort in (1, 16))
+    assert (more.population, more.steps, more.images) == (8 * plain.population, 2 * plain.steps, 8 * plain.images)
+    assert more.rounds == plain.rounds
 
 
 def test_count_votes_are_taken_in_the_features_too(tmp_path):
@@ -134,6 +145,8 @@ def test_ways_to_name_the_networks(tmp_path):
         ({"size": 4}, "at least 8 pixels"),
         ({"embedder": "pixels"}, "Leave out embedder"),
         ({"pretrained": False, "steps": 5}, "steps= needs pretrained="),
+        ({"pretrained": False, "effort": 2}, "effort= needs pretrained="),
+        *(({"effort": effort}, "from 0.01 to 100") for effort in (0, True, "2", float("nan"), 1e9)),
     ],
 )
 def test_a_model_that_cannot_serve_is_refused_before_any_budget_is_spent(options, message):
@@ -154,7 +167,7 @@ def move_until_killed(rank, folder, network, batches):
         return descend(*arguments)
 
     CandidateSource.descend = counted
-    release = synthesize(bars(), 5.0, pretrained=network, population=48, steps=1, cache_dir=folder)
+    release = synthesize(bars(), 5.0, pretrained=network, population=48, steps=1, images=96, cache_dir=folder)
     return pixels(release), len(moved)
 
 
@@ -169,7 +182,13 @@ def test_a_killed_run_keeps_its_answers_and_its_finished_batches(tmp_path):
     save_file({name: 2 * w for name, w in load_file(network.split("=")[1]).items()}, tmp_path / "other.safetensors")
     with pytest.raises(UsageError, match="public models"):
         synthesize(
-            bars(), 5.0, pretrained=f"test_resnet={tmp_path}/other.safetensors", population=48, steps=1, cache_dir=cache
+            bars(),
+            5.0,
+            pretrained=f"test_resnet={tmp_path}/other.safetensors",
+            population=48,
+            steps=1,
+            images=96,
+            cache_dir=cache,
         )
 
     ((resumed, few),), ((whole, all_),) = (on_ranks(1, move_until_killed, f, network, None) for f in (cache, afresh))
@@ -189,7 +208,12 @@ def fit_together(rank, folder, networks, as_sites):
     CandidateSource.descend = lambda *arguments: moved.append(None) or descend(*arguments)
     images = bars((200, 0) if rank else (0, 200), seed=rank) if as_sites else bars((200, 200))
     data = PEDataModule(
-        images, 8.0, cache_dir=folder, sites=as_sites, pretrained=networks[rank], method={"population": 48, "steps": 2}
+        images,
+        8.0,
+        cache_dir=folder,
+        sites=as_sites,
+        pretrained=networks[rank],
+        method={"population": 48, "steps": 2, "images": 192},
     )
     trainer(strategy="wgt", devices=2, max_steps=1).fit(linear(), data)
     return pixels(data.release), usefulness(data.release, bars(seed=9)), len(moved)

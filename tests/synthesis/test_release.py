@@ -99,7 +99,7 @@ def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
     assert contents(read_images(tmp_path / "npz/images.npz", classes=release.classes)) == contents(release)
     release.export(tmp_path / "png")
     folders = ["%3Cscript%3E", "%3D1+1", "%2E.%2Fx"]
-    exported = read_images(tmp_path / "png/images", classes=folders)
+    exported = read_images(tmp_path / "png/train", classes=folders)
     assert (
         contents(exported)[:2]
         == contents(release.subset(np.argsort([folders[label] for label in release.labels], kind="stable")))[:2]

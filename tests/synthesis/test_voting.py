@@ -47,6 +47,7 @@ def every_query(count, all_classes=False):
         ),
         queries.SecondMoments("pixels", candidates, all_classes, [torch.randn(6, 4)] * 3, counted=True),
         queries.ErrorVotes("pixels", candidates, all_classes, torch.randn(3, 7)),
+        queries.ErrorVotes("pixels", candidates, all_classes, torch.randn(3, 7), 100 * torch.randn(6, 2)),
     ]
 
 
@@ -83,6 +84,7 @@ def test_removing_the_first_image_flips_no_other_vote_at_a_tie(columns):
         (rows, queries.Votes("", [twins], False, top_k=2)),
         (rows, queries.GuidedVotes("", [twins], False, [1.0])),
         (rows, queries.ErrorVotes("", [origin] * 9, True, head)),
+        (flat, queries.ErrorVotes("", [origin] * 9, True, torch.randn(9, columns + 1), projection / 1e15)),
         (flat, queries.GuidedVotes("", [origin], False, [1.0], projection=projection)),
         (flat, queries.SecondMoments("", [origin], False, [projection])),
     ]:

@@ -18,7 +18,7 @@ from lightning_wgt.data.readers.catalog import Records
 from lightning_wgt.data.reading import Reader
 from lightning_wgt.devices import all_32_bits, usable_device
 from lightning_wgt.errors import UsageError, notify
-from lightning_wgt.files import as_text, make_folder, replacing, write_table
+from lightning_wgt.files import as_text, class_columns, make_folder, replacing, write_table
 from lightning_wgt.models import Classifier
 
 _IMAGES_AT_A_TIME = 32
@@ -27,9 +27,7 @@ _IMAGES_AT_A_TIME = 32
 def predict(folder: Path, source: str, out: Path, reading: ReadOptions, *, device: str = "auto") -> int:
     """Write a row for each image of `source`, whatever its split, and return their number."""
     about, chosen = Description.load(folder), usable_device(device)
-    # A class may itself be called "path" or "label".
-    names = [as_text(f"class {name}" if name in ("path", "label") else name) for name in about.classes]
-    header = ["path", "label", *names]
+    header = ["path", "label", *class_columns(about.classes, ("path", "label"))]
     if out.exists() and (out.is_dir() or _header_of(out) != header):
         raise UsageError(f"{out} exists, and does not hold earlier predictions of this model. Choose another --out.")
     make_folder(out.parent)

@@ -74,16 +74,16 @@ def _rebuilt(row: Row, *settings: str) -> bool:
 
 def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None], Clearance]:
     """For each private arm and ε. The terminal, the summary and the folder of models all go by this."""
-    return {(row.arm, row.epsilon): _clearance(own) for row, own in of_each_arm(outcome) if row.epsilon}
+    return {(row.arm, row.epsilon): clearance_of(own) for row, own in of_each_arm(outcome) if row.epsilon}
 
 
-def _clearance(own: Verdicts) -> Clearance:
+def clearance_of(own: Verdicts) -> Clearance:
     if own.copies == LEAKS:
         return Clearance(NO, "near copies of private images were found")
     if own.inversion == LEAKS:
         return Clearance(CHECK_FIRST, "images seem to have been rebuilt, which the guarantee should prevent")
     if own.copies == COULD_NOT_TELL:
-        return Clearance(CHECK_FIRST, "the search for copies could not tell, so look at the report's closest pairs")
+        return Clearance(CHECK_FIRST, "the search for copies could not tell, so look at the closest pairs")
     if own.membership == LEAKS:
         return Clearance(CHECK_FIRST, "an attack found members, so make sure that this ε is small enough")
     return Clearance(YES, "")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lightning_wgt.compare import out_folder, results
 from lightning_wgt.compare.published.model_folder import PROGRAM, WEIGHTS
 from lightning_wgt.compare.report import findings
-from lightning_wgt.compare.report.templates import filled
+from lightning_wgt.compare.report.templates import filled, rendered
 from lightning_wgt.compare.runs import Run
 from lightning_wgt.data.release_files import IMAGES
 from lightning_wgt.files import checksum_of
@@ -40,22 +40,18 @@ def render(outcome: dict[str, Any], runs: list[Run]) -> str:
     budgets = {f"One item at ε = {own:g}": (own, settings.delta) for own in sorted({one.epsilon for one in outputs})}
     if outcome["total_epsilon"] is not None:
         budgets[f"This whole comparison, ε = {outcome['total_epsilon']:g}"] = outcome["total_epsilon"], settings.delta
-    if cohort:
-        shown = rounded_up(cohort["spent"])  # A reader can then work out the bounds from the ε on the page.
-        budgets[f"The cohort's total, ε = {shown}"] = float(shown), cohort["delta"]
     releases = [Release.load(run.release_folder) for run in runs if run.release_folder]
     models = {name for result in outcome["runs"] for name in result.get("pretrained") or ()}
     models |= {name for release in releases for name in facts_of(release).get("public_models", ())}
     return filled(
         "summary.html.jinja",
         outcome,
-        date=datetime.now(UTC).date().isoformat(),
-        version=version("lightning-wgt"),
-        delta=settings.delta,
-        outputs=outputs,
+        **_of_the_guarantee(outputs, budgets, settings.delta, cohort),
+        unit=outcome["data"]["unit"],
         results_checksum=checksum_of(settings.out / out_folder.RESULTS),
-        cohort_total=cohort and rounded_up(cohort["spent"]),
-        bounds=_bounds(budgets) if budgets else None,
+        is_pooled=any(run.arm.pooled for run in runs),
+        has_opacus=any(run.arm.name == "opacus" for run in runs),
+        public_pools=sorted({name for release in releases for name in facts_of(release).get("public_pools", ())}),
         arms={run.arm.name: run.arm for run in runs},
         has_sites=any(run.budget and run.arm.noise_at_each_site and run.ranks > 1 for run in runs),
         sizes_were_public=any(
@@ -68,6 +64,32 @@ def render(outcome: dict[str, Any], runs: list[Run]) -> str:
         shift=findings.about_a_shift(outcome),
         classes=_weakest_classes(outcome),
     )
+
+
+def render_for_a_release(
+    facts: dict[str, Any], output: Output, cohort: dict[str, float] | None, **about_copies: Any
+) -> str:
+    """`facts` are those of its `release.json`."""
+    budgets = {f"This release, ε = {output.epsilon:g}": (output.epsilon, facts["delta"])}
+    return rendered(
+        "release_summary.html.jinja",
+        **_of_the_guarantee([output], budgets, facts["delta"], cohort),
+        **dict.fromkeys(("warnings", "has_sites", "is_pooled", "has_opacus", "sizes_were_public"), ()),
+        **{name: facts.get(name, ()) for name in ("unit", "public_models", "public_pools")},
+        generator=facts["method"]["generator"].lower(),
+        inferred=inferred_in_words(facts["inferred"]),
+        **about_copies,
+    )
+
+
+def _of_the_guarantee(
+    outputs: list[Output], budgets: dict[str, tuple[float, float]], delta: float, cohort: dict[str, float] | None
+) -> dict[str, Any]:
+    if cohort:
+        shown = rounded_up(cohort["spent"])  # A reader can then work out the bounds from the ε on the page.
+        budgets = budgets | {f"The cohort's total, ε = {shown}": (float(shown), cohort["delta"])}
+    page = {"date": datetime.now(UTC).date().isoformat(), "version": version("lightning-wgt"), "delta": delta}
+    return page | {"outputs": outputs, "cohort": cohort, "bounds": _bounds(budgets) if budgets else None}
 
 
 def _outputs(outcome: dict[str, Any], runs: list[Run]) -> list[Output]:

@@ -7,10 +7,10 @@ import jinja2
 
 from lightning_wgt.compare import results
 from lightning_wgt.compare.report import answer, findings
+from lightning_wgt.privacy.spending import rounded_up
 
 
-def filled(name: str, outcome: dict[str, Any], **values: Any) -> str:
-    """Both pages get the answer and the verdicts from here, so that they cannot disagree."""
+def rendered(name: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lightning_wgt.compare.report", "."),
         autoescape=True,
@@ -18,10 +18,18 @@ def filled(name: str, outcome: dict[str, Any], **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=results.number, png=lambda content: "data:image/png;base64," + base64.b64encode(content).decode()
+        number=results.number,
+        rounded_up=rounded_up,
+        png=lambda content: "data:image/png;base64," + base64.b64encode(content).decode(),
     )
+    return environment.get_template(name).render(**values)
+
+
+def filled(name: str, outcome: dict[str, Any], **values: Any) -> str:
+    """Both pages of a comparison get the answer and the verdicts from here, so that they cannot disagree."""
     verdicts = findings.of_each_arm(outcome)
-    return environment.get_template(name).render(
+    return rendered(
+        name,
         outcome=outcome,
         data=outcome["data"],
         task=results.task_in(outcome),

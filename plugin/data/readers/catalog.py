@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_wgt.data.images import Annotations
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.pixels import Stored
 from lightning_wgt.data.problems import Problem, some_of
@@ -41,6 +42,8 @@ class Records:
     """The same records under a fixed seed, if the source draws them at random."""
     repeatable: bool = True
     """Whether these records can be recognised in another read of the source."""
+    annotations: Annotations | None = None
+    """Of a release. The probabilities are in the order of the catalog's classes."""
 
     def load(self, index: int) -> Stored:
         raise NotImplementedError

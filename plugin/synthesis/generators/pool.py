@@ -1,13 +1,18 @@
 """Candidates from a public set of images."""
 
+import hashlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from lightning_wgt.data.images import ImageSet, Shape, provenance_of
+from lightning_wgt.data.images import ImageSet, Shape, fingerprints_of, provenance_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader, Source
 from lightning_wgt.errors import UsageError
+from lightning_wgt.privacy.statements import with_checksum
 from lightning_wgt.synthesis.generators.base import Generator
 from lightning_wgt.synthesis.spaces.basis import Basis
 
@@ -15,14 +20,27 @@ _COEFFICIENTS = 256
 
 
 class Pool(Generator):
-    """A variation is a similar image of the pool. The release holds copies of its images, so the pool must be public.
+    """The release holds copies or variations of these pictures, so the pool must be public.
+
+    With `pretrained`, they are labelled and varied. Otherwise a variation is a similar picture of the pool.
 
     Args:
-        source: Anything that `read_images` reads. Its labels are ignored.
+        source: Anything that `read_images` reads. It needs no labels, and any that it has are ignored.
+        name: What the data card calls the pool. By default the name of its folder or file, without the path.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    _name: str | None = None
+
+    def __init__(self, source: Source, *, name: str | None = None) -> None:
+        self._source, self._name = source, name
+
+    @property
+    def public_name(self) -> str:
+        """With a checksum of its pictures, as `prepare` read them."""
+        has_path = isinstance(self._source, str | os.PathLike)
+        name = self._name or (Path(self._source).absolute().name if has_path else "of a Dataset")  # type: ignore[arg-type]
+        checksum = hashlib.sha256(np.sort(fingerprints_of(self._images)).astype("<u8").tobytes()).hexdigest()
+        return with_checksum(f"{name}, with {len(self._images)} pictures", checksum)
 
     def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
         super().prepare(classes, image_shape, device)

@@ -9,8 +9,9 @@ import torch
 from torch.nn import functional
 
 from lightning_wgt.console import progress
+from lightning_wgt.data.release_files import family_numbers
 from lightning_wgt.synthesis.candidates import CandidateSource
-from lightning_wgt.synthesis.engine import Engine, Kept, resample
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, resample
 from lightning_wgt.synthesis.guided import estimates, gaussians
 from lightning_wgt.synthesis.guided.clusters import Clusters
 from lightning_wgt.synthesis.guided.textures import Textures
@@ -123,17 +124,19 @@ class GuidedEngine(Engine):
         return (
             self._plain(label, count)
             if self._tone_curve is None or self._candidates.is_slow
-            else self.draw(label, count)
+            else self.draw(label, count).images
         )
 
-    def draw(self, label: int, count: int) -> torch.Tensor:
+    def draw(self, label: int, count: int) -> Drawn:
         images = self._plain(label, count)
         if self._scale_weights is not None:
             chosen = resample(self._scale_weights, count)
             for index in chosen.unique().tolist():
                 images[chosen == index] = self._varied(images[chosen == index], _SCALES[index], label)
+        # Samples are independent of each other, but a pool's variations of two may be one and the same picture.
+        families = family_numbers(images.numpy())
         images = images if self._tone_curve is None else self._tone_curve(images)
-        return images if self._textures is None else self._textures(images, label)
+        return Drawn(images if self._textures is None else self._textures(images, label), families)
 
     def _place_candidates(self) -> None:
         found = self._estimator.estimate()
@@ -209,7 +212,7 @@ class GuidedEngine(Engine):
     def _match_tones(self) -> None:
         wanted = 20 if self._candidates.is_slow else 2 * self._candidates.chunk
         counts = (self._sizes / self._sizes.sum() * wanted).ceil().long().tolist()
-        examples = torch.cat([self.draw(label, count) for label, count in enumerate(counts)])
+        examples = torch.cat([self.draw(label, count).images for label, count in enumerate(counts)])
         own = pixel_statistics.histograms(examples).mean(dim=0, keepdim=True)
         query = GuidedVotes("tones", [own] * len(self._sizes), True, [0.4] * len(self._sizes))
         (found,) = estimates.mean_offsets(self._queries, "tones", SHARES["tones"], query, self._sizes.sum()[None])
@@ -221,7 +224,7 @@ class GuidedEngine(Engine):
         bands = Bands(self._candidates.shape, self.plan.texture_cells)
         counts = [len(part) for part in torch.arange(self.plan.texture_examples).split(4 * self._candidates.chunk)]
         examples = [
-            torch.cat([bands(self.draw(label, count)) for count in counts])
+            torch.cat([bands(self.draw(label, count).images) for count in counts])
             for label in progress(range(len(self._sizes)), "Measuring textures")
         ]
         self._textures = Textures(self._queries, share, self._sizes, bands, examples, self.plan.texture_axes)

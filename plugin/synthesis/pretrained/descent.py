@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_wgt.console import progress
 from lightning_wgt.synthesis.pretrained.targets import LAYOUT, Target
 from lightning_wgt.synthesis.spaces.embedders import Embedder
 
@@ -56,7 +57,7 @@ def descend(
     def current() -> torch.Tensor:
         return start + sum(_resized(level, start.shape[2:]) for level in levels)
 
-    for step in range(batch.steps):
+    for step in progress(range(batch.steps), "Steps of this batch"):
         if denoise is not None and step == int(_DENOISED_AFTER * batch.steps):
             before = current().detach()
             start = start + denoise(before.clamp(0, 1).view_as(batch.images)).flatten(0, 1).to(start) - before

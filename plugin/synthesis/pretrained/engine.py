@@ -1,87 +1,208 @@
-"""A population that is moved, batch by batch, towards the noisy targets."""
+"""Private Evolution with public networks.
+
+If a public pool lies near the private images, a teacher labels its pictures and the release holds variations of them.
+Otherwise a few images are moved by gradient steps towards noisy targets, and the release holds variations of those.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
-from lightning_wgt.console import progress
-from lightning_wgt.randomness import seeded
+from lightning_wgt.errors import notify
 from lightning_wgt.synthesis.candidates import CandidateSource
-from lightning_wgt.synthesis.engine import Engine, Kept, ReleaseSize
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, ReleaseSize, resample
 from lightning_wgt.synthesis.method import Method
-from lightning_wgt.synthesis.noisy_queries import NoisyQueries
-from lightning_wgt.synthesis.pretrained.descent import Batch, jittered
-from lightning_wgt.synthesis.pretrained.targets import LAYOUT, LAYOUT_COEFFICIENTS, Target, find_targets
+from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
+from lightning_wgt.synthesis.pretrained import variations
+from lightning_wgt.synthesis.pretrained.descent import jittered
+from lightning_wgt.synthesis.pretrained.moving import Population, drawn_alike, move
+from lightning_wgt.synthesis.pretrained.public_pool import SHARE_TO_JUDGE, PublicPool, chances_of_findings
+from lightning_wgt.synthesis.pretrained.targets import (
+    FIRST_NETWORK,
+    LAYOUT,
+    LAYOUT_COEFFICIENTS,
+    Survey,
+    Target,
+    target_for,
+)
+from lightning_wgt.synthesis.pretrained.teacher import Centre, Teacher
 from lightning_wgt.synthesis.spaces.basis import Basis
 
-_STEPS, _COPIES = 36, 6
-_PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED, _MOST_MOVED = 28, 32, 200
+_EFFORT_ON_A_GPU = 8.0
+_STEPS, _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED, _MOST_MOVED = 36, 28, 32, 200
+_COPIES_OF_A_MOVED_IMAGE, _COPIES_OF_A_PICTURE, _MOST_FROM_A_POOL = 15, 8, 2400
+_MOST_PICTURES, _LARGEST_RELEASE = 2000, 60_000
 _START_CONTRAST = 0.7
 _LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
+_WARP_OF_A_MOVED_IMAGE, _WARP_OF_A_PICTURE = 0.8, 0.6
+_PLAIN_COPIES, _MOVED_BESIDE_A_POOL = 0.25, 0.25
+_FEWEST_PICTURES, _SHARE_OF_A_LACKING_CLASS = 3, 0.1
 
 
 @dataclass(frozen=True)
 class PretrainedPlan:
     rounds: int
-    """Of votes on each network's head."""
+    """Of votes on each teacher."""
     population: int
-    """The images of each class that are moved. The release holds varied copies of them."""
+    """The images of each class that are moved."""
     steps: int
     images: int
+    effort: float
+    pool_pictures: int = 0
+    """How many of a pool's pictures the teacher labelled."""
 
 
-def plan_pretrained(method: Method, queries: NoisyQueries, sizes: torch.Tensor) -> PretrainedPlan:
-    """Moving an image costs as much as embedding about a hundred, so far fewer are moved than vote."""
+def plan_pretrained(method: Method, queries: NoisyQueries, sizes: torch.Tensor, effort: float) -> PretrainedPlan:
+    """Moving an image costs as much as embedding about a hundred, so far fewer are moved than vote.
+
+    The time for moving grows in proportion to `effort`, most of which goes to more images.
+    """
     total, classes = float(sizes.sum()), len(sizes)
-    moved = min(max(total / _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED), _MOST_MOVED, method.images or _MOST_MOVED)
-    population = method.population or 2 * max(round(moved / classes / 2), 1)
+    moved = effort**0.75 * min(max(total / _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED), _MOST_MOVED)
+    population = method.population or 2 * max(round(min(moved, method.images or moved) / classes / 2), 1)
     rounds = method.rounds or min(max(round(math.sqrt(total * queries.mu / math.sqrt(queries.variance))), 10), 60)
-    return PretrainedPlan(rounds, population, method.steps or _STEPS, method.images or _COPIES * population * classes)
+    images = method.images or min(_COPIES_OF_A_MOVED_IMAGE * population * classes, _LARGEST_RELEASE)
+    return PretrainedPlan(rounds, population, method.steps or round(_STEPS * effort**0.25), images, effort)
 
 
 class PretrainedEngine(Engine):
+    plan: PretrainedPlan
+
     def __init__(
         self, method: Method, candidates: CandidateSource, queries: NoisyQueries, sizes: torch.Tensor, kept: Kept
     ) -> None:
         super().__init__(method, candidates, queries, sizes, kept)
-        self.plan = plan_pretrained(method, queries, sizes)
+        effort = method.effort or (_EFFORT_ON_A_GPU if candidates.device.type == "cuda" else 1.0)
+        self.plan = plan_pretrained(method, queries, sizes, effort)
         self._basis = Basis(candidates.shape, LAYOUT_COEFFICIENTS)
-        self._population: list[list[torch.Tensor]] = [[] for _ in sizes]
+        self._pool: PublicPool | None = None
+        self._moved: Population | None = None
+        self._layouts: Target | None = None
+        self._teachers: dict[str, Teacher] = {}
         self._drawn = [0] * len(sizes)
 
     def rounds(self) -> Iterator[None]:
         """Evolve, pausing at the start and at the end."""
-        candidates = self._candidates
-        self._start = [candidates.render(candidates.random(label, 2)) for label in range(len(self._sizes))]
+        candidates, queries, sizes = self._candidates, self._queries, self._sizes
+        self._start = [candidates.render(candidates.random(label, 2)) for label in range(len(sizes))]
         yield
         starts = candidates.quick_views(torch.cat(self._start)[: candidates.moved_at_a_time])
-        self._targets = find_targets(self._queries, self._sizes, starts, self.plan.rounds)
-        self._targets[LAYOUT] = self._exaggerated(self._targets[LAYOUT])
-        seed, jobs = int(torch.randint(2**40, ())), self._jobs()
-        for first in progress(range(0, len(jobs), candidates.ranks), "Moving the images"):
-            together = jobs[first : first + candidates.ranks]
-            with seeded(seed + first):
-                moved = self._kept(f"batches {first} to {first + len(together)}", partial(self._moved, together))
-            for (labels, _), images in zip(together, moved.split([len(ls) * n for ls, n in together]), strict=True):
-                for label, own in zip(labels, images.chunk(len(labels)), strict=True):
-                    self._population[label].append(own)
+        pool, left = None, 1 - COUNTS_SHARE
+        if candidates.pool is not None and not queries.earlier_plan:
+            # The questions follow from these pictures, so their number must not depend on the device of a resumed run.
+            pool = PublicPool(
+                candidates, queries, sizes, round(_MOST_PICTURES * (self._method.effort or 1)), self._kept
+            )
+            starts, left = starts | {FIRST_NETWORK: pool.rows}, left - SHARE_TO_JUDGE
+        survey = Survey(queries, sizes, starts, left)
+        if pool is not None and pool.is_near(survey.first):
+            pool.vote(survey.first, self._basis, left - survey.spent, self.plan.rounds)
+            self._label(pool, survey.first)
+        else:
+            if pool is not None:
+                notify("The pool is too unlike the private images to stand for them, so it only gives starting images.")
+            targets, self._teachers = survey.finish(self.plan.rounds)
+            self._layouts, targets[LAYOUT] = targets[LAYOUT], self._exaggerated(targets[LAYOUT])
+            self._moved = move(candidates, self._first_images(targets[LAYOUT]), targets, self.plan.steps, self._kept)
         yield
 
     def preview(self, label: int, count: int) -> torch.Tensor:
-        return torch.cat(self._population[label] or [self._start[label]])[:count]
+        if self._moved is not None:
+            return self._moved.images[label, :count]
+        return self._start[label][:count] if self._pool is None else self._from_the_pool(label, count).images
 
-    def draw(self, label: int, count: int) -> torch.Tensor:
-        """Jittered copies of the class's moved images, taken in turn."""
-        moved, numbers = torch.cat(self._population[label]), self._drawn[label] + torch.arange(count)
-        self._drawn[label] += count
-        return jittered(moved[numbers % len(moved)]).clamp(0, 1)
+    def draw(self, label: int, count: int) -> Drawn:
+        if self._pool is None or (self._moved is not None and self._is_lacking[label]):
+            return self._from_moved_images(label, count)
+        # If only the lacking classes had moved images, a learner would take the traces of moving for their mark.
+        moved = 0 if self._moved is None else int(_MOVED_BESIDE_A_POOL * count)
+        parts = [self._from_the_pool(label, count - moved), *([self._from_moved_images(label, moved)] if moved else [])]
+        images, families, probabilities = zip(*parts, strict=True)
+        return Drawn(torch.cat(images), np.concatenate(families), torch.cat(probabilities))
 
     def release_size(self) -> ReleaseSize:
-        """The images are fitted to a classifier for equally large classes, and teach that only in equal numbers."""
+        """The teachers are for equally large classes, and the images teach what they know only in equal numbers."""
         return ReleaseSize(torch.ones_like(self._sizes), self.plan.images)
+
+    def _label(self, pool: PublicPool, centre: Centre) -> None:
+        """Label the pool's pictures, and move some of them if a class has too few."""
+        sizes, self._pool = self._sizes, pool
+        logits = torch.zeros(len(pool.rows), 1) if pool.teacher is None else pool.teacher.logits(pool.rows)
+        if (rates := self.co_occurrence) is None:
+            self._chances = logits.softmax(dim=1)
+            self._has = logits.argmax(dim=1)[:, None] == torch.arange(len(sizes))
+            found = pool.weights @ self._has.float() / pool.weights.sum()
+            is_rare = found < _SHARE_OF_A_LACKING_CLASS * sizes / sizes.sum()
+            self._is_lacking = (is_rare | (self._has.sum(dim=0) < _FEWEST_PICTURES)) & (len(sizes) > 1)
+        else:
+            # An image counts in each of its findings, and 1/√m in each if it has m.
+            each = rates.sum(dim=1).sqrt()
+            self._chances = chances_of_findings(logits, pool.weights, sizes * each / (sizes / each).sum())
+            self._has = self._chances > 0.5
+            self._is_lacking = torch.zeros(len(sizes), dtype=torch.bool)
+        images = self.plan.effort * min(max(_COPIES_OF_A_PICTURE * float(pool.weights.sum()), 600), _MOST_FROM_A_POOL)
+        images = self._method.images or min(math.ceil(images), _LARGEST_RELEASE)
+        self.plan = replace(self.plan, images=images, pool_pictures=len(pool.rows))
+        if pool.teacher is None or not self._is_lacking.any():
+            self.plan = replace(self.plan, population=0, steps=0)
+            return
+        lacking = [name for name, lacks in zip(self._candidates.classes, self._is_lacking, strict=True) if lacks]
+        notify(f"The pool has few pictures of {', '.join(lacking)}, so some are moved by gradient steps.")
+        self.plan = replace(self.plan, population=self._method.population or max(self.plan.population // 2, 2))
+        self._teachers, chosen = {FIRST_NETWORK: pool.teacher}, resample(pool.weights, self.plan.population)
+        starts = Population(pool.take(chosen).expand(len(sizes), -1, -1, -1, -1), pool.families[chosen.numpy()])
+        targets = {FIRST_NETWORK: target_for(centre, pool.teacher.undamped_head(pool.rows))}
+        self._moved = move(self._candidates, starts, targets, self.plan.steps, self._kept)
+
+    def _from_the_pool(self, label: int, count: int) -> Drawn:
+        """Variations of the pictures that the teacher gives this class, and more of those that it is sure of."""
+        pool = self._pool
+        assert pool is not None
+        weights = pool.weights * self._chances[:, label] ** 3 * self._has[:, label]
+        chosen = resample(weights if weights.any() else pool.weights, count)
+        pictures = pool.take(chosen)
+        images = variations.most_typical(
+            lambda: variations.warped(pictures, _WARP_OF_A_PICTURE),
+            self._basis.low,
+            pool.layout_teacher,
+            self._has[chosen],
+        )
+        return Drawn(images, pool.families[chosen.numpy()], self._chances[chosen])
+
+    def _from_moved_images(self, label: int, count: int) -> Drawn:
+        """The class's moved images in turn. Most are warped and put on a new layout, and the others only jittered."""
+        assert self._moved is not None
+        columns = (self._drawn[label] + torch.arange(count)) % len(self._moved.families)
+        self._drawn[label] += count
+        has = torch.eye(len(self._sizes))[[label] * count]
+        images = self._moved.images[label, columns]
+        if self.co_occurrence is not None:
+            # The images in a column started alike, so what sets one apart from the others shows its finding.
+            others = (torch.rand(has.shape) < self.co_occurrence[label]) * (1 - has)
+            marks = self._moved.images - self._moved.images.mean(dim=0)
+            for row, other in others.nonzero().tolist():
+                images[row] += marks[other, columns[row]]
+            images, has = images.clamp(0, 1), has + others
+        varied = variations.warped(images, _WARP_OF_A_MOVED_IMAGE)
+        if (layouts := self._layouts) is not None:
+            means = has @ layouts.means / has.sum(dim=1, keepdim=True)
+            chosen = variations.most_typical(
+                lambda: variations.random_layouts(means, layouts.radius), torch.clone, self._teachers.get(LAYOUT), has
+            )
+            varied = variations.with_layouts(varied, chosen, self._basis)
+        images = torch.where(torch.rand(count, 1, 1, 1) < _PLAIN_COPIES, jittered(images).clamp(0, 1), varied)
+        return Drawn(images, self._moved.families[columns.numpy()], self._probabilities(images, has))
+
+    def _probabilities(self, images: torch.Tensor, has: torch.Tensor) -> torch.Tensor:
+        """The teacher's. Where it favours another class than an image was made for, it weighs less than half."""
+        if self.co_occurrence is not None or (teacher := self._teachers.get(FIRST_NETWORK)) is None:
+            return has
+        chances = teacher.logits(self._candidates.features(images)).softmax(dim=1)
+        agrees = (chances * has).sum(dim=1, keepdim=True) > (chances * (1 - has)).amax(dim=1, keepdim=True)
+        return torch.where(agrees, chances, has.lerp(chances, 0.49))
 
     def _exaggerated(self, layout: Target) -> Target:
         """The networks' targets exaggerate how the classes' textures differ, and a learner would ignore their layouts.
@@ -92,30 +213,11 @@ class PretrainedEngine(Engine):
         factors = ((pictures + _DARKEST) / (pictures.mean(dim=0) + _DARKEST)) ** _LAYOUT_EXPONENT
         return layout._replace(means=self._basis.low((pictures * factors).clamp_max(1)))
 
-    def _jobs(self) -> list[tuple[list[int], int]]:
-        """The classes of each batch, and its images of each."""
-        most = self._candidates.moved_at_a_time
-        groups = torch.arange(len(self._sizes)).tensor_split(math.ceil(2 * len(self._sizes) / most))
-        passes = math.ceil(self.plan.population / (most // len(groups[0])))
-        counts = map(len, torch.arange(self.plan.population).tensor_split(passes))
-        return [(group.tolist(), count) for count in counts for group in groups]
-
-    def _moved(self, jobs: list[tuple[list[int], int]]) -> torch.Tensor:
-        batches = []
-        for labels, count in jobs:
-            targets = {view: target._replace(means=target.means[labels]) for view, target in self._targets.items()}
-            batches.append(Batch(self._first_images(labels, count), labels, targets, self.plan.steps))
-        return torch.cat([images.flatten(0, 1) for images in self._candidates.descend(batches)])
-
-    def _first_images(self, labels: list[int], count: int) -> torch.Tensor:
+    def _first_images(self, layout: Target) -> Population:
         """The generator's images around each class's layout, with less contrast between them than real ones have."""
-        seed, drawn = int(torch.randint(2**40, ())), []
-        for label in labels:
-            # With one seed the classes start alike, so a classifier finds no chance differences between them.
-            with seeded(seed):
-                drawn.append(self._candidates.render(self._candidates.random(label, max(count, 2))))
-        images, layout = torch.stack(drawn), self._targets[LAYOUT]
-        images = (images - images.mean(dim=(0, 1)))[:, :count]
+        candidates, count = self._candidates, self.plan.population
+        drawn = drawn_alike(lambda label: candidates.render(candidates.random(label, max(count, 2))), len(self._sizes))
+        images = (drawn.images - drawn.images.mean(dim=(0, 1)))[:, :count]
         spread = float(self._basis.low(images.flatten(0, 1)).norm(dim=1).mean())
         images = images * _START_CONTRAST * layout.radius / max(spread, layout.radius)
-        return (images + self._basis.images(layout.means[labels])[:, None]).clamp(0, 1)
+        return Population((images + self._basis.images(layout.means)[:, None]).clamp(0, 1), drawn.families[:count])

@@ -34,7 +34,7 @@ from lightning_wgt.privacy.pooled_noise import NoisePool
 from lightning_wgt.synthesis.generators.base import kept_tensor
 from lightning_wgt.synthesis.release.release import MANIFEST, Release
 
-FORMAT = 2
+FORMAT = 3
 _SITES, _KEPT = "site[0-9]*", "kept"
 _DIGESTS = {"source": "other images", "pool": "another pool", "pooled": "another roster, or another pooled="}
 _READ_AS_BEFORE = (
@@ -110,6 +110,11 @@ class Cache:
     def averages_patients(self) -> bool:
         """In format 1 a patient's m images weigh 1/m each. Its stored answers fit only a run that goes on that way."""
         return self._format == 1
+
+    @property
+    def has_earlier_plan(self) -> bool:
+        """Format 3 brought other questions for pretrained networks and for multi-label images."""
+        return self._format < 3
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -210,7 +215,12 @@ class Cache:
             ) from error
         if self._format > FORMAT:
             raise UsageError(f"The cache {folder} has format {self._format}. Upgrade lightning-wgt to use it.")
-        self._earlier = {"pretrained": [], "pooled": None, **earlier}  # An older cache was made without these.
+        self._earlier = {
+            "pretrained": [],
+            "pooled": None,
+            "effort": None,
+            **earlier,
+        }  # An older cache was made without these.
         self._has_old_reading = stored.get("old_reading", True)
         if earlier["source"] != self._identity["source"] and self._has_release() and self._was_read_otherwise():
             self._identity["source"], self._gives_only_its_release = earlier["source"], True

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
+from lightning_wgt.data.images import ImageSet
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.cohort import Cohort, require_room
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.spending import Spending
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.candidates import CandidateSource
+from lightning_wgt.synthesis.generators import Pool
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import planned_events
-from lightning_wgt.synthesis.private.cache import ledger_id_in
+from lightning_wgt.synthesis.private.cache import digest_of, ledger_id_in
 
 Facts = dict[str, Any]
 """What a site tells its peers and the loop without noise."""
@@ -40,6 +42,13 @@ class Job:
     def spending(self, unit: str, sites: int = 1) -> Spending:
         events = planned_events(self.budget, self.method.noise, self.method.rounds)
         return Spending("Images, pooled" if self.pooled else "Synthetic images", unit, self.budget, (events,) * sites)
+
+    def settings_for(self, images: ImageSet) -> dict[str, Any]:
+        """Enough to notice that a stored run was made in another way."""
+        if not isinstance(pool := self.method.generator, Pool):
+            return self.method.cache_key()
+        with seeded(0):  # A pool with random transforms must read as it does in `candidates_for`.
+            return self.method.cache_key() | {"pool": digest_of(pool.read(images.image_shape))}
 
     def require_room(self, folder: Path | None) -> None:
         """Refuse a new run that its cohort cannot afford, so that no image is read in vain."""

@@ -131,9 +131,11 @@ def _evolve(job: Job, group: Group, site: Site | None, facts: list[Facts], *, pr
         candidates = job.candidates_for(facts[0])
         voters = None if site is None else site.voters(candidates, group.rank, _run_of(group, facts))
     # One site may load a model by its name and another from a folder, so only the checksums must agree.
-    checksums = [named.rpartition(" ")[2] for named in candidates.public_models]
+    checksums = [named.rpartition(" ")[2] for named in [*candidates.public_models, *candidates.public_pools]]
     if any(theirs != checksums for theirs in group.all_gather(checksums)):
-        raise UsageError("The ranks loaded different weights for a public model. Give them all the same files.")
+        raise UsageError(
+            "The ranks loaded different weights for a public model, or different pools. Give them all the same files."
+        )
     if len(facts) > 1 and site is not None:
         with group.failing_together(private=True):
             site.cache.require_no_duplicate_site()

@@ -2,22 +2,16 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from lightning_wgt.data.images import (
     ImageSet,
-    fingerprints_of,
-    identifying,
     inferred_settings,
     intensity_range_of,
-    is_random,
     patients_of,
-    pixel_hashes,
     unit_of,
 )
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.errors import notify
 from lightning_wgt.privacy import pooled_noise
 from lightning_wgt.privacy.cohort import Reservation
 from lightning_wgt.privacy.ledger import Ledger
@@ -26,11 +20,11 @@ from lightning_wgt.privacy.statements import notify_inferred
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.candidates import CandidateSource
 from lightning_wgt.synthesis.classes import evolving_classes
-from lightning_wgt.synthesis.generators import Pool
 from lightning_wgt.synthesis.loop import evolve
 from lightning_wgt.synthesis.noisy_queries import Answer, NoisyQueries
-from lightning_wgt.synthesis.private.cache import Cache, digest_of
+from lightning_wgt.synthesis.private.cache import Cache
 from lightning_wgt.synthesis.private.job import Facts, Job
+from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.voters import Voters
 from lightning_wgt.synthesis.release.combine import Contribution, common_unit
 from lightning_wgt.synthesis.release.release import Release
@@ -48,10 +42,8 @@ class Site:
         noise_pool: pooled_noise.NoisePool | None = None,
     ) -> None:
         self._job, self._images, self._sites, self._noise_pool = job, images, sites, noise_pool
-        key = job.method.cache_key() | {"sites": sites, "pooled": noise_pool and noise_pool.terms.roster}
-        if folder is not None and isinstance(pool := job.method.generator, Pool):
-            with seeded(0):  # A pool with random transforms must read as it does in `candidates_for`.
-                key["pool"] = digest_of(pool.read(images.image_shape))
+        key = {"sites": sites, "pooled": noise_pool and noise_pool.terms.roster}
+        key = key if folder is None else job.settings_for(images) | key
         self.cache = Cache(folder, images, job.budget, key, secure=job.insecure_seed is None)
         if job.insecure_seed is not None:
             self.cache.seed = job.insecure_seed
@@ -81,8 +73,7 @@ class Site:
         """Open the ledger, and give the only object through which the images can be asked."""
         self.cache.require_same("public models", candidates.public_models)
         images, seed, self._ledger = self._images, self._job.insecure_seed, self.ledger(rank, run)
-        if isinstance(pool := self._job.method.generator, Pool):
-            require_no_overlap(pool, images)
+        require_public(self._job.method.generator, images, exactly=self.cache.answers() > 0)
         notify_inferred(inferred_settings(images))
         if seed is not None:
             notify("With insecure_seed the noise can be predicted, so this release is not private.")
@@ -109,39 +100,16 @@ class Site:
         )
         terms = self._noise_pool.terms if self._noise_pool else None
         variance = terms.variance if terms else len(sites)
-        queries = NoisyQueries(answer, budget, method.noise, len(candidates.classes), variance, clips_patients)
+        queries = NoisyQueries(
+            answer, budget, method.noise, len(candidates.classes), variance, clips_patients, self.cache.has_earlier_plan
+        )
         with seeded(self.cache.seed), torch.no_grad():
             outcome = evolve(method, candidates, queries, self.cache.kept, self._images.task)
         facts = {
             **guarantee,
             "method": method.public_description(),
             "public_models": candidates.public_models,
+            "public_pools": candidates.public_pools,
             "plan": outcome.plan,
         }
         return Release(outcome.images, outcome.rounds, facts, self._ledger.public_text())
-
-
-def require_no_overlap(pool: Pool, private: ImageSet) -> None:
-    """The release would copy a private image in the pool, whatever the noise.
-
-    The error holds an exact count of private images, so it must stay at this site.
-    """
-    known = _nonblank_fingerprints(pool.images)
-    if (intensity_range := intensity_range_of(private)) is not None:  # The same file has other pixels in this range.
-        known = np.concatenate([known, _nonblank_fingerprints(pool.read(private.image_shape, intensity_range))])
-    is_shared = np.isin(fingerprints_of(private), known)
-    if is_random(private):
-        # A random transform hides a copy, unless it left this one alone or the pool has the same transform.
-        alike = _nonblank_fingerprints(pool.read(private.image_shape, intensity_range, public=False))
-        is_shared |= np.isin(pixel_hashes(private), known) | np.isin(fingerprints_of(private), alike)
-    if shared := len(np.unique(fingerprints_of(private)[is_shared])):
-        raise UsageError(
-            f"The pool holds {shared} of the private images, and the release would copy them. Use a public pool."
-        )
-
-
-def _nonblank_fingerprints(images: ImageSet) -> NDArray[np.uint64]:
-    """Blank images are left out, because many sets hold one and it reveals nobody."""
-    with identifying():
-        varied = [(batch != batch[..., :1, :1]).flatten(1).any(dim=1) for batch in images.batches()]
-    return fingerprints_of(images)[torch.cat(varied).numpy()]

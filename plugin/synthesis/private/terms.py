@@ -7,10 +7,9 @@ matrix products are exact, because a query could amplify their rounding, which d
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
 from lightning_wgt.synthesis import queries
-from lightning_wgt.synthesis.nearest import exact_product, nearest, on_grid
+from lightning_wgt.synthesis.nearest import exact_product, nearest
 from lightning_wgt.synthesis.queries import COUNT_PART, DISTANCE_PART, OFFSET_PART, VALUE_PART, Query
 
 
@@ -60,9 +59,7 @@ def _log_distances(query: queries.LogDistances, offsets: torch.Tensor) -> torch.
 
 
 def _error_votes(query: queries.ErrorVotes, label: int, offsets: torch.Tensor) -> torch.Tensor:
-    offsets = on_grid(offsets)  # Their squares then add up exactly too.
-    directions = (offsets / offsets.square().sum(dim=1, keepdim=True).sqrt()).nan_to_num(0.0)
-    inputs = pad(queries.FEATURE_PART * directions, (0, 1), value=queries.CONSTANT_PART)
+    inputs = query.inputs(offsets)
     errors = -exact_product(inputs, query.head.T).softmax(dim=1)
     errors[:, label] += 1
     return torch.cat([_within_unit_ball(errors / queries.ERROR_CLIP), _within_unit_ball(inputs)], dim=1)

@@ -17,7 +17,7 @@ from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.classes import evolving_classes, memberships
 from lightning_wgt.synthesis.private.sums import Sums
-from lightning_wgt.synthesis.queries import Query
+from lightning_wgt.synthesis.queries import FINDINGS, Query
 from lightning_wgt.synthesis.spaces.embedders import Embedder, OwnEmbedder
 
 
@@ -54,7 +54,7 @@ class Voters:
         owners = np.unique(patients, return_inverse=True)[1][indices] if patients is not None else indices
         self._owners = torch.from_numpy(owners) if patients is not None or not images.task.one_class_each else None
         self._average_patients = average_patients
-        self._columns = {"nothing": 1}
+        self._columns = {"nothing": 1, FINDINGS: len(evolving_classes(images))}
         self._view: tuple[str, torch.Tensor] | None = None
 
     def answer(self, name: str, query: Query, event: Event) -> torch.Tensor:
@@ -110,6 +110,9 @@ class Voters:
         """The embedding in `view` for each term. To save memory, only the last view is kept, and no pixels are."""
         if view == "nothing":
             return torch.zeros(len(self._labels), 1)
+        if view == FINDINGS:
+            labels = torch.zeros(len(self._images), self._columns[view])
+            return labels.index_put_((self._indices, self._labels), torch.ones(()))[self._indices]
         if self._view is None or self._view[0] != view:
             self._view = None
             embedder = self._view_named(view)

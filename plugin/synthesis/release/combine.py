@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_wgt.data.images import ImageSet, stored_pixels
+from lightning_wgt.data.images import Annotations, ImageSet, stored_pixels
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.spending import total_budget
@@ -15,7 +15,8 @@ from lightning_wgt.tasks.names import in_natural_order
 
 
 class Part(NamedTuple):
-    images: ImageSet
+    images: Any
+    """An `ImageSet` with its `probabilities` and `families`, as a release has them."""
     facts: Mapping[str, Any]
     ledger: str
 
@@ -68,6 +69,8 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
         "sites": max(part.facts["sites"] for part in parts),
         "inferred": sorted({name for part in parts for name in part.facts["inferred"]}),
         "public_models": sorted({name for part in parts for name in part.facts.get("public_models", ())}),
+        "public_pools": sorted({name for part in parts for name in part.facts.get("public_pools", ())}),
+        "unknown_families": any(part.facts.get("unknown_families") for part in parts),
         **assumption,
         "releases": len(identities),
         "parts": [{"images": len(part.images), **part.facts} for part in parts],
@@ -79,7 +82,12 @@ def combined(parts: Sequence[Part], *, disjoint: bool) -> Part:
         for entry in part.entries
     ]
     ledger = "".join(json.dumps(line) + "\n" for line in (header | assumption, *entries))
-    return Part(_joined([part.images for part in parts]), facts, ledger)
+    return Part(_joined(parts), facts, ledger)
+
+
+def single_parts(facts: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The facts of a release that one run made, or else those of each such release that it combines."""
+    return [facts] if "method" in facts else [one for part in facts.get("parts", ()) for one in single_parts(part)]
 
 
 def composed(parts: Sequence[Part]) -> Budget:
@@ -89,7 +97,8 @@ def composed(parts: Sequence[Part]) -> Budget:
     )
 
 
-def _joined(sets: Sequence[ImageSet]) -> ImageSet:
+def _joined(parts: Sequence[Part]) -> ImageSet:
+    sets = [part.images for part in parts]
     classes = list(sets[0].classes)
     if any(list(images.classes) != classes for images in sets):  # Folders of real images are read in this order.
         classes = in_natural_order(name for images in sets for name in images.classes)
@@ -97,7 +106,13 @@ def _joined(sets: Sequence[ImageSet]) -> ImageSet:
     # A data module validates on the first images, so they must come from all parts.
     order = np.random.default_rng(0).permutation(len(labels))
     pixels: Any = np.concatenate([stored_pixels(images) for images in sets])
-    return ImageSet(pixels[order], labels[order], classes)
+    probabilities = np.concatenate(
+        [images.probabilities @ (np.array(images.classes)[:, None] == np.array(classes)) for images in sets]
+    )
+    # A family's number is a hash of its ancestor, so relatives from one pool stay together across releases.
+    families = np.concatenate([images.families for images in sets])
+    annotations = Annotations(families, probabilities.astype(np.float32)).of(order)
+    return ImageSet(pixels[order], labels[order], classes, annotations=annotations)
 
 
 class Contribution(NamedTuple):

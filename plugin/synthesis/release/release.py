@@ -2,27 +2,37 @@
 
 import json
 import os
-import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from lightning_wgt.data.images import ImageSet, stored_pixels
+from lightning_wgt.data.images import ImageSet, annotations_of, families_of, probabilities_of, stored_pixels
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
-from lightning_wgt.data.release_files import FORMAT, IMAGES, LEDGER, MANIFEST, content_of, damage_explained, files_in
+from lightning_wgt.data.release_files import (
+    FORMAT,
+    IMAGES,
+    LEDGER,
+    MANIFEST,
+    content_of,
+    damage_explained,
+    files_in,
+    unrelated_and_certain,
+)
+from lightning_wgt.data.splits import check_fraction
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import make_folder, write_file, write_folder
 from lightning_wgt.privacy import statements
-from lightning_wgt.synthesis.release import export
-from lightning_wgt.synthesis.release.combine import Part, combined
+from lightning_wgt.synthesis.release import card, export
+from lightning_wgt.synthesis.release.combine import Part, combined, single_parts
+from lightning_wgt.synthesis.release.families import held_out_families
 
 _CARD = "DATACARD.md"
 _SAMPLES_SHOWN = 8
-SAMPLES = "DATACARD.png"
 
 
 class Release(ImageSet):
@@ -30,14 +40,33 @@ class Release(ImageSet):
 
     Attributes:
         private: False if it was made with `insecure_seed`. Then `epsilon` means nothing.
+        probabilities: For each image, the probability of each class. `labels` holds the most likely ones.
+        families: For each image, a number that it shares with the variations of the same ancestor.
         rounds: A few images from each round of the evolution.
     """
 
     def __init__(self, images: ImageSet, rounds: Sequence[ImageSet], facts: Mapping[str, Any], ledger: str) -> None:
-        super().__init__(stored_pixels(images), images.labels, images.classes)
+        super().__init__(stored_pixels(images), images.labels, images.classes, annotations=annotations_of(images))
+        self._annotations = self._annotations or unrelated_and_certain(
+            stored_pixels(self), self.labels, len(self.classes)
+        )
         self.epsilon, self.delta, self.private = float(facts["epsilon"]), float(facts["delta"]), bool(facts["private"])
         self.rounds = list(rounds)
         self._facts, self._ledger = dict(facts), ledger
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._annotations is None:
+            self._annotations = unrelated_and_certain(stored_pixels(self), self.labels, len(self.classes))
+            self._facts["unknown_families"] = True
+
+    @property
+    def probabilities(self) -> NDArray[np.float32]:
+        return probabilities_of(self)
+
+    @property
+    def families(self) -> NDArray[np.int64]:
+        return families_of(self)
 
     @property
     def statement(self) -> str:
@@ -48,14 +77,29 @@ class Release(ImageSet):
         """Write the release to `folder`, whole or not at all. Nothing is overwritten."""
         _write_new(Path(folder), files_of(self))
 
-    def export(self, folder: str | os.PathLike[str], format: str = "png") -> None:
-        """Write PNG files or one `.npz`, with the ledger and the data card. `read_images` reads the folder back."""
+    def export(self, folder: str | os.PathLike[str], format: str = "png", *, val_fraction: float = 0.0) -> None:
+        """Write the images in a form that needs no code of ours, with the ledger and the data card.
+
+        `read_images` reads the folder back.
+
+        Args:
+            folder: A new or empty one.
+            format: `"png"` for `train/<class>/` and `labels.csv`, or `"npz"` for one file of arrays.
+            val_fraction: About this share of the PNG files goes to `val/<class>/`, in whole families.
+        """
         if format not in ("png", "npz"):
             raise UsageError(f"format must be 'png' or 'npz', not {format!r}.")
+        check_fraction("val_fraction", val_fraction)
+        if val_fraction and format == "npz":
+            raise UsageError("val_fraction is for PNG files. An .npz holds `families`, by which you can split it.")
         if Path(folder).exists() and (not Path(folder).is_dir() or any(Path(folder).iterdir())):
             raise UsageError(f"{folder} exists and is not an empty folder. Export to a new one.")
+        is_val = held_out_families(self, val_fraction, every_class=True)
+        if val_fraction and not is_val.any():
+            notify("The release has too few families to spare one for validation, so all its images are in train.")
         make_folder(Path(folder).absolute().parent)
-        export.write(self, Path(folder).absolute(), format, _documents(self))
+        documents = _documents(self, card.loading(format, self, has_val=bool(is_val.any())))
+        export.write(self, Path(folder).absolute(), format, is_val, documents)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Release":
@@ -95,32 +139,32 @@ def ledger_of(release: Release) -> str:
 
 def networks_of(release: Release) -> list[str]:
     """The names of the pretrained networks in whose features the images were made."""
-    methods = methods_in(release._facts)
+    methods = [part["method"] for part in single_parts(release._facts)]
     return list(dict.fromkeys(name for method in methods for name in method.get("pretrained", ())))
 
 
-def _documents(release: Release) -> dict[str, bytes]:
-    text, samples = data_card(release._facts, release), contact_sheet(examples_by_class(release, _SAMPLES_SHOWN))
-    return {LEDGER: release._ledger.encode(), _CARD: text.encode(), SAMPLES: as_png(samples)}
+def _documents(release: Release, loading: str) -> dict[str, bytes]:
+    text = card.data_card(release._facts, release, loading)
+    samples = contact_sheet(examples_by_class(release, _SAMPLES_SHOWN))
+    return {LEDGER: release._ledger.encode(), _CARD: text.encode(), card.SAMPLES: as_png(samples)}
 
 
 def files_of(release: Release) -> dict[str, bytes]:
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, np.ndarray] = {"probabilities": release.probabilities, "families": release.families}
     for prefix, images in {"": release, **{f"round{number}_": r for number, r in enumerate(release.rounds)}}.items():
         arrays |= {f"{prefix}images": stored_pixels(images), f"{prefix}labels": images.labels}
-    files = {IMAGES: save(arrays), **_documents(release)}
+    files = {IMAGES: save(arrays), **_documents(release, card.loading("saved", release))}
     manifest = {"format": FORMAT, "classes": release.classes, "rounds_stored": len(release.rounds), **release._facts}
     manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (IMAGES, LEDGER)}
     return files | {MANIFEST: json.dumps(manifest, indent=1).encode()}
 
 
 def release_in(files: Mapping[str, Path | bytes], origin: str) -> Release:
-    facts, classes, arrays, ledger = content_of(files, origin)
+    facts, classes, arrays, ledger, annotations = content_of(files, origin)
     with damage_explained(origin):
-        prefixes = ["", *(f"round{number}_" for number in range(facts.pop("rounds_stored")))]
-        images, *rounds = (
-            ImageSet(arrays[f"{prefix}images"], arrays[f"{prefix}labels"], classes) for prefix in prefixes
-        )
+        prefixes = [f"round{number}_" for number in range(facts.pop("rounds_stored"))]
+        rounds = [ImageSet(arrays[f"{prefix}images"], arrays[f"{prefix}labels"], classes) for prefix in prefixes]
+        images = ImageSet(arrays["images"], arrays["labels"], classes, annotations=annotations)
         return Release(images, rounds, facts, ledger)
 
 
@@ -141,7 +185,7 @@ def require_room_for_release(folder: Path, *, create: bool = True, writing: Mapp
         )
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Choose a folder.")
-    for name in (IMAGES, LEDGER, _CARD, SAMPLES):
+    for name in (IMAGES, LEDGER, _CARD, card.SAMPLES):
         if (folder / name).exists() and not (writing and (folder / name).read_bytes() == writing[name]):
             raise UsageError(f"{folder} already has a file {name}, and nothing was changed. Choose another folder.")
     if create:
@@ -161,40 +205,3 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
         for name in reversed(files):
             (folder / name).unlink(missing_ok=True)
         raise
-
-
-def methods_in(facts: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """How the release was made, or each of those that it combines."""
-    return [facts["method"]] if "method" in facts else [m for part in facts.get("parts", ()) for m in methods_in(part)]
-
-
-def data_card(facts: Mapping[str, Any], images: ImageSet) -> str:
-    channels, height, width = images.image_shape
-    from_a_pool = any(method["generator"] == "Pool" for method in methods_in(facts))
-    # As indented JSON, names cannot turn into markup.
-    described = {name: facts[name] for name in ("method", "plan", "parts") if name in facts}
-    details = json.dumps({"classes": images.classes, **described}, indent=2, ensure_ascii=False)
-    return "\n\n".join(
-        [
-            "# Synthetic images",
-            f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels in "
-            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt.",
-            "**These images are not for diagnosis.** They are made to train classifiers. Do not rely on their anatomy "
-            "or findings, or on their numbers for how common a class is."
-            + " They are copies or variations of images in a public pool." * from_a_pool
-            + " They are multi-label, but none has more than one finding: which findings occur together is not kept."
-            * (not images.task.one_class_each),
-            "## Samples",
-            f"![Some of the synthetic images]({SAMPLES})",
-            "Each row is one class, in the order under Details. At most 20 classes are shown.",
-            "## Guarantee",
-            re.sub(
-                r"([\\`*\[\]<>])", r"\\\1", statements.of_a_release(facts)
-            ),  # A model's name may come from another hospital.
-            "Every use of the private images is listed in `ledger.jsonl`. Anything else that is published from the "
-            "same images adds to ε. Accuracy on real data, FID against real data, attack results and tuning are not "
-            "covered.",
-            "## Details",
-            "\n".join(f"    {line}" for line in details.splitlines()) + "\n",
-        ]
-    )

@@ -1,0 +1,66 @@
+"""Cheap variations, which make many images of a few. None is mirrored, since sides may matter."""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+from lightning_wgt.synthesis.generators.plain import smooth_fields
+from lightning_wgt.synthesis.pretrained.teacher import Teacher
+from lightning_wgt.synthesis.spaces.basis import Basis
+
+_TURN, _ZOOM, _STRETCH, _SHIFT, _BEND, _TONE = 0.14, 0.1, 0.05, 0.07, 0.035, 0.12
+_KNOTS, _TRIES = 5, 5
+_DARKEST_WANTED, _DARKEST_OWN = 0.04, 0.05
+
+
+def warped(images: torch.Tensor, strength: float) -> torch.Tensor:
+    """Each image turned, zoomed, shifted and bent, and with other tones, as another scan of its patient might be."""
+    count, _, height, width = images.shape
+    own = strength * (0.3 + torch.rand(count))
+    turn, zoom, stretch, right, down, gamma, gain = own * torch.randn(7, count)
+    cos, sin, zoom, stretch = (
+        (_TURN * turn).cos(),
+        (_TURN * turn).sin(),
+        (_ZOOM * zoom).exp(),
+        (_STRETCH * stretch).exp(),
+    )
+    rows = [zoom * stretch * cos, -zoom * sin, _SHIFT * right, zoom * sin, zoom / stretch * cos, _SHIFT * down]
+    grid = functional.affine_grid(torch.stack(rows, dim=1).view(-1, 2, 3), list(images.shape), align_corners=False)
+    bend = smooth_fields(own.view(-1, 1, 1, 1) * torch.randn(count, 2, _KNOTS, _KNOTS), [height, width])
+    grid = grid + _BEND * bend.permute(0, 2, 3, 1)
+    moved = functional.grid_sample(images, grid, mode="bicubic", padding_mode="border", align_corners=False)
+    return toned(moved, (_TONE * gamma).exp().view(-1, 1, 1, 1), (_TONE * gain).exp().view(-1, 1, 1, 1))
+
+
+def toned(images: torch.Tensor, gamma: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    return (images.clamp(0, 1) ** gamma * gain).clamp(0, 1)
+
+
+def most_typical(
+    vary: Callable[[], torch.Tensor],
+    layout_of: Callable[[torch.Tensor], torch.Tensor],
+    teacher: Teacher | None,
+    has: torch.Tensor,
+) -> torch.Tensor:
+    """Of a few variations of each image, the one whose layout best fits the classes that its row of `has` marks.
+
+    A network from scratch learns mostly from layouts. This choice tells it what the private layouts say of a class.
+    """
+    if teacher is None:
+        return vary()
+    tries = torch.stack([vary() for _ in range(_TRIES)])
+    fits = torch.stack([(teacher.logits(layout_of(own)).log_softmax(dim=1) * has).sum(dim=1) for own in tries])
+    return tries[fits.argmax(dim=0), torch.arange(len(has))]
+
+
+def random_layouts(means: torch.Tensor, radius: float) -> torch.Tensor:
+    """One around each of `means`, about `radius` away. As in real pictures, the coarse coefficients vary most."""
+    spread = functional.normalize((torch.arange(means.shape[1]) + 3.0).rsqrt(), dim=0)
+    return means + radius * spread * torch.randn_like(means)
+
+
+def with_layouts(images: torch.Tensor, layouts: torch.Tensor, basis: Basis) -> torch.Tensor:
+    """The images' textures on other layouts. They are changed by a factor, which leaves a black background black."""
+    wanted, own = (basis.images(low).clamp_min(0) for low in (layouts, basis.low(images)))
+    return (images * (wanted + _DARKEST_WANTED) / (own + _DARKEST_OWN)).clamp(0, 1)
