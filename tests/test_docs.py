@@ -142,6 +142,7 @@ def test_every_printed_command_is_valid():
         "audit",
         "budget",
         "predict",
+        "export",
     }
 
 

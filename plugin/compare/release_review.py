@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from lightning_wgt.data.release_files import IMAGES
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import make_folder, write_file
 from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.release.release import Release, facts_of, files_of
 from lightning_wgt.synthesis.spaces.networks import PublicNetwork
 
@@ -37,8 +40,11 @@ class Review:
         self._name, self._job, self._private = out.resolve().name, job, private
         self.folder = out.resolve().with_name(f"{self._name}.private-review")
         require_apart(self.folder, source, options)
+        others = list(_other_splits(source, options, private))
+        for images in others:
+            require_public(job.method.generator, images)
+        self._held_out = next((images for images in others if len(images) > 1), None)
         make_folder(self.folder, private=True)
-        self._held_out = _held_out(source, options, private)
 
     def __call__(self, release: Release) -> None:
         if self._held_out is None:
@@ -65,14 +71,13 @@ class Review:
             write_file(self.folder / name, content)
 
 
-def _held_out(source: str, options: ReadOptions, private: ImageSet) -> ImageSet | None:
-    """The source's test images, or else its val images. The release is made without them, and does not need them."""
-    try:
-        reader = Reader(source, options)
-        for split in [split for split in ("test", "val") if split in reader.splits]:
-            images = reader.read(split)
-            if images.image_shape == private.image_shape and len(images := without_overlap(images, private)) > 1:
-                return images
-    except UsageError as error:
-        notify(f"The search for copies does without held-out images. {error}")
-    return None
+def _other_splits(source: str, options: ReadOptions, private: ImageSet) -> Iterator[ImageSet]:
+    """The source's test and val images. The release is made without them, so a fault in them is no reason to refuse."""
+    reader = Reader(
+        source, replace(options, size=private.image_shape[1:], channels=private.image_shape[0], pixel_cache=False)
+    )
+    for split in [split for split in ("test", "val") if split in reader.splits]:
+        try:
+            yield without_overlap(reader.read(split), private)
+        except UsageError as error:
+            notify(f"The search for copies does without the {split} images. {error}")

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, DistributedSampler
 
+from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet, annotations_of, fingerprints_of, joined, patients_of, sites_of, unit_of
 from lightning_wgt.data.objections import in_words, with_objections
 from lightning_wgt.errors import UsageError, notify
@@ -26,13 +27,10 @@ PARTITIONS = ("shuffled", "sorted", "dirichlet", "site")
 def _uniform_hashes(images: ImageSet, purpose: str, seed: int) -> NDArray[np.float64]:
     """A uniform number in [0, 1) for each record. Copies of an image, and a patient's images, stay together."""
     patients = patients_of(images)
-    return _uniform(fingerprints_of(images) if patients is None else patients, purpose, seed)
-
-
-def _uniform(values: NDArray[np.integer], purpose: str, seed: int) -> NDArray[np.float64]:
     key = f"{purpose} {seed}".encode()
     digests = b"".join(
-        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=key).digest() for value in values.tolist()
+        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=key).digest()
+        for value in (fingerprints_of(images) if patients is None else patients).tolist()
     )
     return (np.frombuffer(digests, "<u8") >> np.uint64(11)) / 2.0**53
 
@@ -44,8 +42,11 @@ def hold_out(images: ImageSet, fraction: float, purpose: str, seed: int = 0) -> 
 
 
 def _is_held_out(images: ImageSet, fraction: float, purpose: str, seed: int) -> NDArray[np.bool_]:
-    if (annotations := annotations_of(images)) is not None and patients_of(images) is None:
-        return _uniform(annotations.families, purpose, seed) < fraction
+    annotations = annotations_of(images) if patients_of(images) is None else None
+    if annotations and len(np.unique(annotations.families)) < len(images):
+        # A release may have only a few families, and chance would often hold out none or all of them. It is public,
+        # so its images' places may depend on each other.
+        return held_out_families(images, fraction)
     return _uniform_hashes(images, purpose, seed) < fraction
 
 

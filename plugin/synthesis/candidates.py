@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from lightning_wgt.data.images import ImageSet, joined
+from lightning_wgt.data.images import ImageSet, stored_pixels
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.statements import with_checksum
 from lightning_wgt.synthesis.generators import Diffusion, Pool
@@ -79,8 +80,10 @@ class CandidateSource:
     @cached_property
     def pool(self) -> ImageSet | None:
         """The pictures of a `Pool`, or those that a diffusion model has drawn for all classes."""
-        pools = self.generator.pools if self.has_pool else [self.generator] * isinstance(self.generator, Pool)
-        return reduce(joined, [pool.images for pool in dict.fromkeys(pools)]) if pools else None
+        if not self.has_pool:
+            return self.generator.images if isinstance(self.generator, Pool) else None
+        pixels: Any = np.concatenate([stored_pixels(pool.images) for pool in dict.fromkeys(self.generator.pools)])
+        return ImageSet(pixels, np.zeros(len(pixels)), ["public"])
 
     @property
     def public_pools(self) -> list[str]:

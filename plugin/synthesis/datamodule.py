@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt.data.datamodule import AsItem, ImageDataModule, Transform
+from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet, is_repeatable, whole_of
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import PatientNames, Source
@@ -24,12 +25,11 @@ from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.method import Method
-from lightning_wgt.synthesis.private.cache import cache_folder, digest_of, ledger_id_in
+from lightning_wgt.synthesis.private.cache import cache_folder, digest_of, has_begun
 from lightning_wgt.synthesis.private.default_folders import first_used
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import reopen, run_alone, run_as_site, run_together, shared
-from lightning_wgt.synthesis.release.families import held_out_families
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, ledger_of
 from lightning_wgt.synthesis.spaces.networks import Choice
 from lightning_wgt.trainers import group_of, metrics_kept_local
@@ -210,8 +210,9 @@ class PEDataModule(ImageDataModule):
         self._job.require_room(folder := self._cache_folder())
         if not (folder / "release" / MANIFEST).exists():
             self._try_made_up_images(self.real_splits().train)
-        if ledger_id_in(folder) is None:  # The run itself looks for the training images in the pool.
-            require_public(self._job.method.generator, self.real_splits().test)
+        if not has_begun(folder):  # The run itself looks for the training images in the pool.
+            for images in (self.real_splits().val, self.real_splits().test):
+                require_public(self._job.method.generator, images)
         return self.real_splits().train, folder
 
     def _try_made_up_images(self, like: ImageSet) -> None:

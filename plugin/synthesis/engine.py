@@ -1,7 +1,8 @@
 """What the loop asks of an engine. An engine is one way to move candidates towards the private images."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,12 @@ from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 
 Kept = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
 """Gives the public tensor that an interrupted run stored under a name, or else makes and stores it."""
+_MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
+
+
+def most_images(shape: Sequence[int]) -> int:
+    """In a release whose size the user has not set. It must fit in memory several times."""
+    return min(_MOST_IMAGES, _MOST_BYTES // math.prod(shape))
 
 
 class Drawn(NamedTuple):

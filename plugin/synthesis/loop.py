@@ -14,7 +14,7 @@ from lightning_wgt.synthesis import findings
 from lightning_wgt.synthesis.candidates import CandidateSource
 from lightning_wgt.synthesis.classes import labelled_for
 from lightning_wgt.synthesis.counts import CountEngine
-from lightning_wgt.synthesis.engine import Drawn, Engine, Kept
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, most_images
 from lightning_wgt.synthesis.guided.kmeans import GuidedEngine
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
@@ -22,7 +22,6 @@ from lightning_wgt.synthesis.pretrained.engine import PretrainedEngine
 from lightning_wgt.tasks import CLASSIFICATION, Task
 
 ENGINES: dict[str, type[Engine]] = {"guided": GuidedEngine, "counts": CountEngine, "pretrained": PretrainedEngine}
-_MOST_IMAGES, _MOST_BYTES = 60_000, 2**29
 _IMAGES_FOR_EACH_PRIVATE_ONE = 5
 _PREVIEW_IMAGES, _PREVIEW_BYTES = 200, 2**20
 
@@ -61,7 +60,7 @@ def evolve(
             previews.append(labelled_for(task, _image_set(parts, candidates)))
 
     sizes, wanted = engine.release_size()
-    total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), _MOST_IMAGES, _MOST_BYTES // values)
+    total = min(_IMAGES_FOR_EACH_PRIVATE_ONE * float(sizes.sum()), most_images(candidates.shape))
     total = wanted or max(round(min(total, 16 * len(sizes)) if candidates.is_slow else total), len(sizes))
     jobs = [
         (label, len(part))

@@ -13,10 +13,18 @@ from lightning_wgt.synthesis.release.release import ledger_of
 QUICK = {"rounds": 2, "population": 2, "images": 4}
 
 
-def test_an_interrupted_call_goes_on_and_a_finished_one_leaves_nothing(monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+def interrupt(*arguments):
+    raise KeyboardInterrupt
 
+
+def test_votes_in_a_user_s_own_embedding_are_not_kept_for_another_of_its_name(monkeypatch):
+    monkeypatch.setattr(CountEngine, "draw", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        synthesize(bars(), 1, votes="counts", embedder=lambda images: images.flatten(1), **QUICK)
+    assert not list(Path(os.environ["XDG_CACHE_HOME"]).rglob("ledger.jsonl"))
+
+
+def test_an_interrupted_call_goes_on_and_a_finished_one_leaves_nothing(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(CountEngine, "draw", interrupt)
         synthesize(bars(), 1, votes="counts", **QUICK)

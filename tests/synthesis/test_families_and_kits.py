@@ -13,9 +13,9 @@ from support import bars, bars_for_findings, trainer, weights_of
 
 from lightning_wgt import ImageDataModule, PEDataModule, Pool, Release, UsageError, read_images, synthesize
 from lightning_wgt.cli.main import main
+from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import Annotations, ImageSet, families_of, probabilities_of
 from lightning_wgt.models import Classifier
-from lightning_wgt.synthesis.release.families import held_out_families
 from lightning_wgt.synthesis.release.release import facts_of, ledger_of
 
 
@@ -68,6 +68,8 @@ def test_the_exported_kit_loads_with_plain_torchvision(monkeypatch):
     assert Path("kit/ledger.jsonl").read_text() == ledger_of(release)
     splits = ImageDataModule("kit", test_fraction=0.3).real_splits()
     assert (are_apart(splits.train, splits.val, splits.test), splits.train.classes) == (True, release.classes)
+    splits = ImageDataModule("kit/train", val_fraction=0.01).real_splits()
+    assert are_apart(splits.train, splits.val, splits.test)
     assert main(["export", "--release", "saved", "--out", "kit"]) == 2
     assert main(["export", "--release", "kit", "--out", "other"]) == 2
     assert main(["export", "--release", "saved", "--out", "other", "--val-fraction", "1"]) == 2

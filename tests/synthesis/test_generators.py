@@ -221,7 +221,7 @@ def test_with_networks_a_model_supplies_the_start_and_one_late_variation(tmp_pat
     vary = generator.vary
     generator.vary = lambda samples, scale: varied.append((len(samples), scale)) or vary(samples, scale)
     network = f"test_resnet={weights_of('test_resnet', tmp_path)}"
-    release = synthesize(bars(), 8.0, pretrained=network, generator=generator, population=3, steps=4)
+    release = synthesize(bars((200, 200)), 8.0, pretrained=network, generator=generator, population=3, steps=4)
     assert varied.count((3, 0.05)) == 2
     assert "a diffusion model (SHA-256 " in release.statement
 

@@ -137,12 +137,30 @@ def test_a_pool_with_a_private_image_is_refused_before_any_budget_is_spent(alter
     assert not any(len(file.read_text().splitlines()) > 1 for file in Path().rglob("ledger.jsonl"))
 
 
+def test_a_compressed_frame_of_a_film_is_recognised_among_its_like():
+    frames = scans(5, 0)._pixels.repeat(12, axis=0) + np.random.default_rng(0).integers(
+        2, size=(60, 1, 48, 48), dtype="u1"
+    )
+    with pytest.raises(UsageError, match="holds 1 of the private images"):
+        release_from(unlabelled(as_jpeg(frames[7])[None]), ImageSet(frames, np.arange(60) % 2, "ab"))
+
+
+@pytest.mark.parametrize("command", ["synthesize", "compare --arms pe_wgt"])
+@pytest.mark.parametrize("split", ["test", "val"])
+def test_the_commands_refuse_a_pool_that_is_a_split_of_the_source(command, split, capsys):
+    for seed, name in enumerate(("train", "test", "val")):
+        write_folders(f"scans/{name}", bars((20, 20), seed=seed))
+    assert main(f"{command} --data scans --epsilon 5 --out out --generator pool:scans/{split}".split()) == 2
+    assert "of the private images, and the release would copy them" in capsys.readouterr().err
+    assert not list(Path().rglob("ledger.jsonl"))
+
+
 def test_a_pool_may_not_hold_the_private_test_images_either():
     data = PEDataModule(private := scans(30, 0), 1.0)
     held_out = data.real_splits().test.take([0]).mul(255).round().byte().numpy()
-    with pytest.raises(UsageError, match="holds 1 of the private images"):
-        PEDataModule(private, 1.0, generator=Pool(unlabelled(scans(9, 1), held_out))).setup()
-    assert not list(Path().rglob("ledger.jsonl"))
+    for own in (data.real_splits().train.take([0]).mul(255).round().byte().numpy(), held_out):
+        with pytest.raises(UsageError, match="holds 1 of the private images"):
+            PEDataModule(private, 1.0, generator=Pool(unlabelled(scans(9, 1), own)), cache_dir="cache").setup()
 
 
 @pytest.mark.slow

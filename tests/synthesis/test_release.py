@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 from support import Net, accuracy, assert_all_refused, bars, on_ranks, trainer, write_folders
 from torch import nn
@@ -100,10 +99,8 @@ def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
     release.export(tmp_path / "png")
     folders = ["%3Cscript%3E", "%3D1+1", "%2E.%2Fx"]
     exported = read_images(tmp_path / "png/train", classes=folders)
-    assert (
-        contents(exported)[:2]
-        == contents(release.subset(np.argsort([folders[label] for label in release.labels], kind="stable")))[:2]
-    )
+    in_order = sorted(range(len(release)), key=lambda n: (folders[release.labels[n]], f"{release.families[n]}-{n:06}"))
+    assert contents(exported)[:2] == contents(release.subset(in_order))[:2]
     assert "ε = 3, δ = 1e-06" in (tmp_path / "png/DATACARD.md").read_text()
     assert (tmp_path / "png/ledger.jsonl").read_text() == ledger_of(release)
     with pytest.raises(UsageError, match="not an empty folder"):

@@ -27,9 +27,10 @@ def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
     """None if `path` is no release, no export, and not the images of an export."""
     if (path / stored.MANIFEST).is_file():
         return _of_a_saved_one(path, options)
+    if path.name in ("train", "val") and path.is_dir() and _is_export(path.parent):
+        return _annotated(catalog_of_folders(path, options), _in_file_names)
     folder = path.parent if path.name in _EXPORTED else path
-    is_export = all((folder / name).is_file() for name in (stored.EXPORTED_CLASSES, stored.LEDGER))
-    if options.columns or not is_export or not any((folder / name).exists() for name in _EXPORTED):
+    if options.columns or not _is_export(folder):
         return None
     with stored.damage_explained(str(folder)):
         listed = json.loads((folder / stored.EXPORTED_CLASSES).read_bytes())
@@ -52,6 +53,11 @@ def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
     if not options.labelled or (given >= set(written) and not given >= set(map(class_name, classes))):
         return catalog  # Whoever lists the folders' own names as the classes gets those.
     return _renamed(catalog, dict(zip(written, classes, strict=True)))
+
+
+def _is_export(folder: Path) -> bool:
+    has_documents = all((folder / name).is_file() for name in (stored.EXPORTED_CLASSES, stored.LEDGER))
+    return has_documents and any((folder / name).exists() for name in _EXPORTED)
 
 
 def _of_a_saved_one(folder: Path, options: ReadOptions) -> Catalog:

@@ -13,7 +13,7 @@ import torch
 
 from lightning_wgt.errors import notify
 from lightning_wgt.synthesis.candidates import CandidateSource
-from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, ReleaseSize, resample
+from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, ReleaseSize, most_images, resample
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
 from lightning_wgt.synthesis.pretrained import variations
@@ -33,11 +33,11 @@ from lightning_wgt.synthesis.spaces.basis import Basis
 
 _EFFORT_ON_A_GPU = 8.0
 _STEPS, _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED, _MOST_MOVED = 36, 28, 32, 200
-_COPIES_OF_A_MOVED_IMAGE, _COPIES_OF_A_PICTURE, _MOST_FROM_A_POOL = 15, 8, 2400
-_MOST_PICTURES, _LARGEST_RELEASE = 2000, 60_000
+_COPIES_OF_A_MOVED_IMAGE, _COPIES_OF_A_PICTURE, _MOST_FROM_A_POOL = 15, 10, 3000
+_MOST_PICTURES = 2000
 _START_CONTRAST = 0.7
 _LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
-_WARP_OF_A_MOVED_IMAGE, _WARP_OF_A_PICTURE = 0.8, 0.6
+_WARP_OF_A_MOVED_IMAGE, _WARP_OF_A_PICTURE = 0.8, 0.65
 _PLAIN_COPIES, _MOVED_BESIDE_A_POOL = 0.25, 0.25
 _FEWEST_PICTURES, _SHARE_OF_A_LACKING_CLASS = 3, 0.1
 
@@ -64,7 +64,7 @@ def plan_pretrained(method: Method, queries: NoisyQueries, sizes: torch.Tensor, 
     moved = effort**0.75 * min(max(total / _PRIVATE_FOR_EACH_MOVED, _FEWEST_MOVED), _MOST_MOVED)
     population = method.population or 2 * max(round(min(moved, method.images or moved) / classes / 2), 1)
     rounds = method.rounds or min(max(round(math.sqrt(total * queries.mu / math.sqrt(queries.variance))), 10), 60)
-    images = method.images or min(_COPIES_OF_A_MOVED_IMAGE * population * classes, _LARGEST_RELEASE)
+    images = method.images or _COPIES_OF_A_MOVED_IMAGE * population * classes
     return PretrainedPlan(rounds, population, method.steps or round(_STEPS * effort**0.25), images, effort)
 
 
@@ -125,6 +125,9 @@ class PretrainedEngine(Engine):
 
     def release_size(self) -> ReleaseSize:
         """The teachers are for equally large classes, and the images teach what they know only in equal numbers."""
+        self.plan = replace(
+            self.plan, images=self._method.images or min(self.plan.images, most_images(self._candidates.shape))
+        )
         return ReleaseSize(torch.ones_like(self._sizes), self.plan.images)
 
     def _label(self, pool: PublicPool, centre: Centre) -> None:
@@ -144,7 +147,7 @@ class PretrainedEngine(Engine):
             self._has = self._chances > 0.5
             self._is_lacking = torch.zeros(len(sizes), dtype=torch.bool)
         images = self.plan.effort * min(max(_COPIES_OF_A_PICTURE * float(pool.weights.sum()), 600), _MOST_FROM_A_POOL)
-        images = self._method.images or min(math.ceil(images), _LARGEST_RELEASE)
+        images = self._method.images or math.ceil(images)
         self.plan = replace(self.plan, images=images, pool_pictures=len(pool.rows))
         if pool.teacher is None or not self._is_lacking.any():
             self.plan = replace(self.plan, population=0, steps=0)
@@ -161,7 +164,7 @@ class PretrainedEngine(Engine):
         """Variations of the pictures that the teacher gives this class, and more of those that it is sure of."""
         pool = self._pool
         assert pool is not None
-        weights = pool.weights * self._chances[:, label] ** 3 * self._has[:, label]
+        weights = pool.weights * self._chances[:, label] ** 4 * self._has[:, label]
         chosen = resample(weights if weights.any() else pool.weights, count)
         pictures = pool.take(chosen)
         images = variations.most_typical(

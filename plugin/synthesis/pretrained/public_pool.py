@@ -1,10 +1,10 @@
 """A public pool as the private votes see it: how near it is, which of its pictures are wanted, and their labels."""
 
+import numpy as np
 import torch
 from torch.nn.functional import normalize
 
 from lightning_wgt.console import progress
-from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.release_files import family_numbers
 from lightning_wgt.synthesis.candidates import CandidateSource
 from lightning_wgt.synthesis.engine import Kept
@@ -41,7 +41,7 @@ class PublicPool:
     ) -> None:
         assert candidates.pool is not None
         self._queries, self._sizes = queries, sizes
-        self._images: ImageSet = candidates.pool.subset(torch.randperm(len(candidates.pool))[:most].numpy())
+        self._images = candidates.pool.subset(np.random.default_rng(0).permutation(len(candidates.pool))[:most])
         parts = torch.arange(len(self._images)).split(64)
         self.families = family_numbers(part for batch in self._images.batches() for part in batch.numpy())
         self._tones = self._voted_tones()

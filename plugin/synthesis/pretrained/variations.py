@@ -10,7 +10,7 @@ from lightning_wgt.synthesis.pretrained.teacher import Teacher
 from lightning_wgt.synthesis.spaces.basis import Basis
 
 _TURN, _ZOOM, _STRETCH, _SHIFT, _BEND, _TONE = 0.14, 0.1, 0.05, 0.07, 0.035, 0.12
-_KNOTS, _TRIES = 5, 5
+_KNOTS, _TRIES = 5, 6
 _DARKEST_WANTED, _DARKEST_OWN = 0.04, 0.05
 
 

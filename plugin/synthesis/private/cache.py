@@ -58,7 +58,7 @@ def cache_folder(root: Path, site: int | None = None) -> Path:
     """
     folder = root if site is None else root / f"site{site}"
     others = [other for other in (root, *root.glob(_SITES)) if other != folder]
-    if others and not _answers_in(folder) and not (folder / "release" / MANIFEST).exists():
+    if others and not has_begun(folder):
         for other in filter(_answers_in, others):
             raise UsageError(
                 f"A budget was spent in {other}, and this run would spend a second one in {folder}. Open that run's "
@@ -78,6 +78,11 @@ def _is_in_use(folder: Path) -> bool:
 
 def ledger_id_in(folder: Path | None) -> str | None:
     return Ledger.copy_of(folder / "ledger.jsonl").identity if folder and (folder / "ledger.jsonl").exists() else None
+
+
+def has_begun(folder: Path | None) -> bool:
+    """Such a run goes on where a new one would be refused, as a refusal would only lose what it has spent."""
+    return folder is not None and bool(_answers_in(folder) or (folder / "release" / MANIFEST).exists())
 
 
 def _has_spent_nothing(folder: Path) -> bool:
@@ -118,8 +123,7 @@ class Cache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        # A run that has begun goes on: a refusal would only lose what it has spent.
-        if not _answers_in(self._folder) and not self._has_release():
+        if not has_begun(self._folder):
             require_fit_for_privacy(self._images)
         if self._folder is None:
             yield

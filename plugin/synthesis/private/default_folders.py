@@ -13,7 +13,7 @@ from lightning_wgt.data.cache_folders import root_of
 from lightning_wgt.data.images import ImageSet, is_repeatable
 from lightning_wgt.errors import UsageError
 from lightning_wgt.files import lock_at, make_folder, write_file
-from lightning_wgt.synthesis.generators import Glyphs, Pool, Warp
+from lightning_wgt.synthesis.generators import Diffusion, Glyphs, Pool, Warp
 from lightning_wgt.synthesis.private.cache import digest_of
 from lightning_wgt.synthesis.private.job import Job
 
@@ -32,9 +32,7 @@ def until_finished(job: Job, images: ImageSet) -> Iterator[Path | None]:
 
 def first_used(job: Job, images: ImageSet, folder: Path) -> Path:
     """The folder that this very run had in another working directory, if that is still there. Otherwise `folder`."""
-    # A user's own generator or embedder is known only by its name, and may be another one here.
-    is_known = type(job.method.generator) in (Warp, Glyphs, Pool) and isinstance(job.method.embedder, str)
-    if not is_known or (note := _place_for(job, images, "folders")) is None:
+    if (note := _place_for(job, images, "folders")) is None:
         return folder
     with lock_at(note.with_suffix(".lock")):
         with suppress(FileNotFoundError):
@@ -46,7 +44,11 @@ def first_used(job: Job, images: ImageSet, folder: Path) -> Path:
 
 def _place_for(job: Job, images: ImageSet, kind: str) -> Path | None:
     """A path in the user's cache for these images and settings. None if the run could not be known again by one."""
-    if job.insecure_seed is not None or not is_repeatable(images):
+    # A user's own generator or embedder is known only by its name, and may have been changed since.
+    generator, embedder = job.method.generator, job.method.embedder
+    is_known = type(generator) in (Warp, Glyphs, Pool, Diffusion) and isinstance(embedder, str)
+    is_known &= isinstance(getattr(generator, "model", ""), str)
+    if job.insecure_seed is not None or not is_repeatable(images) or not is_known:
         return None
     try:
         make_folder(root := root_of(None).with_name(kind), private=True)

@@ -22,8 +22,8 @@ from lightning_wgt.synthesis.generators import Pool
 _THUMBNAIL_SIDE = 28
 # Between thumbnails of length 1. Saving a scan as JPEG moves it by up to 0.04, and other slices lie 0.12 or more away.
 _FARTHEST_COPY = 0.06
-# Simple pictures can be that close by chance. A copy is also far closer than the tenth nearest private image is.
-_NEIGHBOURS, _TIMES_CLOSER = 10, 4
+# Simple pictures can be that close by chance. A copy is also far closer than most private images are.
+_NEAREST_SHARE, _TIMES_CLOSER = 0.3, 4
 
 
 def require_public(generator: Any, private: ImageSet, *, exactly: bool = False) -> None:
@@ -62,9 +62,10 @@ def _originals_of(pool: ImageSet, private: ImageSet) -> NDArray[np.int64]:
     """The private images of which the pool has a copy that was compressed, resized or given another brightness."""
     own, found = _thumbnails(private), []
     for part in _thumbnails(pool).split(256):
-        distances, nearest = torch.cdist(part, own).topk(min(_NEIGHBOURS, len(own)), largest=False)
-        is_copy = distances[:, 0] < (distances[:, -1] / _TIMES_CLOSER).clamp_max(_FARTHEST_COPY)
-        found.append(nearest[is_copy & (part.norm(dim=1) > 0.5), 0])
+        distances = torch.cdist(part, own)
+        least, nearest = distances.min(dim=1)
+        usual = distances.kthvalue(min(int(_NEAREST_SHARE * len(own)) + 2, len(own)), dim=1).values
+        found.append(nearest[(least < (usual / _TIMES_CLOSER).clamp_max(_FARTHEST_COPY)) & (part.norm(dim=1) > 0.5)])
     return torch.cat(found).numpy()
 
 

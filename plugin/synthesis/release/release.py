@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
+from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet, annotations_of, families_of, probabilities_of, stored_pixels
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
 from lightning_wgt.data.release_files import (
@@ -29,7 +30,6 @@ from lightning_wgt.files import make_folder, write_file, write_folder
 from lightning_wgt.privacy import statements
 from lightning_wgt.synthesis.release import card, export
 from lightning_wgt.synthesis.release.combine import Part, combined, single_parts
-from lightning_wgt.synthesis.release.families import held_out_families
 
 _CARD = "DATACARD.md"
 _SAMPLES_SHOWN = 8

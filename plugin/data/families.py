@@ -24,13 +24,13 @@ def held_out_families(release: ImageSet, fraction: float, *, every_class: bool =
     for label in range(len(release.classes)):
         has[families[in_class(release, label)], label] = True
     is_held, left, order = np.zeros(len(sizes), bool), has.sum(axis=0), firsts.argsort()
-    missing = min(math.ceil(fraction * len(release)), len(release) - 1)
+    missing, in_training = min(math.ceil(fraction * len(release)), len(release) - 1), len(sizes)
 
     def take(family: int) -> bool:
-        nonlocal missing
-        if is_held[family] or (left[has[family]] < 2).any() or is_held.sum() + 1 == len(sizes):
+        nonlocal missing, in_training
+        if is_held[family] or (left[has[family]] < 2).any() or in_training == 1:
             return False
-        is_held[family], missing = True, missing - sizes[family]
+        is_held[family], missing, in_training = True, missing - sizes[family], in_training - 1
         left[has[family]] -= 1
         return True
 
