@@ -105,7 +105,7 @@ def _findings(budget: Budget, seed: int | None, included: Included) -> NDArray[n
     labels = (torch.eye(2 * _SIDE)[first] + torch.eye(2 * _SIDE)[second]).numpy()[included]
     images = ImageSet(np.zeros((len(labels), 1, 1, 1), np.uint8), labels, list(map(str, range(2 * _SIDE))))
     classes = len(evolving_classes(images))
-    query = GuidedVotes(FINDINGS, [torch.zeros(1, classes)] * classes, False, [1 / _TIMES_THE_CLIP_NORM] * classes)
+    query = GuidedVotes(FINDINGS, list(torch.eye(classes)[:, None]), False, [1 / _TIMES_THE_CLIP_NORM] * classes)
     pairs = _summed_answers(images, query, budget, seed)[:, 2:]
     return (pairs[first, second] + pairs[second, first]).numpy()
 

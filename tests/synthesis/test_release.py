@@ -67,7 +67,7 @@ def test_a_full_disk_leaves_no_part_of_a_release(release, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("release.json", b'"format": 2', b'"format": 3', "Upgrade"),
+        ("release.json", b'"format": 3', b'"format": 4', "Upgrade"),
         ("release.json", b'"epsilon": 3.0', b'"epsilon": 1.0', "not that of its ledger"),
         ("release.json", b"{", b"", "damaged"),
         ("images.safetensors", b"labels", b"lebels", "images.safetensors has changed"),
@@ -99,8 +99,8 @@ def test_exports_read_back_and_class_names_stay_text(release, tmp_path):
     release.export(tmp_path / "png")
     folders = ["%3Cscript%3E", "%3D1+1", "%2E.%2Fx"]
     exported = read_images(tmp_path / "png/train", classes=folders)
-    in_order = sorted(range(len(release)), key=lambda n: (folders[release.labels[n]], f"{release.families[n]}-{n:06}"))
-    assert contents(exported)[:2] == contents(release.subset(in_order))[:2]
+    found, expected = (sorted((image.tolist(), label) for image, label in own) for own in (exported, release))
+    assert found == expected
     assert "ε = 3, δ = 1e-06" in (tmp_path / "png/DATACARD.md").read_text()
     assert (tmp_path / "png/ledger.jsonl").read_text() == ledger_of(release)
     with pytest.raises(UsageError, match="not an empty folder"):
