@@ -7,6 +7,7 @@ Otherwise a few images are moved by gradient steps towards noisy targets, and th
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ _MOST_PICTURES = 2000
 _START_CONTRAST = 0.7
 _LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
 _WARP_OF_A_MOVED_IMAGE, _WARP_OF_A_PICTURE = 0.8, 0.65
+_SIDE_FOR_A_WHOLE_LAYOUT = 112
 _PLAIN_COPIES, _MOVED_BESIDE_A_POOL = 0.25, 0.25
 _FEWEST_PICTURES, _SHARE_OF_A_LACKING_CLASS = 3, 0.1
 
@@ -189,12 +191,14 @@ class PretrainedEngine(Engine):
             for row, other in others.nonzero().tolist():
                 images[row] += marks[other, columns[row]]
             images, has = images.clamp(0, 1), has + others
-        varied = variations.warped(images, _WARP_OF_A_MOVED_IMAGE)
+        # In a small image the layout holds the very shapes that were moved, so less of it may change.
+        size = min(max(self._candidates.shape[1:]) / _SIDE_FOR_A_WHOLE_LAYOUT, 1.0)
+        varied = variations.warped(images, _WARP_OF_A_MOVED_IMAGE * size**0.7)
         if (layouts := self._layouts) is not None:
             means = has @ layouts.means / has.sum(dim=1, keepdim=True)
-            chosen = variations.most_typical(
-                lambda: variations.random_layouts(means, layouts.radius), torch.clone, self._teachers.get(LAYOUT), has
-            )
+            coefficients = math.ceil(LAYOUT_COEFFICIENTS * size**1.33)
+            draw = partial(variations.random_layouts, self._basis.low(varied), means, layouts.radius, coefficients)
+            chosen = variations.most_typical(draw, torch.clone, self._teachers.get(LAYOUT), has)
             varied = variations.with_layouts(varied, chosen, self._basis)
         images = torch.where(torch.rand(count, 1, 1, 1) < _PLAIN_COPIES, jittered(images).clamp(0, 1), varied)
         return Drawn(images, self._moved.families[columns.numpy()], self._probabilities(images, has))

@@ -54,10 +54,14 @@ def most_typical(
     return tries[fits.argmax(dim=0), torch.arange(len(has))]
 
 
-def random_layouts(means: torch.Tensor, radius: float) -> torch.Tensor:
-    """One around each of `means`, about `radius` away. As in real pictures, the coarse coefficients vary most."""
+def random_layouts(own: torch.Tensor, means: torch.Tensor, radius: float, coefficients: int) -> torch.Tensor:
+    """The `own` layouts, with their first `coefficients` drawn anew around `means`.
+
+    As in real pictures, the coarse ones vary most. All of them together would lie about `radius` from the mean.
+    """
     spread = functional.normalize((torch.arange(means.shape[1]) + 3.0).rsqrt(), dim=0)
-    return means + radius * spread * torch.randn_like(means)
+    drawn = means + radius * spread * torch.randn_like(means)
+    return torch.cat([drawn[:, :coefficients], own[:, coefficients:]], dim=1)
 
 
 def with_layouts(images: torch.Tensor, layouts: torch.Tensor, basis: Basis) -> torch.Tensor:
