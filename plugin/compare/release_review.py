@@ -66,9 +66,12 @@ class Review:
             results_checksum=hashlib.sha256(results).hexdigest(),
             verdict=self.verdict, meaning=findings.MEANINGS[self.verdict], found=found, pairs=_PAIRS,
         )  # fmt: skip
-        files = {RESULTS: results, _PAIRS: as_png(contact_sheet(pairs)), SUMMARY: page.encode(errors="replace")}
-        for name, content in files.items():
-            write_file(self.folder / name, content)
+        write_file(self.folder / RESULTS, results)
+        write_file(self.folder / SUMMARY, page.encode(errors="replace"))
+        # The folder lies beside one that is published, so it holds private images only if someone must look at them.
+        (self.folder / _PAIRS).unlink(missing_ok=True)
+        if self.verdict != verdicts.NO_LEAK_FOUND:
+            write_file(self.folder / _PAIRS, as_png(contact_sheet(pairs)))
 
 
 def _other_splits(source: str, options: ReadOptions, private: ImageSet) -> Iterator[ImageSet]:

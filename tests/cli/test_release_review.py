@@ -31,6 +31,7 @@ def test_a_copy_is_found_and_the_summary_says_whether_to_publish(has_test_split,
     assert (found["release"]["exact_copies"] > 0, "held_out_images" in found["release"]) == (copies, has_test_split)
     assert ("Publish out? No" in printed, "May be published at ε = 2: out" in printed) == (copies, not copies)
     assert ("No: near copies of private images were found" in page) == copies
+    assert (folder / "closest-pairs.png").exists() == copies
     for file in (Path("out/images.safetensors"), folder / "results.json"):
         assert hashlib.sha256(file.read_bytes()).hexdigest() in page
     assert all(words in page for words in ("Signature", "<strong>each image</strong>", "of a cap of 5"))

@@ -42,6 +42,6 @@ def test_a_release_and_its_exports_are_read_with_the_same_names():
     def records(found):
         return sorted(zip(names_of(found), found.take(range(12)).flatten(1).tolist(), strict=True))
 
-    for source in ("saved", "png", "png/images", "npz", "npz/images.npz"):
+    for source in ("saved", "png", "png/train", "npz", "npz/images.npz"):
         assert read_images(source).classes == images.classes
         assert records(read_images(source)) == records(release)

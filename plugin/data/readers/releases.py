@@ -21,15 +21,14 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.tasks.names import class_name, tidied
 
 _EXPORTED = (stored.EXPORTED_ARRAYS, stored.EXPORTED_LABELS, stored.FIRST_EXPORTED_FOLDER)
+_SPLITS = ("train", "val")
 
 
 def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
     """None if `path` is no release, no export, and not the images of an export."""
     if (path / stored.MANIFEST).is_file():
         return _of_a_saved_one(path, options)
-    if path.name in ("train", "val") and path.is_dir() and _is_export(path.parent):
-        return _annotated(catalog_of_folders(path, options), _in_file_names)
-    folder = path.parent if path.name in _EXPORTED else path
+    folder = path.parent if path.name in (*_EXPORTED, *_SPLITS) else path
     if options.columns or not _is_export(folder):
         return None
     with stored.damage_explained(str(folder)):
@@ -40,11 +39,14 @@ def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
         return _annotated(catalog_of_npz(arrays, options, classes), lambda _: _stored_in(arrays))
     if headers and options.labelled and options.task.one_class_each:
         raise UsageError(f"{folder} holds multi-label images. Set multilabel=True (--multilabel).")
+    if headers and path.name in _SPLITS:
+        return None  # Without the table, its files have no labels.
     if headers:
         columns = Columns("path", tuple(headers))
         catalog = catalog_of_manifest(folder / stored.EXPORTED_LABELS, replace(options, columns=columns))
     else:
         root = first if (first := folder / stored.FIRST_EXPORTED_FOLDER).exists() else folder
+        root = path if path.name in _SPLITS else root
         # The card and the table lie beside the folders, and are no reason for a notice.
         catalog = replace(
             catalog_of_folders(root, replace(options, classes=options.classes or tuple(written))), skipped=[]

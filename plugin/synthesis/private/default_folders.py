@@ -17,17 +17,23 @@ from lightning_wgt.synthesis.generators import Diffusion, Glyphs, Pool, Warp
 from lightning_wgt.synthesis.private.cache import digest_of
 from lightning_wgt.synthesis.private.job import Job
 
+_UNFINISHED = "unfinished"
+
 
 @contextmanager
 def until_finished(job: Job, images: ImageSet) -> Iterator[Path | None]:
     """A folder that outlasts a killed or failed run, so that the same call goes on. A finished run deletes it."""
-    if (folder := _place_for(job, images, "unfinished")) is None:
+    if (folder := _place_for(job, images, _UNFINISHED)) is None:
         yield None
         return
     with lock_at(folder.with_suffix(".lock")):
         yield folder
         # A folder that is half deleted would pass for a damaged one, and refuse the next call.
         shutil.rmtree(folder.rename(folder.with_suffix(f".{secrets.token_hex(4)}.done")), ignore_errors=True)
+
+
+def any_unfinished() -> bool:
+    return any(root_of(None).with_name(_UNFINISHED).glob("*/ledger.jsonl"))
 
 
 def first_used(job: Job, images: ImageSet, folder: Path) -> Path:
