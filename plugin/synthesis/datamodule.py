@@ -26,7 +26,7 @@ from lightning_wgt.privacy.events import Budget
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import cache_folder, digest_of, has_begun
-from lightning_wgt.synthesis.private.default_folders import first_used
+from lightning_wgt.synthesis.private.default_folders import first_used, require_room_early
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import reopen, run_alone, run_as_site, run_together, shared
@@ -255,6 +255,7 @@ class PEDataModule(ImageDataModule):
             identity = repr([type(self._source).__name__, images.classes, images.image_shape]).encode()
         root = DEFAULT_CACHE_ROOT / hashlib.sha256(identity).hexdigest()[:12]
         if not root.exists() and not self._as_sites:
+            require_room_early(self._job)
             root = first_used(self._job, self.real_splits().train, root)
         if not root.exists():
             notify(f"Drawing a new release into {root.absolute()}. Its ε adds to that of any other from these images.")

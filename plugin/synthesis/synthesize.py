@@ -21,7 +21,7 @@ from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import cache_folder
-from lightning_wgt.synthesis.private.default_folders import any_unfinished, until_finished
+from lightning_wgt.synthesis.private.default_folders import require_room_early, until_finished
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.running import run_alone
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
@@ -94,9 +94,10 @@ def synthesize(
             "This script runs on several ranks, and each would spend a budget of its own in synthesize. Pass a "
             "cache_dir= that all ranks share, or use PEDataModule. Ranks with their own images need one each."
         )
-    # Only the images tell whether this call goes on with an unfinished one, for which the cohort has paid already.
-    if cache_dir is not None or not any_unfinished():
-        job.require_room(None if cache_dir is None else Path(cache_dir))
+    if cache_dir is None:
+        require_room_early(job)
+    else:
+        job.require_room(Path(cache_dir))
     images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
 
     def before_spending() -> None:

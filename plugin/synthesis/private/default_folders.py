@@ -17,7 +17,7 @@ from lightning_wgt.synthesis.generators import Diffusion, Glyphs, Pool, Warp
 from lightning_wgt.synthesis.private.cache import digest_of
 from lightning_wgt.synthesis.private.job import Job
 
-_UNFINISHED = "unfinished"
+_UNFINISHED, _FOLDERS = "unfinished", "folders"
 
 
 @contextmanager
@@ -32,13 +32,19 @@ def until_finished(job: Job, images: ImageSet) -> Iterator[Path | None]:
         shutil.rmtree(folder.rename(folder.with_suffix(f".{secrets.token_hex(4)}.done")), ignore_errors=True)
 
 
-def any_unfinished() -> bool:
-    return any(root_of(None).with_name(_UNFINISHED).glob("*/ledger.jsonl"))
+def require_room_early(job: Job) -> None:
+    """Refuse a run that its cohort cannot afford, before any image is read.
+
+    That must wait if some run is on record here, because only the images tell whether it is this one, and paid for.
+    """
+    cache = root_of(None).parent
+    if not any(cache.glob(f"{_UNFINISHED}/*/ledger.jsonl")) and not any(cache.glob(f"{_FOLDERS}/*")):
+        job.require_room(None)
 
 
 def first_used(job: Job, images: ImageSet, folder: Path) -> Path:
     """The folder that this very run had in another working directory, if that is still there. Otherwise `folder`."""
-    if (note := _place_for(job, images, "folders")) is None:
+    if (note := _place_for(job, images, _FOLDERS)) is None:
         return folder
     with lock_at(note.with_suffix(".lock")):
         with suppress(FileNotFoundError):
