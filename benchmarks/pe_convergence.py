@@ -55,18 +55,28 @@ def evolve(private: ImageSet, budget: Budget, seed: int, **options: Any) -> Coun
     return evolution
 
 
-def on_the_quarter_disc(seed: int, n: int = 1000, start: float = 1.0, **options: Any) -> Result:
-    """The disc has radius 1/2 in the unit square, and W₁ is given in radii. `start` = 1 is the far corner."""
+def quarter_disc(seed: int, n: int) -> np.ndarray:
     generator = np.random.default_rng(seed)
     radius, angle = np.sqrt(generator.random(n)) / 2, generator.random(n) * math.pi / 2
-    points = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).astype(np.float32)
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).astype(np.float32)
+
+
+def distance_in_radii(points: np.ndarray, population: np.ndarray) -> float:
+    return 2 * float(
+        ot.emd2([], [], ot.dist(points.astype(float), population.astype(float), "euclidean"), numItermax=10**8)
+    )
+
+
+def on_the_quarter_disc(seed: int, n: int = 1000, start: float = 1.0, **options: Any) -> Result:
+    """The disc has radius 1/2 in the unit square, and W₁ is given in radii. `start` = 1 is the far corner."""
+    points = quarter_disc(seed, n)
     private = ImageSet(points.reshape(n, 1, 1, 2), np.zeros(n), ["all"])
     evolution = evolve(
         private, Budget(1, 1e-4), seed, generator=Gaussian(torch.full((2,), start)), embedder="pixels", **options
     )
     population = evolution.populations[0].flatten(1).double().numpy()
-    error = ot.emd2([], [], ot.dist(points.astype(float), population, "euclidean"), numItermax=10**8)
-    return Result(2 * float(error), evolution.plan, 2 * np.mean((np.hypot(*population.T) - 0.5).clip(0)))
+    stray = 2 * np.mean((np.hypot(*population.T) - 0.5).clip(0))
+    return Result(distance_in_radii(points, population), evolution.plan, stray)
 
 
 def on_images(source: str) -> Trial:

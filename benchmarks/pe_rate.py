@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import ot
 import torch
-from pe_convergence import on_the_quarter_disc
+from pe_convergence import distance_in_radii, on_the_quarter_disc, quarter_disc
 
 from lightning_wgt import Notice
 from lightning_wgt.privacy.accounting import gaussian_mu
@@ -45,14 +45,25 @@ def theory(n: int) -> dict[str, Any]:
     }
 
 
+def slope(sizes: list[int], errors: list[Any]) -> float:
+    return float(np.polyfit(np.log(sizes), np.log(errors), 1)[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", type=int, nargs="+", default=[125, 500, 2000, 8000, 32000])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--projections", nargs="+", default=["bounded_lipschitz", "simplex"])
+    parser.add_argument("--projections", nargs="*", default=["bounded_lipschitz", "simplex"])
     options = parser.parse_args()
     warnings.simplefilter("ignore", Notice)
     torch.set_num_threads(1)
+    # As many of the private points as the population has, without any noise, show what its size alone costs.
+    samples = [[quarter_disc(seed, n) for seed in range(options.runs)] for n in options.sizes]
+    errors = [
+        np.mean([distance_in_radii(own, own[: theory(len(own))["population"]]) for own in runs]) for runs in samples
+    ]
+    print("populations:", [theory(n)["population"] for n in options.sizes])
+    print(f"real points: W₁ = {np.round(errors, 4).tolist()}, slope {slope(options.sizes, errors):.2f}", flush=True)
     for projection in options.projections:
         with patch.object(counts, "by_bounded_lipschitz", by_network_simplex):
             trials = [
@@ -63,7 +74,7 @@ def main() -> None:
         for n, error, own in zip(options.sizes, errors, trials, strict=True):
             stray = np.mean([trial.stray_error for trial in own])
             print(f"{projection}, n = {n}: W₁ = {error:.4f}, of which at least {stray:.4f} lies outside the disc")
-        print(f"{projection}: slope {np.polyfit(np.log(options.sizes), np.log(errors), 1)[0]:.2f}", flush=True)
+        print(f"{projection}: slope {slope(options.sizes, errors):.2f}", flush=True)
 
 
 if __name__ == "__main__":

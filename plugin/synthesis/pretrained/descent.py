@@ -74,7 +74,7 @@ def descend(
 def _loss(unbounded: torch.Tensor, batch: Batch, views: Mapping[str, Embedder]) -> torch.Tensor:
     excess = unbounded - unbounded.clamp(0, 1)
     images = unbounded - excess.detach()
-    shifted, loss = jittered(images), _OUT_OF_RANGE_WEIGHT * excess.square().mean()
+    shifted, loss = _jittered(images), _OUT_OF_RANGE_WEIGHT * excess.square().mean()
     loss = loss + _TOTAL_VARIATION_WEIGHT * sum(images.diff(dim=axis).abs().mean() for axis in (2, 3))
     for name, target in batch.targets.items():
         rows = views[name](images if name == LAYOUT else shifted).unflatten(0, batch.images.shape[:2])
@@ -87,7 +87,7 @@ def _loss(unbounded: torch.Tensor, batch: Batch, views: Mapping[str, Embedder]) 
     return loss
 
 
-def jittered(images: torch.Tensor) -> torch.Tensor:
+def _jittered(images: torch.Tensor) -> torch.Tensor:
     """Each image slightly shifted, stretched and brightened or darkened. None is mirrored, since sides may matter."""
     matrices = []
     for side in images.shape[2:]:

@@ -7,7 +7,6 @@ Otherwise a few images are moved by gradient steps towards noisy targets, and th
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, ReleaseSize, mos
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
 from lightning_wgt.synthesis.pretrained import variations
-from lightning_wgt.synthesis.pretrained.descent import jittered
 from lightning_wgt.synthesis.pretrained.moving import Population, drawn_alike, move
 from lightning_wgt.synthesis.pretrained.public_pool import SHARE_TO_JUDGE, PublicPool, chances_of_findings
 from lightning_wgt.synthesis.pretrained.targets import (
@@ -38,9 +36,8 @@ _COPIES_OF_A_MOVED_IMAGE, _COPIES_OF_A_PICTURE, _MOST_FROM_A_POOL = 15, 10, 3000
 _MOST_PICTURES = 2000
 _START_CONTRAST = 0.7
 _LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
-_WARP_OF_A_MOVED_IMAGE, _WARP_OF_A_PICTURE = 0.8, 0.65
-_SIDE_FOR_A_WHOLE_LAYOUT = 112
-_PLAIN_COPIES, _MOVED_BESIDE_A_POOL = 0.25, 0.25
+_WARP, _SIDE_FOR_A_WHOLE_WARP = 0.65, 112
+_MOVED_BESIDE_A_POOL = 0.25
 _FEWEST_PICTURES, _SHARE_OF_A_LACKING_CLASS = 3, 0.1
 
 
@@ -82,7 +79,6 @@ class PretrainedEngine(Engine):
         self._basis = Basis(candidates.shape, LAYOUT_COEFFICIENTS)
         self._pool: PublicPool | None = None
         self._moved: Population | None = None
-        self._layouts: Target | None = None
         self._teachers: dict[str, Teacher] = {}
         self._drawn = [0] * len(sizes)
 
@@ -107,7 +103,7 @@ class PretrainedEngine(Engine):
             if pool is not None:
                 notify("The pool is too unlike the private images to stand for them, so it only gives starting images.")
             targets, self._teachers = survey.finish(self.plan.rounds)
-            self._layouts, targets[LAYOUT] = targets[LAYOUT], self._exaggerated(targets[LAYOUT])
+            targets[LAYOUT] = self._exaggerated(targets[LAYOUT])
             self._moved = move(candidates, self._first_images(targets[LAYOUT]), targets, self.plan.steps, self._kept)
         yield
 
@@ -168,17 +164,11 @@ class PretrainedEngine(Engine):
         assert pool is not None
         weights = pool.weights * self._chances[:, label] ** 4 * self._has[:, label]
         chosen = resample(weights if weights.any() else pool.weights, count)
-        pictures = pool.take(chosen)
-        images = variations.most_typical(
-            lambda: variations.warped(pictures, _WARP_OF_A_PICTURE),
-            self._basis.low,
-            pool.layout_teacher,
-            self._has[chosen],
-        )
+        images = variations.most_typical(pool.take(chosen), self._has[chosen], _WARP, self._basis, pool.layout_teacher)
         return Drawn(images, pool.families[chosen.numpy()], self._chances[chosen])
 
     def _from_moved_images(self, label: int, count: int) -> Drawn:
-        """The class's moved images in turn. Most are warped and put on a new layout, and the others only jittered."""
+        """Variations of the class's moved images, taken in turn."""
         assert self._moved is not None
         columns = (self._drawn[label] + torch.arange(count)) % len(self._moved.families)
         self._drawn[label] += count
@@ -191,16 +181,9 @@ class PretrainedEngine(Engine):
             for row, other in others.nonzero().tolist():
                 images[row] += marks[other, columns[row]]
             images, has = images.clamp(0, 1), has + others
-        # In a small image the layout holds the very shapes that were moved, so less of it may change.
-        size = min(max(self._candidates.shape[1:]) / _SIDE_FOR_A_WHOLE_LAYOUT, 1.0)
-        varied = variations.warped(images, _WARP_OF_A_MOVED_IMAGE * size**0.7)
-        if (layouts := self._layouts) is not None:
-            means = has @ layouts.means / has.sum(dim=1, keepdim=True)
-            coefficients = math.ceil(LAYOUT_COEFFICIENTS * size**1.33)
-            draw = partial(variations.random_layouts, self._basis.low(varied), means, layouts.radius, coefficients)
-            chosen = variations.most_typical(draw, torch.clone, self._teachers.get(LAYOUT), has)
-            varied = variations.with_layouts(varied, chosen, self._basis)
-        images = torch.where(torch.rand(count, 1, 1, 1) < _PLAIN_COPIES, jittered(images).clamp(0, 1), varied)
+        # A warp blurs the few pixels of a small image, and with them what the gradient steps have put there.
+        strength = _WARP * min(max(self._candidates.shape[1:]) / _SIDE_FOR_A_WHOLE_WARP, 1.0) ** 0.5
+        images = variations.most_typical(images, has, strength, self._basis, self._teachers.get(LAYOUT))
         return Drawn(images, self._moved.families[columns.numpy()], self._probabilities(images, has))
 
     def _probabilities(self, images: torch.Tensor, has: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """Cheap variations, which make many images of a few. None is mirrored, since sides may matter."""
 
-from collections.abc import Callable
-
 import torch
 from torch.nn import functional
 
@@ -11,7 +9,6 @@ from lightning_wgt.synthesis.spaces.basis import Basis
 
 _TURN, _ZOOM, _STRETCH, _SHIFT, _BEND, _TONE = 0.14, 0.1, 0.05, 0.07, 0.035, 0.12
 _KNOTS, _TRIES = 5, 6
-_DARKEST_WANTED, _DARKEST_OWN = 0.04, 0.05
 
 
 def warped(images: torch.Tensor, strength: float) -> torch.Tensor:
@@ -38,33 +35,14 @@ def toned(images: torch.Tensor, gamma: torch.Tensor, gain: torch.Tensor) -> torc
 
 
 def most_typical(
-    vary: Callable[[], torch.Tensor],
-    layout_of: Callable[[torch.Tensor], torch.Tensor],
-    teacher: Teacher | None,
-    has: torch.Tensor,
+    images: torch.Tensor, has: torch.Tensor, strength: float, basis: Basis, teacher: Teacher | None
 ) -> torch.Tensor:
-    """Of a few variations of each image, the one whose layout best fits the classes that its row of `has` marks.
+    """Of a few warps of each image, the one whose layout best fits the classes that its row of `has` marks.
 
     A network from scratch learns mostly from layouts. This choice tells it what the private layouts say of a class.
     """
     if teacher is None:
-        return vary()
-    tries = torch.stack([vary() for _ in range(_TRIES)])
-    fits = torch.stack([(teacher.logits(layout_of(own)).log_softmax(dim=1) * has).sum(dim=1) for own in tries])
-    return tries[fits.argmax(dim=0), torch.arange(len(has))]
-
-
-def random_layouts(own: torch.Tensor, means: torch.Tensor, radius: float, coefficients: int) -> torch.Tensor:
-    """The `own` layouts, with their first `coefficients` drawn anew around `means`.
-
-    As in real pictures, the coarse ones vary most. All of them together would lie about `radius` from the mean.
-    """
-    spread = functional.normalize((torch.arange(means.shape[1]) + 3.0).rsqrt(), dim=0)
-    drawn = means + radius * spread * torch.randn_like(means)
-    return torch.cat([drawn[:, :coefficients], own[:, coefficients:]], dim=1)
-
-
-def with_layouts(images: torch.Tensor, layouts: torch.Tensor, basis: Basis) -> torch.Tensor:
-    """The images' textures on other layouts. They are changed by a factor, which leaves a black background black."""
-    wanted, own = (basis.images(low).clamp_min(0) for low in (layouts, basis.low(images)))
-    return (images * (wanted + _DARKEST_WANTED) / (own + _DARKEST_OWN)).clamp(0, 1)
+        return warped(images, strength)
+    tries = torch.stack([warped(images, strength) for _ in range(_TRIES)])
+    fits = torch.stack([(teacher.logits(basis.low(own)).log_softmax(dim=1) * has).sum(dim=1) for own in tries])
+    return tries[fits.argmax(dim=0), torch.arange(len(images))]
