@@ -41,3 +41,8 @@ def require_positive(name: str, value: object) -> None:
         valid = False
     if not valid:
         raise UsageError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
+def check_fraction(name: str, fraction: float) -> None:
+    if not 0 <= fraction < 1:
+        raise UsageError(f"{name} must be at least 0 and below 1, not {fraction!r}.")

@@ -14,8 +14,8 @@ from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.partition import SiteSampler, check_partition, split_across_sites
 from lightning_wgt.data.readers.random_datasets import UNREPEATABLE
 from lightning_wgt.data.reading import PatientNames, Source
-from lightning_wgt.data.splits import Splits, check_fraction
-from lightning_wgt.errors import UsageError, require_count
+from lightning_wgt.data.splits import Splits
+from lightning_wgt.errors import UsageError, check_fraction, require_count
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 AsItem = Callable[[torch.Tensor, Any], Any]

@@ -16,11 +16,6 @@ _TRAINING_RECORDS_FOR_EACH, _MOST_IN_A_TINY_SPLIT = 20, 2
 _TOO_FEW_TO_MEASURE = 10
 
 
-def check_fraction(name: str, fraction: float) -> None:
-    if not 0 <= fraction < 1:
-        raise UsageError(f"{name} must be at least 0 and below 1, not {fraction!r}.")
-
-
 @dataclass(frozen=True)
 class Splits:
     train: ImageSet

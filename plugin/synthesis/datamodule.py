@@ -17,8 +17,7 @@ from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet, is_repeatable, whole_of
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import PatientNames, Source
-from lightning_wgt.data.splits import check_fraction
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.errors import UsageError, check_fraction, notify
 from lightning_wgt.peers.site_group import led_by_first
 from lightning_wgt.peers.sites import Sites, roster_of, together
 from lightning_wgt.privacy.cohort import cohort_for_a_run

@@ -24,8 +24,7 @@ from lightning_wgt.data.release_files import (
     files_in,
     unrelated_and_certain,
 )
-from lightning_wgt.data.splits import check_fraction
-from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.errors import UsageError, check_fraction, notify
 from lightning_wgt.files import make_folder, write_file, write_folder
 from lightning_wgt.privacy import statements
 from lightning_wgt.synthesis.release import card, export
