@@ -89,7 +89,7 @@ def counting_noise(rank, scans, out):
 def test_of_two_runs_on_one_folder_only_one_spends(scans, tmp_path):
     assert sorted(on_ranks(2, counting_noise, scans, tmp_path / "out")) == [(0, ROUNDS + 1), (2, 0)]
     assert len(Release.load(tmp_path / "out")) == 4
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "out.private-review", "scans"]
 
 
 def test_a_second_run_is_refused_at_every_write_and_deletion_of_the_first(scans, tmp_path, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_second_run_is_refused_at_every_write_and_deletion_of_the_first(scans,
     assert command(0, scans, tmp_path / "out") == 0
     assert len(seconds) > 25
     assert set(seconds) == {(2, 0)}
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "out.private-review", "scans"]
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_a_run_that_another_overtakes_while_it_reads_spends_nothing(scans, tmp_p
     read = Reader.read
     monkeypatch.setattr(Reader, "read", read_slowly)
     assert counting_noise(0, scans, tmp_path / "out") == (2, 0)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "scans"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cwd", "out", "out.private-review", "scans"]
 
 
 @pytest.mark.slow
