@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,16 @@ from lightning_wgt.audit import verdicts
 from lightning_wgt.audit.copies import audit_in_all_views, audit_without_held_out
 from lightning_wgt.compare.out_folder import RESULTS, SUMMARY
 from lightning_wgt.compare.report import findings, summary
-from lightning_wgt.data.hygiene import without_overlap
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.pictures import as_png, contact_sheet
-from lightning_wgt.data.reading import Reader, require_apart
+from lightning_wgt.data.reading import require_apart
 from lightning_wgt.data.release_files import IMAGES
-from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import make_folder, write_file
 from lightning_wgt.synthesis.private.job import Job
-from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.release.release import Release, facts_of, files_of
 from lightning_wgt.synthesis.spaces.networks import PublicNetwork
+from lightning_wgt.synthesis.synthesize import held_out_splits
 
 FORMAT = 1
 _PAIRS = "closest-pairs.png"
@@ -40,9 +36,7 @@ class Review:
         self._name, self._job, self._private = out.resolve().name, job, private
         self.folder = out.resolve().with_name(f"{self._name}.private-review")
         require_apart(self.folder, source, options)
-        others = list(_other_splits(source, options, private))
-        for images in others:
-            require_public(job.method.generator, images)
+        others = held_out_splits(source, options, job, private)
         self._held_out = next((images for images in others if len(images) > 1), None)
         make_folder(self.folder, private=True)
 
@@ -72,15 +66,3 @@ class Review:
         (self.folder / _PAIRS).unlink(missing_ok=True)
         if self.verdict != verdicts.NO_LEAK_FOUND:
             write_file(self.folder / _PAIRS, as_png(contact_sheet(pairs)))
-
-
-def _other_splits(source: str, options: ReadOptions, private: ImageSet) -> Iterator[ImageSet]:
-    """The source's test and val images. The release is made without them, so a fault in them is no reason to refuse."""
-    reader = Reader(
-        source, replace(options, size=private.image_shape[1:], channels=private.image_shape[0], pixel_cache=False)
-    )
-    for split in [split for split in ("test", "val") if split in reader.splits]:
-        try:
-            yield without_overlap(reader.read(split), private)
-        except UsageError as error:
-            notify(f"The search for copies does without the {split} images. {error}")

@@ -4,12 +4,13 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from lightning_wgt.data.hygiene import without_repeats
+from lightning_wgt.data.hygiene import without_overlap, without_repeats
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.reading import PatientNames, Reader, Source, require_apart, require_classes
@@ -19,10 +20,12 @@ from lightning_wgt.files import sole_writer
 from lightning_wgt.peers.group import launched_as_later_rank
 from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.events import Budget
+from lightning_wgt.synthesis.generators import Pool
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import cache_folder
 from lightning_wgt.synthesis.private.default_folders import require_room_early, until_finished
 from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import run_alone
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
 from lightning_wgt.synthesis.spaces.embedders import Embedder
@@ -98,9 +101,12 @@ def synthesize(
         require_room_early(job)
     else:
         job.require_room(Path(cache_dir))
-    images = _read(source, ReadOptions.among(locals()), split, groups, insecure_seed)
+    options = ReadOptions.among(locals())
+    images = _read(source, options, split, groups, insecure_seed)
 
     def before_spending() -> None:
+        if isinstance(generator, Pool) and isinstance(source, str | os.PathLike):
+            held_out_splits(source, options, job, images)
         if follows_rank_0:
             notify(
                 f"This rank draws a release into {cache_dir}. If ranks that do not see that folder draw from the same "
@@ -111,7 +117,7 @@ def synthesize(
         return run_alone(job, images, cache_folder(Path(cache_dir)), before_spending)
     with until_finished(job, images) as folder:
         job.require_room(folder)
-        return run_alone(job, images, folder)
+        return run_alone(job, images, folder, before_spending)
 
 
 class ReleaseFolder:
@@ -154,6 +160,24 @@ class ReleaseFolder:
         # A killed run leaves its cache, and perhaps some files of its release, which this run then completes.
         if (self._out / MANIFEST).exists() or not self.cache.exists():
             require_room_for_release(self._out, create=False)
+
+
+def held_out_splits(source: Source, options: ReadOptions, job: Job, private: ImageSet) -> list[ImageSet]:
+    """The source's test and val images. A pool that holds one of them is refused, as they are private too.
+
+    The release is made without them, so any other fault in them is no reason to refuse.
+    """
+    channels, height, width = private.image_shape
+    reader = Reader(source, replace(options, size=(height, width), channels=channels, pixel_cache=False))
+    found = []
+    for split in [split for split in ("test", "val") if split in reader.splits]:
+        try:
+            found.append(without_overlap(reader.read(split), private))
+        except UsageError as error:
+            notify(f"The {split} images are not compared with the release or a pool. {error}")
+    for images in found:
+        require_public(job.method.generator, images)
+    return found
 
 
 def _read(

@@ -155,6 +155,12 @@ def test_the_commands_refuse_a_pool_that_is_a_split_of_the_source(command, split
     assert not list(Path().rglob("ledger.jsonl"))
 
 
+def test_synthesize_refuses_a_pool_that_holds_the_test_split_of_its_source():
+    write_folders("scans/train", bars())
+    with pytest.raises(UsageError, match="holds 20 of the private images"):
+        synthesize("scans", 1.0, generator=Pool(write_folders("scans/test", bars((10, 10), seed=1))))
+
+
 def test_a_pool_may_not_hold_the_private_test_images_either():
     data = PEDataModule(private := scans(30, 0), 1.0)
     held_out = data.real_splits().test.take([0]).mul(255).round().byte().numpy()

@@ -17,8 +17,9 @@ from lightning_wgt.synthesis.engine import Drawn, Engine, Kept, ReleaseSize, mos
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
 from lightning_wgt.synthesis.pretrained import variations
+from lightning_wgt.synthesis.pretrained.labelled_pool import LabelledPool
 from lightning_wgt.synthesis.pretrained.moving import Population, drawn_alike, move
-from lightning_wgt.synthesis.pretrained.public_pool import SHARE_TO_JUDGE, PublicPool, chances_of_findings
+from lightning_wgt.synthesis.pretrained.public_pool import SHARE_TO_JUDGE, PublicPool
 from lightning_wgt.synthesis.pretrained.targets import (
     FIRST_NETWORK,
     LAYOUT,
@@ -36,9 +37,8 @@ _COPIES_OF_A_MOVED_IMAGE, _COPIES_OF_A_PICTURE, _MOST_FROM_A_POOL = 15, 10, 3000
 _MOST_PICTURES = 2000
 _START_CONTRAST = 0.7
 _LAYOUT_EXPONENT, _DARKEST = 1.9, 0.05
-_WARP, _SIDE_FOR_A_WHOLE_WARP = 0.65, 112
+_SIDE_FOR_A_WHOLE_WARP = 112
 _MOVED_BESIDE_A_POOL = 0.25
-_FEWEST_PICTURES, _SHARE_OF_A_LACKING_CLASS = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class PretrainedEngine(Engine):
         effort = method.effort or (_EFFORT_ON_A_GPU if candidates.device.type == "cuda" else 1.0)
         self.plan = plan_pretrained(method, queries, sizes, effort)
         self._basis = Basis(candidates.shape, LAYOUT_COEFFICIENTS)
-        self._pool: PublicPool | None = None
+        self._pool: LabelledPool | None = None
         self._moved: Population | None = None
         self._teachers: dict[str, Teacher] = {}
         self._drawn = [0] * len(sizes)
@@ -110,14 +110,14 @@ class PretrainedEngine(Engine):
     def preview(self, label: int, count: int) -> torch.Tensor:
         if self._moved is not None:
             return self._moved.images[label, :count]
-        return self._start[label][:count] if self._pool is None else self._from_the_pool(label, count).images
+        return self._start[label][:count] if self._pool is None else self._pool.draw(label, count).images
 
     def draw(self, label: int, count: int) -> Drawn:
-        if self._pool is None or (self._moved is not None and self._is_lacking[label]):
+        if self._pool is None or (self._moved is not None and self._pool.is_lacking[label]):
             return self._from_moved_images(label, count)
         # If only the lacking classes had moved images, a learner would take the traces of moving for their mark.
         moved = 0 if self._moved is None else int(_MOVED_BESIDE_A_POOL * count)
-        parts = [self._from_the_pool(label, count - moved), *([self._from_moved_images(label, moved)] if moved else [])]
+        parts = [self._pool.draw(label, count - moved), *([self._from_moved_images(label, moved)] if moved else [])]
         images, families, probabilities = zip(*parts, strict=True)
         return Drawn(torch.cat(images), np.concatenate(families), torch.cat(probabilities))
 
@@ -130,42 +130,20 @@ class PretrainedEngine(Engine):
 
     def _label(self, pool: PublicPool, centre: Centre) -> None:
         """Label the pool's pictures, and move some of them if a class has too few."""
-        sizes, self._pool = self._sizes, pool
-        logits = torch.zeros(len(pool.rows), 1) if pool.teacher is None else pool.teacher.logits(pool.rows)
-        if (rates := self.co_occurrence) is None:
-            self._chances = logits.softmax(dim=1)
-            self._has = logits.argmax(dim=1)[:, None] == torch.arange(len(sizes))
-            found = pool.weights @ self._has.float() / pool.weights.sum()
-            is_rare = found < _SHARE_OF_A_LACKING_CLASS * sizes / sizes.sum()
-            self._is_lacking = (is_rare | (self._has.sum(dim=0) < _FEWEST_PICTURES)) & (len(sizes) > 1)
-        else:
-            # An image counts in each of its findings, and 1/√m in each if it has m.
-            each = rates.sum(dim=1).sqrt()
-            self._chances = chances_of_findings(logits, pool.weights, sizes * each / (sizes / each).sum())
-            self._has = self._chances > 0.5
-            self._is_lacking = torch.zeros(len(sizes), dtype=torch.bool)
+        sizes, self._pool = self._sizes, LabelledPool(pool, self._sizes, self.co_occurrence, self._basis)
         images = self.plan.effort * min(max(_COPIES_OF_A_PICTURE * float(pool.weights.sum()), 600), _MOST_FROM_A_POOL)
         images = self._method.images or math.ceil(images)
         self.plan = replace(self.plan, images=images, pool_pictures=len(pool.rows))
-        if pool.teacher is None or not self._is_lacking.any():
+        if pool.teacher is None or not self._pool.is_lacking.any():
             self.plan = replace(self.plan, population=0, steps=0)
             return
-        lacking = [name for name, lacks in zip(self._candidates.classes, self._is_lacking, strict=True) if lacks]
+        lacking = [name for name, lacks in zip(self._candidates.classes, self._pool.is_lacking, strict=True) if lacks]
         notify(f"The pool has few pictures of {', '.join(lacking)}, so some are moved by gradient steps.")
         self.plan = replace(self.plan, population=self._method.population or max(self.plan.population // 2, 2))
         self._teachers, chosen = {FIRST_NETWORK: pool.teacher}, resample(pool.weights, self.plan.population)
         starts = Population(pool.take(chosen).expand(len(sizes), -1, -1, -1, -1), pool.families[chosen.numpy()])
         targets = {FIRST_NETWORK: target_for(centre, pool.teacher.undamped_head(pool.rows))}
         self._moved = move(self._candidates, starts, targets, self.plan.steps, self._kept)
-
-    def _from_the_pool(self, label: int, count: int) -> Drawn:
-        """Variations of the pictures that the teacher gives this class, and more of those that it is sure of."""
-        pool = self._pool
-        assert pool is not None
-        weights = pool.weights * self._chances[:, label] ** 4 * self._has[:, label]
-        chosen = resample(weights if weights.any() else pool.weights, count)
-        images = variations.most_typical(pool.take(chosen), self._has[chosen], _WARP, self._basis, pool.layout_teacher)
-        return Drawn(images, pool.families[chosen.numpy()], self._chances[chosen])
 
     def _from_moved_images(self, label: int, count: int) -> Drawn:
         """Variations of the class's moved images, taken in turn."""
@@ -182,7 +160,7 @@ class PretrainedEngine(Engine):
                 images[row] += marks[other, columns[row]]
             images, has = images.clamp(0, 1), has + others
         # A warp blurs the few pixels of a small image, and with them what the gradient steps have put there.
-        strength = _WARP * min(max(self._candidates.shape[1:]) / _SIDE_FOR_A_WHOLE_WARP, 1.0) ** 0.5
+        strength = min(max(self._candidates.shape[1:]) / _SIDE_FOR_A_WHOLE_WARP, 1.0) ** 0.5
         images = variations.most_typical(images, has, strength, self._basis, self._teachers.get(LAYOUT))
         return Drawn(images, self._moved.families[columns.numpy()], self._probabilities(images, has))
 

@@ -111,13 +111,3 @@ class PublicPool:
         clusters = nearest(self.rows, centres)[:, 0]
         deserved = total * clusters.bincount(minlength=count) / len(clusters)
         return ((2 * votes.clamp_min(0) + noise) / (deserved + noise)).clamp(0.01, 1).float()[clusters] ** 3
-
-
-def chances_of_findings(logits: torch.Tensor, weights: torch.Tensor, prevalence: torch.Tensor) -> torch.Tensor:
-    """For multi-label pictures. Each finding goes to those that score highest for it, up to its `prevalence`."""
-    scores = logits.softmax(dim=1).logit(1e-6)
-    ordered, order = scores.sort(dim=0, descending=True)
-    counts = (weights[order].cumsum(dim=0) <= prevalence * weights.sum()).sum(dim=0).clamp(1, len(scores))
-    limits = ordered.gather(0, counts[None] - 1) - 1e-3
-    chances = (scores - limits).sigmoid()
-    return torch.cat([chances[:, :-1], 1 - chances[:, :-1].amax(dim=1, keepdim=True)], dim=1)

@@ -8,13 +8,13 @@ from lightning_wgt.synthesis.pretrained.teacher import Teacher
 from lightning_wgt.synthesis.spaces.basis import Basis
 
 _TURN, _ZOOM, _STRETCH, _SHIFT, _BEND, _TONE = 0.14, 0.1, 0.05, 0.07, 0.035, 0.12
-_KNOTS, _TRIES = 5, 6
+_STRENGTH, _KNOTS, _TRIES = 0.65, 5, 6
 
 
 def warped(images: torch.Tensor, strength: float) -> torch.Tensor:
     """Each image turned, zoomed, shifted and bent, and with other tones, as another scan of its patient might be."""
     count, _, height, width = images.shape
-    own = strength * (0.3 + torch.rand(count))
+    own = _STRENGTH * strength * (0.3 + torch.rand(count))
     turn, zoom, stretch, right, down, gamma, gain = own * torch.randn(7, count)
     cos, sin, zoom, stretch = (
         (_TURN * turn).cos(),
