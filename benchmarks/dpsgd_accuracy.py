@@ -9,13 +9,14 @@ import warnings
 from pathlib import Path
 
 import torch
+from scoring import scores_of
 
 from lightning_wgt import console, read_images
-from lightning_wgt.compare.arms import ARMS
-from lightning_wgt.compare.recipes import recipes_for
-from lightning_wgt.compare.runs import Run
-from lightning_wgt.compare.settings import Settings
-from lightning_wgt.compare.training import fit_arm, scores_of
+from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.fitting import fit_arm
+from lightning_wgt.comparison.recipes import recipes_for
+from lightning_wgt.comparison.runs import Run
+from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.privacy.events import Budget

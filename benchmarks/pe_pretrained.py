@@ -13,15 +13,16 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from scoring import scores_of
 
 from lightning_wgt import Diffusion, Pool, Release, console, synthesize
-from lightning_wgt.compare.arms import ARMS
-from lightning_wgt.compare.preparation import for_a_pretrained_model
-from lightning_wgt.compare.recipes import RECIPES
-from lightning_wgt.compare.runs import Run
-from lightning_wgt.compare.settings import Settings
-from lightning_wgt.compare.splits import with_val_in_training
-from lightning_wgt.compare.training import fit_arm, scores_of
+from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.fitting import fit_arm
+from lightning_wgt.comparison.preparation import for_a_pretrained_model
+from lightning_wgt.comparison.recipes import RECIPES
+from lightning_wgt.comparison.runs import Run
+from lightning_wgt.comparison.settings import Settings
+from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.splits import Splits

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
 from lightning_wgt.data.images import is_multilabel
+from lightning_wgt.data.records import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models.backbone import TUNE, Backbone
 from lightning_wgt.models.linear_head import LinearHead
@@ -202,7 +203,7 @@ class Classifier(L.LightningModule):
                 self._become_multilabel()
             num_classes = num_classes or len(getattr(dataset, "classes", ()))
             with seeded(0):  # The first weights are public, so they must not depend on what reading a batch draws.
-                image_shape = image_shape or next(iter(loader))[0].shape[1:]
+                image_shape = image_shape or image_and_label(next(iter(loader)))[0].shape[1:]
         if not (num_classes and image_shape):
             if stage != "fit":  # A checkpoint may bring the shape.
                 return
@@ -229,20 +230,30 @@ class Classifier(L.LightningModule):
             raise UsageError("The data is multi-label, but this Classifier is not. Pass multilabel=True.")
 
     def training_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> torch.Tensor:
-        loss = self.task.loss(self(batch[0]), batch[1], self.hparams["label_smoothing"])
+        images, labels = self._pair(batch)
+        loss = self.task.loss(self(images), labels, self.hparams["label_smoothing"])
         # Lightning reads a value for the bar at every step, which makes the host wait for a GPU, even without a bar.
         has_bar = self._trainer is not None and self._trainer.progress_bar_callback is not None
         self.log("train_loss", loss, prog_bar=has_bar)
         return loss
 
     def validation_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> None:
-        self._evaluate("val", batch[0], batch[1])
+        self._evaluate("val", *self._pair(batch))
 
     def test_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> None:
-        self._evaluate("test", batch[0], batch[1])
+        self._evaluate("test", *self._pair(batch))
 
     def predict_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return self.task.probabilities(self(batch if isinstance(batch, torch.Tensor) else batch[0]))
+        return self.task.probabilities(self(batch if isinstance(batch, torch.Tensor) else self._image_in(batch)))
+
+    def _image_in(self, batch: Any) -> torch.Tensor:
+        return image_and_label(batch)[0] if isinstance(batch, Mapping) else batch[0]
+
+    def _pair(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """A data set may store a class's number as a float, or in a list of one."""
+        images, labels = image_and_label(batch)
+        is_a_number = not self.multilabel and labels.shape[1:] in ((), (1,))
+        return images, labels.flatten().long() if is_a_number else labels
 
     def _evaluate(self, split: str, images: torch.Tensor, labels: torch.Tensor) -> None:
         logits = self(images)

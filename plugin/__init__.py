@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         Sites,
         Warp,
         WGTStrategy,
+        compare,
+        publish,
         read_images,
         synthesize,
     )  # fmt: skip
@@ -51,6 +53,8 @@ __all__ = [
     "UsageError",
     "WGTStrategy",
     "Warp",
+    "compare",
+    "publish",
     "read_images",
     "synthesize",
 ]

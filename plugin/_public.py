@@ -1,10 +1,11 @@
 """The public names that need torch or Lightning. The package imports this file when one of them is first used."""
 
+from lightning_wgt.cli.from_python import compare
 from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.reading import read_images
-from lightning_wgt.dpsgd import module_setup  # noqa: F401  It must watch every fit, also one without DPSGD.
 from lightning_wgt.peers.sites import Sites
 from lightning_wgt.privacy.cohort import Cohort
+from lightning_wgt.publishing.publish import publish
 from lightning_wgt.synthesis.datamodule import PEDataModule
 from lightning_wgt.synthesis.generators import Diffusion, Gaussian, Generator, Glyphs, Pool, Warp
 from lightning_wgt.synthesis.release.release import Release
@@ -29,6 +30,8 @@ __all__ = [
     "Sites",
     "WGTStrategy",
     "Warp",
+    "compare",
+    "publish",
     "read_images",
     "synthesize",
 ]

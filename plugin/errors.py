@@ -2,6 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class UsageError(ValueError):
@@ -24,7 +27,22 @@ class Notice(UserWarning):
     """Something that was decided for the user, or that limits what a result means."""
 
 
+_notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    """They are shown as usual, and collected whatever the warning filters say."""
+    token = _notices.set(found := list[str]())
+    try:
+        yield found
+    finally:
+        _notices.reset(token)
+
+
 def notify(message: str) -> None:
+    if (found := _notices.get()) is not None:
+        found.append(message)
     warnings.warn(message, Notice, stacklevel=2)
 
 

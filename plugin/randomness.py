@@ -1,7 +1,8 @@
 """The global random generators of torch, NumPy and Python. Privacy noise never comes from them."""
 
+import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -89,3 +90,14 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         random.seed(seed)
         yield
+
+
+def state_of(own: Sequence[Any] = ()) -> str:
+    """The state of the global generators and of a user's `own`, in a form that can be compared."""
+    states = list(random_state().values())
+    for generator in own:
+        if isinstance(generator, np.random.Generator):
+            states.append(generator.bit_generator.state)
+        else:
+            states.append(generator.get_state() if hasattr(generator, "get_state") else generator.getstate())
+    return json.dumps(states, default=lambda array: array.tolist())

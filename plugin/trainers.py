@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
 from lightning_wgt.patches import patched
@@ -82,17 +84,29 @@ class Checkpointing(L.Callback):
 
     def __init__(self, path: str, *, patience: int = 1, at_start: bool = False) -> None:
         self._path, self._patience, self._at_start, self._saved_at = path, patience, at_start, 0
+        self._is_saving = False
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._saved_at, self._steps = trainer.global_step, int(trainer.estimated_stepping_batches)
         if self._at_start and not trainer.global_step:
-            trainer.save_checkpoint(self._path, weights_only=False)
+            self._save(trainer)
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved_at = trainer.global_step
+        if self._is_saving and self._at_start:
+            # It is loaded into a module that exists, and without unpickling, which other objects would need.
+            for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+                checkpoint.pop(key, None)
+            for key in ("optimizer_states", "lr_schedulers"):
+                checkpoint[key] = tree_map_only(np.generic, np.generic.item, checkpoint[key])
+
+    def _save(self, trainer: L.Trainer) -> None:
+        self._is_saving = True
+        trainer.save_checkpoint(self._path, weights_only=False)
+        self._is_saving = False
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         is_last = trainer.should_stop or trainer.global_step >= self._steps
         interval = 1 if is_last else max(self._steps // _SAVES_IN_A_RUN, min(self._patience, self._steps // 2), 1)
         if trainer.global_step - self._saved_at >= interval:
-            trainer.save_checkpoint(self._path, weights_only=False)
+            self._save(trainer)

@@ -59,6 +59,8 @@ def reachable(roots: list[Any], outside: Sequence[Any] = (), *, into_data: bool 
 def may_be_state(value: Any) -> bool:
     if isinstance(value, _CONTAINER | nn.Module | CellType | MethodType | random.Random):
         return True
+    if isinstance(value, Dataset) and hasattr(value, "dataset"):  # One of ours may hold a user's records or transform.
+        return True
     origin = value if isinstance(value, FunctionType) else type(value)
     is_machinery = str(origin.__module__).partition(".")[0] in _MACHINERY
     return not is_machinery and not isinstance(value, type | ModuleType | DataLoader | threading.Thread)
@@ -87,7 +89,7 @@ def fields_of(value: Any) -> list[Any]:
     return [field for kind in slotted for field in vars(kind).values() if isinstance(field, MemberDescriptorType)]
 
 
-def copy_of(module: Module) -> Module:
+def copy_of(module: Module, *, shares_parameters: bool = False) -> Module:
     """Like `deepcopy`, but closures and methods such as `self.losses.append` lead to the copy too.
 
     Data sets and machinery, such as a lock or the Trainer, are shared.
@@ -96,6 +98,7 @@ def copy_of(module: Module) -> Module:
     methods = [value for value in left_out if isinstance(value, BuiltinMethodType) and may_be_state(value.__self__)]
     memo: dict[int, Any] = {id(value): value for value in left_out}
     memo |= {id(value): value.detach().clone() for value in state if _is_made_by_a_step(value)}
+    memo |= {id(parameter): parameter for parameter in module.parameters() if shares_parameters}
     # Functions get new, empty cells, which are filled once all else is there.
     functions = [value for value in state if isinstance(value, FunctionType) and value.__closure__]
     cells = {id(cell): cell for function in functions for cell in function.__closure__ or () if cell != CellType()}

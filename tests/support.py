@@ -24,7 +24,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_wgt.compare import opacus_arm
+from lightning_wgt.comparison import opacus_arm
 from lightning_wgt.data.images import ImageSet, patients_of
 from lightning_wgt.peers.identity import create_identity
 from lightning_wgt.peers.roster import Roster
@@ -33,7 +33,7 @@ from lightning_wgt.processes import end_with_parent
 
 # A fork server imports torch once, where each spawned process would take seconds to.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["lightning_wgt.compare.launch", "torch._dynamo", "dp_accounting", "pytest"])
+PROCESSES.set_forkserver_preload(["lightning_wgt.comparison.launch", "torch._dynamo", "dp_accounting", "pytest"])
 
 _SYSTEM_ENTROPY = secrets.randbits
 COMMAND = str(Path(sys.executable).with_name("lightning-wgt"))

@@ -13,8 +13,8 @@ from support import Net, bars, flat, loader, on_ranks, trainer, weights_of
 from lightning_wgt import Cohort, ImageDataModule, Pool, Release, UsageError, read_images, synthesize
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare import results
-from lightning_wgt.compare.report import findings
+from lightning_wgt.comparison import results
+from lightning_wgt.comparison.report import findings
 from lightning_wgt.files import checksum_of
 from lightning_wgt.models import Classifier
 from lightning_wgt.peers.roster import Card, Roster

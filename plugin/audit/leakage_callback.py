@@ -15,16 +15,16 @@ from torch.utils.data import Dataset
 from lightning_wgt.audit import real_images, verdicts
 from lightning_wgt.audit.copies import audit_in_all_views
 from lightning_wgt.audit.loggers import log_picture, log_scalars
-from lightning_wgt.audit.membership_audit import MembershipAudit, untrained_copy, with_two_logits
+from lightning_wgt.audit.membership_audit import MembershipAudit, untrained_copy
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.audit.step_recorder import StepRecorder, split_batch
 from lightning_wgt.data.images import ImageSet, is_multilabel
 from lightning_wgt.data.pictures import contact_sheet
 from lightning_wgt.data.reading import read_images
+from lightning_wgt.data.records import blank
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, notify, require_count, require_positive
-from lightning_wgt.randomness import seeded
-from lightning_wgt.user_objects import copy_of
+from lightning_wgt.logits import Logits
 
 
 class Leakage(L.Callback):
@@ -36,8 +36,9 @@ class Leakage(L.Callback):
 
     `results["membership"]["verdict"]` weighs the membership attacks against their controls.
 
-    The attacks assume that the module's `forward` gives logits, and that the loss is cross-entropy, which for a single
-    logit is binary. Where a label is a vector of 0 and 1, it is binary for each class, and summed over them.
+    The attacks take the logits that the module's step gives to its loss, or else those of its `forward`. They assume
+    that the loss is cross-entropy, which for a single logit is binary. Where a label is a vector of 0 and 1, it
+    is binary for each class, and summed over them.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
@@ -78,7 +79,8 @@ class Leakage(L.Callback):
         self._reference_models = reference_models if membership_images else 0
         self._untrained: nn.Module | None = None
         self._recorder: StepRecorder | None = None
-        self._checked = self._are_alike = self._is_empty = False
+        self._checked = self._are_alike = self._is_empty = self._is_multilabel = False
+        self._form: Any = None
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._checked = False
@@ -102,16 +104,18 @@ class Leakage(L.Callback):
         if not self._checked:
             self._checked = True
             images, labels = split_batch(batch)
-            if labels.ndim == 2 and (labels.sum(dim=1) == 1).all() and not _says_multilabel(trainer):
+            says = _says_multilabel(trainer)
+            if labels.ndim == 2 and (labels.sum(dim=1) == 1).all() and says is None:
                 raise UsageError(
-                    "Leakage needs batches of (images, labels) with class numbers, and these are one-hot. If they are "
-                    "multi-label, give the module the attribute multilabel = True. Leave out soft_labels."
+                    "Leakage cannot tell whether these one-hot labels are multi-label. Give the module the attribute "
+                    "multilabel = True or False."
                 )
-            _require_logits(_twin(pl_module), images)
+            self._form, self._is_multilabel = blank(batch, 0), labels.ndim == 2 and says is not False
+            Logits(pl_module, self._form)  # A module that gives none is refused before it trains.
             if self._held_out is not None and not real_images.has_batch_hooks(trainer):
                 _require_same_form(self._outsiders(trainer, None), images)
         if self._recorder is not None:
-            self._recorder.before_batch(batch)
+            self._recorder.before_batch(batch, is_multilabel=self._is_multilabel)
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Any) -> None:
         if self._recorder is not None and not pl_module.automatic_optimization:
@@ -123,14 +127,17 @@ class Leakage(L.Callback):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         members = outsiders = alike = None
-        with _left_out_if_it_fails("the real images"):
+        with left_out_if_it_fails("the real images"):
             members = real_images.real_images(trainer, "train")
             if members is not None and self._held_out is None:
                 alike = real_images.drawn_like_the_members(trainer)
             outsiders = self._outsiders(trainer, members) if alike is None else alike
         self._are_alike = alike is not None
         release = real_images.synthetic_images(trainer)
-        self._attack(trainer, _twin(pl_module), members, outsiders, release)
+        with left_out_if_it_fails("the attacks"):
+            # A resumed run may have had no step left, and so no batch.
+            self._form = self._form or blank(real_images.sample(members, 1, trainer), 0)
+            self._attack(trainer, Logits(pl_module, self._form), members, outsiders, release)
         log_scalars(trainer, "leakage", self.results)
         for name, picture in self.pictures.items():
             log_picture(trainer, name, picture, private=True)
@@ -141,10 +148,10 @@ class Leakage(L.Callback):
         if self._membership_images and (members is None or outsiders is None):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
         elif self._membership_images:
-            with _left_out_if_it_fails("membership inference"):
+            with left_out_if_it_fails("membership inference"):
                 self._infer_membership(trainer, network, members, outsiders)
             if release is not None:
-                with _left_out_if_it_fails("the search for copies"):
+                with left_out_if_it_fails("the search for copies"):
                     self._look_for_copies(trainer, release, read_images(members), read_images(outsiders))
             if self.results["membership"] is not None:
                 self.results["membership"]["verdict"] = verdicts.of_membership([self.results])
@@ -155,13 +162,13 @@ class Leakage(L.Callback):
                     )
         if recorder is not None:
             recorder.close()
-            with _left_out_if_it_fails("gradient inversion"):
+            with left_out_if_it_fails("gradient inversion"):
                 self._invert(trainer, network, recorder, members, outsiders)
         self._untrained = None
 
     def _look_for_copies(self, trainer: L.Trainer, release: Any, members: ImageSet, outsiders: ImageSet) -> None:
         network = None
-        with _left_out_if_it_fails("the search for copies in features"):
+        with left_out_if_it_fails("the search for copies in features"):
             network = real_images.network_that_made(release, trainer)
         self.results["release"], rows = audit_in_all_views(release, members, outsiders, network)
         self.pictures["closest_pairs"] = contact_sheet(rows)
@@ -181,8 +188,9 @@ class Leakage(L.Callback):
         )
         if self._untrained is not None:
             models, epochs = self._reference_models, trainer.current_epoch
-            with _left_out_if_it_fails("the likelihood-ratio attack and the controls"):
-                found |= audit.with_trained_models(self._untrained, models, epochs, self._seconds / 2)
+            with left_out_if_it_fails("the likelihood-ratio attack and the controls"):
+                start = Logits(self._untrained, self._form)
+                found |= audit.with_trained_models(start, models, epochs, self._seconds / 2)
         self.results["membership"] = found | {"outsiders_like_members": self._are_alike}
 
     def _invert(
@@ -198,7 +206,7 @@ class Leakage(L.Callback):
             private, held_out = (
                 images.subset(generator.permutation(len(images))[:count]) for images in (members, outsiders)
             )
-            controls.private_and_held_out = (private, held_out)
+            controls.private_and_held_out = [real_images.batches_of(own, trainer) for own in (private, held_out)]
         if not any(isinstance(callback, DPSGD) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             for twin, layer in zip(network.modules(), trainer.lightning_module.modules(), strict=True):
                 twin.training = layer.training and isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -208,7 +216,7 @@ class Leakage(L.Callback):
 
 
 @contextmanager
-def _left_out_if_it_fails(what: str) -> Iterator[None]:
+def left_out_if_it_fails(what: str) -> Iterator[None]:
     """The attacks run a user's code in ways that it was not written for. That must not cost the trained model."""
     try:
         yield
@@ -230,23 +238,7 @@ def _require_same_form(held_out: Any, images: torch.Tensor) -> None:
         )
 
 
-def _says_multilabel(trainer: L.Trainer) -> bool:
-    return any(map(is_multilabel, (trainer.lightning_module, trainer.datamodule, trainer.train_dataloader)))  # type: ignore[attr-defined]
-
-
-def _twin(pl_module: L.LightningModule) -> nn.Module:
-    return with_two_logits(copy_of(pl_module).eval())
-
-
-def _require_logits(network: nn.Module, images: torch.Tensor) -> None:
-    try:
-        with seeded(0), torch.no_grad():
-            logits = network(torch.zeros_like(images[:1]))
-    except Exception as error:
-        raise UsageError(
-            f"Leakage needs the module's forward(images) to give logits, but it failed with {error!r}."
-        ) from error
-    if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        raise UsageError(
-            "Leakage needs the module's forward(images) to give one logit for each class, or one in all for two."
-        )
+def _says_multilabel(trainer: Any) -> bool | None:
+    owners = trainer.lightning_module, trainer.datamodule, trainer.train_dataloader
+    is_said = any(getattr(owner, "multilabel", None) is False for owner in owners)
+    return any(map(is_multilabel, owners)) or (False if is_said else None)

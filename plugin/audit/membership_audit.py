@@ -36,24 +36,12 @@ _HEAD_RATE = 0.08  # A `LinearHead` gets features of a small, fixed length, so i
 
 def untrained_copy(module: nn.Module, *, resumed: bool) -> nn.Module:
     """The reference models' start. After a resume the weights have seen the members, so they are drawn anew."""
-    start = with_two_logits(copy_of(module))
+    start = copy_of(module)
     with seeded(0):
         for layer in start.modules() if resumed else ():
             if any(parameter.requires_grad for parameter in layer.parameters()):
                 getattr(layer, "reset_parameters", lambda: None)()
     return start
-
-
-def with_two_logits(network: nn.Module) -> nn.Module:
-    """Cross-entropy on the logits (0, z) is binary cross-entropy on z, so the attacks fit a model with one logit."""
-    network.register_forward_hook(_pad_a_single_logit)
-    return network
-
-
-def _pad_a_single_logit(network: nn.Module, inputs: Any, logits: Any) -> Any:
-    if isinstance(logits, torch.Tensor) and logits.ndim <= 2 and logits.numel() == len(inputs[0]):
-        return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-    return logits
 
 
 class MembershipAudit:

@@ -15,8 +15,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from lightning_wgt.audit.membership import Labelled, as_targets
+from lightning_wgt.data.datamodule import BATCH_HOOKS
 from lightning_wgt.data.images import ImageProvider, ImageSet, independent, sites_of, whole_of
-from lightning_wgt.data.readers.datasets import image_and_label
+from lightning_wgt.data.records import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.patches import patched
 from lightning_wgt.randomness import seeded
@@ -25,7 +26,6 @@ from lightning_wgt.synthesis.spaces.networks import PublicNetwork, name_of
 from lightning_wgt.trainers import changes_undone
 
 _BATCH, _FEWEST_OUTSIDERS = 64, 10
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _of_the_same_sites(images: ImageSet, trained_on: ImageSet) -> ImageSet:
 
 def has_batch_hooks(trainer: L.Trainer) -> bool:
     owners = (trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
-    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
+    return any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
 
 
 def pixels(records: Any, count: int) -> torch.Tensor:
@@ -143,12 +143,19 @@ def pixels(records: Any, count: int) -> torch.Tensor:
     return sample(records, count)[0]
 
 
+def batches_of(images: ImageSet, trainer: L.Trainer) -> Callable[[], Iterator[torch.Tensor]]:
+    """All of them as the module is given them, and anew at each call."""
+    parts = torch.arange(len(images)).split(4 * _BATCH)
+    return lambda: (sample(images.subset(part), len(part), trainer)[0] for part in parts)
+
+
 def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labelled:
     """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them."""
     hooked = trainer if trainer is not None and has_batch_hooks(trainer) else None
     data = getattr(trainer, "datamodule", None)
     if isinstance(records, ImageSet) and isinstance(data, ImageProvider):
-        records = data.as_evaluated(records)
+        evaluated = data.as_evaluated(records)
+        records = evaluated if evaluated is records else _Loaded(evaluated, data.batch_of)
     if isinstance(records, ImageSet) and hooked is None:
         return records.some(count)
     dataset, collate = _unwrapped(records), records.collate if isinstance(records, _Loaded) else default_collate

@@ -1,7 +1,7 @@
 """Attacking one recorded step, and scoring the attacks beside their controls."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,6 @@ from lightning_wgt.audit.membership import Labelled
 from lightning_wgt.audit.transcript import Named, Transcript
 from lightning_wgt.audit.verdicts import decibels_of_success
 from lightning_wgt.console import progress
-from lightning_wgt.data.images import ImageSet
 from lightning_wgt.randomness import seeded
 from lightning_wgt.tasks import Task, task_of
 
@@ -45,7 +44,7 @@ class Controls:
 
     held_out: Labelled | None
     """Real images that training never saw, in the form that the network takes."""
-    private_and_held_out: tuple[ImageSet, ImageSet] | None
+    private_and_held_out: list[Callable[[], Iterable[torch.Tensor]]] | None
     """If the batch is synthetic: equally many real images that did and did not go into the release."""
 
 
@@ -122,7 +121,7 @@ def _score(
     scores = similarity(guesses, originals)
     scores |= dict.fromkeys(("held_out_psnr", "held_out_worst_psnr", "batch_psnr"))
     if controls.private_and_held_out is not None:
-        private, held_out = (nearest(guesses, images.batches()) for images in controls.private_and_held_out)
+        private, held_out = (nearest(guesses, map(unit, batches())) for batches in controls.private_and_held_out)
         scores = similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
         scores, originals = scores | _as_control(psnr(guesses, held_out)), private
     elif controls.held_out is not None:

@@ -8,7 +8,7 @@ import torch
 from lightning_wgt.audit.membership import as_targets
 from lightning_wgt.audit.step_audit import RecordedStep
 from lightning_wgt.audit.transcript import Named, Transcript, Wiretap, as_recorded
-from lightning_wgt.data.readers.datasets import image_and_label
+from lightning_wgt.data.records import image_and_label
 from lightning_wgt.dpsgd.batches import joined
 from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
@@ -33,8 +33,8 @@ class StepRecorder:
             # It runs after WGT's own hook, when the gradient has its noise and its λ, and before the optimiser's step.
             self._hook = self._run.agents[0].optimizer.register_step_pre_hook(self._keep_tracked_gradient)
 
-    def before_batch(self, batch: Any) -> None:
-        self._current = self._trainer.global_step
+    def before_batch(self, batch: Any, *, is_multilabel: bool) -> None:
+        self._current, self._is_multilabel = self._trainer.global_step, is_multilabel
         # The step at which shares begin does not count, since a listener needs those of the step before too.
         self._hears_shares = self._run is not None and self._run.agents[0].sends_shares
         if self.recorded is not None or self._current < self._step:
@@ -46,6 +46,8 @@ class StepRecorder:
 
     def _keep(self, batch: Any) -> None:
         images, labels = split_batch(batch)
+        if labels.ndim == 2:  # Soft labels count as the classes that they favour.
+            labels = labels.round() if self._is_multilabel else labels.argmax(dim=1)
         self._batches.append((images.detach().cpu().clone(), labels.cpu().clone()))
 
     def keep_update(self) -> None:
@@ -127,9 +129,6 @@ def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = image_and_label(batch)
     if isinstance(images, torch.Tensor) and isinstance(labels, torch.Tensor) and images.ndim == 4:
         labels = as_targets(labels, len(images))
-        if len(labels) == len(images) and (labels.ndim == 1 or ((labels == 0) | (labels == 1)).all()):
+        if len(labels) == len(images):
             return images, labels
-    raise UsageError(
-        "Leakage needs batches of (images, labels), with images as (batch, channels, height, width) and labels that "
-        "are not probabilities."
-    )
+    raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")

@@ -5,6 +5,7 @@ Nothing that is imported here may import torch or Lightning, which would delay `
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import MISSING, fields, is_dataclass
@@ -12,8 +13,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_wgt.cli.config_files import read_config
-from lightning_wgt.compare.settings import EvolutionOptions, Settings
+from lightning_wgt.cli.class_paths import SECTIONS, split
+from lightning_wgt.cli.config_files import read_config, typed_value
+from lightning_wgt.comparison.settings import EvolutionOptions, Settings
 from lightning_wgt.data.options import OFF, ON, ReadOptions
 from lightning_wgt.errors import UsageError
 
@@ -66,35 +68,72 @@ def parse(words: list[str]) -> argparse.Namespace:
     top, parsers = all_parsers()
     if not words or words[0] not in parsers:
         top.parse_args(words)  # This prints the help or the version, or refuses the words.
-    parser, finder = parsers[words[0]], Parser(prog=f"lightning-wgt {words[0]}", add_help=False)
+    finder = Parser(prog=f"lightning-wgt {words[0]}", add_help=False)
     finder.add_argument("--config")
-    if "config" in parser.flags and (file := finder.parse_known_args(words[1:])[0].config) is not None:
-        for name, value in _config(file, words[0], parser).items():
-            parser.flags[name].default, parser.flags[name].required = value, False
-    flags = vars(parser.parse_args(words[1:]))
+    file = finder.parse_known_args(words[1:])[0].config if "config" in parsers[words[0]].flags else None
+    return _parsed(words, parsers[words[0]], file, {})
+
+
+def of_keywords(command: str, keywords: dict[str, Any]) -> argparse.Namespace:
+    """The flags as a function is given them."""
+    lists = {name: list(value) for name, value in keywords.items() if isinstance(value, tuple | range)}
+    paths = {name: os.fspath(value) for name, value in keywords.items() if isinstance(value, os.PathLike)}
+    keywords = keywords | lists | paths
+    return _parsed([command], all_parsers()[1][command], keywords.pop("config", None), keywords)
+
+
+def _parsed(words: list[str], parser: Parser, file: str | None, keywords: dict[str, Any]) -> argparse.Namespace:
+    command, *words = words
+    config, arguments = ({}, {}) if file is None else _config(file, command, parser)
+    for name, value in (_values(config, parser, "In the config: this") | _values(keywords, parser, "This")).items():
+        parser.flags[name].default, parser.flags[name].required = value, False
+    # As in LightningCLI, an argument of the user's own class can be given as --model.NAME.
+    for word in words if command == "compare" else ():
+        section, _, name = word.removeprefix("--").partition("=")[0].partition(".")
+        if word.startswith("--") and section in SECTIONS and name and f"{section}.{name}" not in parser.flags:
+            parser.flags[f"{section}.{name}"] = parser.add_argument(f"--{section}.{name}", type=typed_value)
+    flags = vars(parser.parse_args(words))
+    for section, _, name in [key.partition(".") for key in flags if key.partition(".")[0] in SECTIONS and "." in key]:
+        arguments.setdefault(section, {})[name.removeprefix("init_args.")] = flags.pop(f"{section}.{name}")
     columns = {name.partition(".")[2]: flags.pop(name) for name in list(flags) if name.startswith("columns.")}
-    return argparse.Namespace(command=words[0], **flags, **{"columns": columns} if columns else {})
+    extras = {"columns": columns, "arguments": arguments}
+    return argparse.Namespace(command=command, **flags, **{name: own for name, own in extras.items() if own})
 
 
-def _config(file: str, command: str, parser: Parser) -> dict[str, Any]:
-    """A config's settings, as the flags of the same names would give them."""
-    config = {str(key).strip().lower().replace("-", "_"): v for key, v in read_config(file, as_text=True).items()}
+def _config(file: str, command: str, parser: Parser) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """A config's settings as text, and the arguments of the user's classes in the types that YAML gives them."""
+
+    def read(*, as_text: bool) -> dict[str, Any]:
+        return {str(key).strip().lower().replace("-", "_"): v for key, v in read_config(file, as_text=as_text).items()}
+
+    config, arguments = read(as_text=True), {}
+    if command == "inspect" and "epsilon" in config:  # It is another command's, whose `out` must stay untouched.
+        names = {name.partition(".")[0] for name in parser.flags} - {"out"}
+        config = {name: value for name, value in config.items() if name in names}
+    for key in [key for key in (*SECTIONS, "data") if command == "compare" and isinstance(config.get(key), dict)]:
+        section = "datamodule" if key == "data" else key  # LightningCLI calls it data.
+        path, arguments[section] = split(read(as_text=False)[key])
+        del config[key]
+        config |= {section: path} if path else {}
+    return config, arguments
+
+
+def _values(config: dict[str, Any], parser: Parser, start: str) -> dict[str, Any]:
+    """The settings, as the flags of the same names would give them."""
     if isinstance(config.get("columns"), dict):
         config |= {f"columns.{str(role).strip().lower()}": headers for role, headers in config.pop("columns").items()}
-    if command == "inspect" and "epsilon" in config:  # It is another command's, whose `out` must stay untouched.
-        config = {name: value for name, value in config.items() if name in parser.flags and name != "out"}
     values = {}
     for name, value in config.items():
         if value is None or (name in ("resume", "unlabelled") and not _switch(name, value)):
             continue
         if name not in parser.flags:
-            parser.error(f"In the config: this command has no setting called {name!r}")
+            parser.error(f"{start} command has no setting called {name!r}")
         try:
             values[name] = _value(name, value, parser.flags[name])
         except UsageError:
             raise
         except (ValueError, TypeError):
-            parser.error(f"In the config: {name} cannot be {value!r}")
+            parser.error(f"{start} command's {name} cannot be {value!r}")
     return values
 
 
@@ -144,7 +183,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "compare": "train one model in each arm, attack it, and write a report",
         "synthesize": "write a differentially private release",
         "export": "write a release as folders of PNG files, for training without this package",
-        "predict": "classify images with a model from a comparison",
+        "predict": "classify images with a published model",
         "budget": "show what a cohort has spent, or open its account",
         "cache": "list the private copies of decoded images, or delete them",
         "inspect": "show what a source holds; spends no budget",
@@ -155,6 +194,9 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in descriptions.items()}
     compare, synthesize, export, predict, budget, cache, inspect, audit, *_ = parsers.values()
     compare.add_fields(Settings)
+    compare.add(
+        "datamodule", metavar="CLASS", help="your own LightningDataModule in place of --data, such as mine.Data"
+    )
 
     for parser in (synthesize, inspect):
         parser.add("data", required=True, help="the private images")
@@ -172,7 +214,9 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     export.add("out", type=Path, required=True, help="the folder to write")
     export.add("val_fraction", type=float, default=0.1, help="about this share of the images goes to val/")
 
-    predict.add("model", type=Path, required=True, help="a folder under models/ in a comparison's output")
+    predict.add(
+        "model", type=Path, required=True, help="a folder that publish wrote, or one under models/ of a comparison"
+    )
     predict.add("data", required=True, help="the images, which need no labels")
     predict.add("out", type=Path, required=True, help="the CSV file to write")
     predict.add("device", default="auto", help="where the model runs, such as cpu or cuda:1; auto prefers a GPU")

@@ -8,22 +8,38 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_wgt import console
-from lightning_wgt.compare.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.cli import class_paths
+from lightning_wgt.comparison.settings import EvolutionOptions, Settings
+from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.events import Budget
 
 
-def compare(flags: Namespace) -> None:
-    groups = {"reading": _reading(flags), "evolution": EvolutionOptions.among(vars(flags))}
-    settings = Settings.among(vars(flags) | groups)
-    from lightning_wgt.compare import comparison, costs, preparation, results
-    from lightning_wgt.compare.report import answer, findings
+def settings_of(flags: Namespace) -> Settings:
+    """Of a comparison. The user's code is imported only once all other flags are known to be right."""
+    given = vars(flags) | {"reading": _reading(flags), "evolution": EvolutionOptions.among(vars(flags))}
+    Settings.among(given | {"trainer": {}})
+    if flags.datamodule is not None and flags.data != EMBEDDED_DIGITS:
+        raise UsageError("Both --data and --datamodule name the images. Keep one of them.")
+    return Settings.among(class_paths.resolved(given))
 
+
+def dry_run(settings: Settings) -> list[str]:
+    from lightning_wgt.comparison import costs, preparation
+
+    _say(lines := list(costs.of_a_comparison(preparation.prepare(settings))))
+    return lines
+
+
+def compare(flags: Namespace) -> None:
+    settings = settings_of(flags)
     if settings.dry_run:
-        _say(costs.of_a_comparison(preparation.prepare(settings)))
+        dry_run(settings)
         return
-    outcome, runs = comparison.compare(settings)
+    from lightning_wgt.comparison import pipeline, results
+    from lightning_wgt.comparison.report import answer, findings
+
+    outcome, runs = pipeline.compare(settings)
     print(results.as_text(outcome))
     print()
     _say(findings.in_short(outcome))
@@ -43,8 +59,8 @@ def compare(flags: Namespace) -> None:
 def synthesize(flags: Namespace) -> None:
     budget, reading = Budget(flags.epsilon, flags.delta), _reading(flags)
     method = EvolutionOptions.among(vars(flags)).method(flags.pretrained)
-    from lightning_wgt.compare import costs
-    from lightning_wgt.compare.out_folder import require_no_comparison
+    from lightning_wgt.comparison import costs
+    from lightning_wgt.comparison.out_folder import require_no_comparison
     from lightning_wgt.data.objections import require_fit_for_privacy
     from lightning_wgt.devices import usable_device
     from lightning_wgt.privacy.cohort import cohort_for_a_run
@@ -58,7 +74,7 @@ def synthesize(flags: Namespace) -> None:
             require_fit_for_privacy(folder.images)
         _say(costs.of_a_release(job, folder.images, folder.cache))
         return
-    from lightning_wgt.compare.release_review import SUMMARY, Review
+    from lightning_wgt.comparison.release_review import SUMMARY, Review
 
     release = folder.write(review := Review(flags.out, flags.data, reading, job, folder.images))
     print(f"Wrote {len(release)} synthetic images to {flags.out}.")
@@ -87,7 +103,7 @@ def budget(flags: Namespace) -> None:
 
 def predict(flags: Namespace) -> None:
     reading = _reading(flags)
-    from lightning_wgt.compare.published import predict
+    from lightning_wgt.publishing import predict
 
     count = predict.predict(flags.model, flags.data, flags.out, reading, device=flags.device)
     print(f"Wrote the predictions for {count} images to {flags.out}.")

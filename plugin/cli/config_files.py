@@ -1,6 +1,7 @@
 """Finding and reading YAML configs."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from importlib.resources import as_file, files
@@ -26,6 +27,20 @@ class _Loader(yaml.SafeLoader):
                 for item in filter(lambda item: isinstance(item, yaml.ScalarNode), value.value):
                     item.tag = self.DEFAULT_SCALAR_TAG  # A class may be called `no`.
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-3 as text, and LightningCLI as the number that is meant.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def typed_value(text: str) -> Any:
+    """A flag's value, as it would be read in a config."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
 
 
 class _TextLoader(_Loader):

@@ -1,49 +1,113 @@
 """`ImageDataModule`: the real images of a private source, as Lightning's loaders."""
 
+import copy
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import lightning as L
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler, default_collate
 
-from lightning_wgt.data.images import ImageSet, Shape, is_repeatable, probabilities_of, sites_of
+from lightning_wgt.data.images import (
+    ImageSet,
+    Shape,
+    annotations_of,
+    is_repeatable,
+    places_of,
+    probabilities_of,
+    sites_of,
+)
 from lightning_wgt.data.options import ColumnNames, ReadOptions
+from lightning_wgt.data.own_data import OwnData, is_ready_for_a_module
 from lightning_wgt.data.partition import SiteSampler, check_partition, split_across_sites
+from lightning_wgt.data.readers.own_records import Loaded
 from lightning_wgt.data.readers.random_datasets import UNREPEATABLE
 from lightning_wgt.data.reading import PatientNames, Source
+from lightning_wgt.data.records import RecordForm, Scale, image_and_label, places_in, with_fields
+from lightning_wgt.data.release_files import MANIFEST
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, check_fraction, require_count
+from lightning_wgt.randomness import seeded
+from lightning_wgt.weights import EndOfAFit, checksum_of_weights, was_trained
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 AsItem = Callable[[torch.Tensor, Any], Any]
+_BATCH_SIZE = 64
+
+
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+EARLIER_TRAINING = "earlier training"
 
 
 class _Transformed(Dataset[Any]):
+    """`records` are a user's own, if `images` were read from those. A `form` makes other images look like them."""
+
     def __init__(
-        self, images: ImageSet, transform: Transform | None, as_item: AsItem | None, labels: torch.Tensor | None = None
+        self,
+        images: ImageSet,
+        transform: Transform | None,
+        as_item: AsItem | None,
+        labels: torch.Tensor | None = None,
+        form: RecordForm | None = None,
+        records: Dataset[Any] | None = None,
     ) -> None:
         self.dataset = images
         self._transform, self._as_item, self._labels = transform, as_item, labels
+        self._form, self._records = form, None if places_of(images) is None else records
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        image, label = self.dataset[index]
-        image = image if self._transform is None else self._transform(image)
-        label = label if self._labels is None else self._labels[index]
-        return (image, label) if self._as_item is None else self._as_item(image, label)
+        if self._records is not None:
+            record = self._records[int(places_of(self.dataset)[index])]  # type: ignore[index]
+        else:
+            image, label = self.dataset[index]
+            label = label if self._labels is None else self._labels[index]
+            record = (image, label) if self._form is None else self._form.record(image, label)
+        if self._transform is not None:
+            record = with_fields(record, {(place := places_in(record)[0]): self._transform(record[place])})
+        return record if self._as_item is None else self._as_item(*image_and_label(record))
+
+
+def loaders_of(module: Any, trainer: Any = None) -> tuple[dict[str, Any], Any]:
+    """The loaders of a user's data module, and the copy of it that was set up for them.
+
+    A random split within `setup` must be the same in every process and every run, so it has a fixed seed.
+    """
+    module, loaders = copy.copy(module), {}
+    module.trainer = trainer
+    splits = [split for split in ("train", "val", "test") if is_overridden(f"{split}_dataloader", module)]
+    if "train" not in splits:
+        raise UsageError(f"The data module {type(module).__name__} has no train_dataloader. Give it one.")
+    try:
+        if trainer is None:
+            module.prepare_data()
+        for split in splits:
+            with seeded(0):
+                if split != "val":
+                    module.setup("fit" if split == "train" else "test")
+                loaders[split] = getattr(module, f"{split}_dataloader")()
+    except Exception as error:
+        raise UsageError(f"The data module {type(module).__name__} failed to give its loaders: {error!r}.") from error
+    loaders = {
+        split: own[0] if isinstance(own, list | tuple) and len(own) == 1 else own for split, own in loaders.items()
+    }
+    return {split: own for split, own in loaders.items() if split == "train" or own not in (None, [], ())}, module
 
 
 class ImageDataModule(L.LightningDataModule):
     """Real images for training, validation and test.
 
     Args:
-        source: Anything that `read_images` reads. `size` to `pixel_cache` are its options.
-        batch_size: Images in a batch on each rank.
+        source: Anything that `read_images` reads, and `size` to `pixel_cache` are its options. Or your own
+            `LightningDataModule`, whose records, collation and batch hooks are then used.
+        batch_size: Images in a batch on each rank. A data module of your own keeps its own, unless you change this.
         val_fraction: The share held out for validation if the source has no such split.
         test_fraction: The share held out for testing if the source has no such split.
         partition: Assign the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
@@ -57,12 +121,17 @@ class ImageDataModule(L.LightningDataModule):
             test labels stay as they are.
     """
 
-    _soft_labels = False
+    _soft_labels = _is_own_data_known = _keeps_a_dataset_s_form = False
+    _has_learnt_elsewhere = _knows_the_checkpoint = False
+    _own: OwnData | None = None
+    _own_module: Any = None
+    end_of_the_fit: EndOfAFit | None = None
+    """Of a fit on a release, so that `publish` can tell whether the weights are still those."""
 
     def __init__(
         self,
-        source: Source,
-        batch_size: int = 64,
+        source: Source | L.LightningDataModule,
+        batch_size: int = _BATCH_SIZE,
         *,
         size: int | Sequence[int] | None = None,
         channels: int | None = None,
@@ -102,6 +171,43 @@ class ImageDataModule(L.LightningDataModule):
         self._groups: PatientNames | None = None
         self._insecure_seed: int | None = None
         self._splits: Splits | None = None
+        if isinstance(source, L.LightningDataModule):
+            self.prepare_data = source.prepare_data  # type: ignore[method-assign]
+        if annotations_of(source) or (isinstance(source, str | os.PathLike) and os.path.isfile(Path(source, MANIFEST))):  # noqa: PTH113
+            self.end_of_the_fit = EndOfAFit()
+
+    def __getattr__(self, name: str) -> Any:
+        """A module may ask `trainer.datamodule` for what the user's own data module holds."""
+        if name.startswith("_") or self._own_module is None or hasattr(type(self), name):
+            return object.__getattribute__(self, name)
+        return getattr(self._own_module, name)
+
+    @property
+    def source(self) -> Any:
+        return self._source
+
+    @property
+    def own_data(self) -> OwnData | None:
+        """If the module is to get records in the form of the source's own."""
+        if not self._is_own_data_known:
+            if isinstance(self._source, L.LightningDataModule):
+                loaders, module = loaders_of(self._source, self.trainer)
+                self._serve_like(OwnData(loaders, self._options, self._groups, module))
+                if self.batch_size == _BATCH_SIZE:
+                    self.batch_size = loaders["train"].batch_sampler.batch_size
+            elif self._keeps_a_dataset_s_form and is_ready_for_a_module(self._source):
+                self._serve_like(OwnData({"train": DataLoader(self._source)}, self._options, self._groups))  # type: ignore[arg-type]
+            self._is_own_data_known = True
+        return self._own
+
+    def _serve_like(self, own: OwnData | None, *, with_hooks: bool = True) -> None:
+        """Lightning prefers a data module's batch hook to the module's, so only those that the user has are set."""
+        self._own, self._is_own_data_known = own, True
+        if own is not None and own.module is not None and with_hooks:
+            module = self._own_module = copy.copy(own.module)  # It gets this fit's Trainer, and others may share `own`.
+            self._set_hparams(module.hparams)
+            for hook in [hook for hook in BATCH_HOOKS if is_overridden(hook, module)]:
+                setattr(self, hook, getattr(module, hook))
 
     @property
     def classes(self) -> list[str]:
@@ -120,19 +226,50 @@ class ImageDataModule(L.LightningDataModule):
         return self.training_images().image_shape
 
     def setup(self, stage: str | None = None) -> None:
+        self._begin(stage)
         self.training_images()
+
+    def _begin(self, stage: str | None) -> None:
+        if self.trainer is None:
+            return
+        if self.own_data is not None and self._own_module is not None:
+            self._own_module.trainer = self.trainer
+        if stage == "fit" and (end := self.end_of_the_fit) is not None:
+            module = self.trainer.lightning_module
+            self._has_learnt_elsewhere = was_trained(module) and checksum_of_weights(module) != end.checksum
+            self._knows_the_checkpoint, end.checksum = False, ""
+
+    def teardown(self, stage: str | None = None) -> None:
+        trainer, end = self.trainer, self.end_of_the_fit
+        if stage == "fit" and end and trainer and not trainer.local_rank:
+            is_clean = self._has_seen_only_this_data
+            end.checksum = checksum_of_weights(trainer.lightning_module) if is_clean else EARLIER_TRAINING
+
+    @property
+    def _has_seen_only_this_data(self) -> bool:
+        is_resumed = self.trainer is not None and self.trainer.ckpt_path
+        return not self._has_learnt_elsewhere and (self._knows_the_checkpoint or not is_resumed)
 
     def train_dataloader(self) -> DataLoader[Any]:
         images = self.training_images()
         self._require_ranks_to_agree(images)
         sites, rank = self._sites(images)
-        dataset = self._items(sites[rank], self._train_transform)
-        if self._soft_labels:
-            labels = torch.tensor(probabilities_of(sites[rank]))
-            dataset = _Transformed(sites[rank], self._train_transform, self._as_item, labels)
-        if len(sites) == 1:
-            return self._loader(dataset, shuffle=True)
-        return self._loader(dataset, sampler=SiteSampler(dataset, max(map(len, sites)), torch.initial_seed() % 2**32))
+        own, images = self.own_data, sites[rank]
+        labels = torch.tensor(probabilities_of(images)) if self._soft_labels else None
+        dataset, length = self._items(images, self._train_transform, labels), max(map(len, sites))
+        chances = own.chances(images, places_of(images)) if own else None
+        order: dict[str, Any] = {"shuffle": True}
+        if len(sites) > 1:
+            order = {"sampler": SiteSampler(dataset, length, torch.initial_seed() % 2**32, chances)}
+        else:
+            length = math.ceil(length / (self.trainer.world_size if self.trainer else 1))
+            order = order if chances is None else {"sampler": WeightedRandomSampler(chances.tolist(), len(images))}
+        return self._loader(dataset, own.train if own else None, drop_last=self._drops_the_last_batch(length), **order)
+
+    def _drops_the_last_batch(self, length: int) -> bool:
+        """BatchNorm cannot train on a single image, and the user has not chosen this number of them."""
+        own = self.own_data
+        return own is not None and length > self.batch_size and (own.train.drop_last or length % self.batch_size == 1)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         images = self._validation_images()
@@ -175,9 +312,21 @@ class ImageDataModule(L.LightningDataModule):
     def as_evaluated(self, images: ImageSet) -> Dataset[Any]:
         return self._items(images, self._eval_transform)
 
+    def batch_of(self, records: list[Any]) -> Any:
+        return default_collate(records) if self.own_data is None else self.own_data.batch_of(records)
+
+    def evaluation_batches(self, images: ImageSet) -> Iterator[Any]:
+        """In their order, and before the batch hooks."""
+        return iter(self._loader(self.as_evaluated(images), generator=torch.Generator()))
+
     def real_splits(self) -> Splits:
         if self._splits is None:
-            splits = Splits.read(self._source, self._options, *self._fractions, self._groups, self._insecure_seed)
+            own, source, seed = self.own_data, self._source, self._insecure_seed
+            # A Dataset in a known range is read like any other source, and stored caches know its images that way.
+            if own is None or (own.module is None and (self._options.intensity_range or own.form.scale == Scale())):
+                splits = Splits.read(source, self._options, *self._fractions, self._groups, seed)  # type: ignore[arg-type]
+            else:
+                splits = own.splits(*self._fractions, seed)
             self._splits = splits.without_overlaps() if self._options.drop_overlaps else splits
         return self._splits
 
@@ -205,10 +354,15 @@ class ImageDataModule(L.LightningDataModule):
             )
         return sites, self.trainer.global_rank
 
-    def _items(self, images: ImageSet, transform: Transform | None) -> Dataset[Any]:
-        return images if transform is None and self._as_item is None else _Transformed(images, transform, self._as_item)
+    def _items(self, images: ImageSet, transform: Transform | None, labels: torch.Tensor | None = None) -> Dataset[Any]:
+        if (own := self.own_data) is not None:
+            return _Transformed(images, transform, self._as_item, labels, own.form, own.records)
+        is_plain = transform is None and self._as_item is None and labels is None
+        return images if is_plain else _Transformed(images, transform, self._as_item, labels)
 
-    def _loader(self, dataset: Dataset[Any], **order: Any) -> DataLoader[Any]:
+    def _loader(self, dataset: Dataset[Any], like: Loaded | None = None, **order: Any) -> DataLoader[Any]:
+        options: Any = {"num_workers": self._num_workers, "persistent_workers": self._num_workers > 0}
+        if (own := self.own_data) is not None:
+            options = (like or own.evaluated).options | (options if self._num_workers else {})
         # Lightning rebuilds a loader for prediction, which fails if the batch size was not given by name.
-        workers: Any = {"num_workers": self._num_workers, "persistent_workers": self._num_workers > 0}
-        return DataLoader(dataset, batch_size=self.batch_size, **workers, **order)
+        return DataLoader(dataset, batch_size=self.batch_size, **options, **order)

@@ -104,6 +104,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
     """
 
     _annotations: Annotations | None = None
+    _places: NDArray[np.int64] | None = None
 
     def __init__(
         self,
@@ -123,6 +124,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         repeatable: bool = True,
         provenance: Provenance | None = None,
         annotations: Annotations | None = None,
+        places: NDArray[np.int64] | None = None,
     ) -> None:
         self.task = task or task_of(labels)
         self.labels: NDArray[Any] = np.asarray(labels, dtype=self.task.dtype)
@@ -140,6 +142,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         self._repeatable = repeatable
         self._provenance = provenance or Provenance()
         self._annotations = annotations
+        self._places = places
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate a set, such as a release, that an earlier version stored among a checkpoint's hyper-parameters."""
@@ -203,6 +206,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
             repeatable=self._repeatable,
             provenance=self._provenance,
             annotations=self._annotations and self._annotations.of(chosen),
+            places=None if self._places is None else self._places[chosen],
         )
 
 
@@ -224,6 +228,9 @@ class ImageProvider(Protocol):
 
     def as_evaluated(self, images: ImageSet) -> Dataset[Any]:
         """In the form that the module is given outside training."""
+
+    def batch_of(self, records: list[Any]) -> Any:
+        """Collates such records."""
 
 
 @contextmanager
@@ -288,6 +295,7 @@ def joined(first: ImageSet, second: ImageSet) -> ImageSet:
         patients=both(first._patients, second._patients),
         sites=both(first._sites, second._sites),
         provenance=replace(first._provenance, objections=objections),
+        places=both(first._places, second._places),
     )
 
 
@@ -385,6 +393,11 @@ def sites_of(images: ImageSet) -> NDArray[np.str_] | None:
     return images._sites
 
 
+def places_of(images: ImageSet) -> NDArray[np.int64] | None:
+    """Of images that were read from a user's data module: each one's index among all of its records."""
+    return images._places
+
+
 def has_patients(dataset: Any) -> bool:
     """Whether patients were given for an `ImageSet`, or for one inside torch's or our own wrappers."""
     if isinstance(dataset, ImageSet):
@@ -424,3 +437,11 @@ def inferred_settings(images: ImageSet) -> tuple[str, ...]:
 def intensity_range_of(dataset: Any) -> tuple[float, float] | None:
     """The range under which an `ImageSet`'s files were read, if one was given."""
     return dataset._intensity_range if isinstance(dataset, ImageSet) else None
+
+
+def made_up_like(images: ImageSet, count: int) -> ImageSet:
+    """Noise of the same shape, with each class in turn."""
+    pixels = np.random.default_rng(0).integers(256, size=(count, *images.image_shape), dtype=np.uint8)
+    pixels[..., 0, 0], pixels[..., -1, -1], classes = 0, 255, np.arange(len(images.classes))
+    labels = images.task.encoded(np.resize(classes[::-1], (count, 1)).tolist(), len(classes))
+    return ImageSet(pixels, labels, images.classes, task=images.task)

@@ -15,6 +15,7 @@ from lightning_wgt.data import limits
 from lightning_wgt.errors import UsageError, require_count
 
 if TYPE_CHECKING:
+    from lightning_wgt.data.framing import FramingStep
     from lightning_wgt.tasks import Task
 
 EMBEDDED_DIGITS = "embedded:digits"
@@ -91,6 +92,8 @@ class ReadOptions(FromFlags):
     """Only training needs patients, and prediction takes every file, whatever its split."""
     old_reading: bool = False
     """Read files as earlier versions did, for the runs that they began and the models that they trained."""
+    framing: tuple["FramingStep", ...] = ()
+    """For a model's predictions. These steps come before `size`."""
 
     @property
     def task(self) -> "Task":

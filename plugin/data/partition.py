@@ -122,15 +122,19 @@ class SiteSampler(DistributedSampler[int]):
     Lightning shards every loader but one with a `DistributedSampler`, hence the base class.
     """
 
-    def __init__(self, images: Dataset[Any], length: int, seed: int) -> None:
+    def __init__(self, images: Dataset[Any], length: int, seed: int, weights: NDArray[Any] | None = None) -> None:
         super().__init__(images, num_replicas=1, rank=0, seed=seed)
-        self._length = length
+        self._length, self._weights = length, weights
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[int]:
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        if self._weights is not None:
+            return iter(
+                torch.multinomial(torch.tensor(self._weights), self._length, True, generator=generator).tolist()
+            )
         passes = math.ceil(self._length / self.num_samples)
         order = torch.cat([torch.randperm(self.num_samples, generator=generator) for _ in range(passes)])
         return iter(order[: self._length].tolist())

@@ -106,9 +106,9 @@ class Patients:
     def of_one(self, split: str, index: int) -> Hashable:
         """For a file of a split that has not been decoded, in a source that has patients."""
         records = self._catalog.splits[split]()
-        assert isinstance(records, FileRecords)
         if len(records.patients):
             return records.patients[index]
+        assert isinstance(records, FileRecords)
         if self._option and self._option != DICOM:
             return self._in_path([records.paths[index]], self._option)
         return _in_header(records.paths[index], dicom.patient_id(records.paths[index]))

@@ -62,6 +62,8 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
         pixels = as_floats(pixels) * as_floats(_scaled(values[-1:], None))  # On a black background.
     if options.channels == 1 and len(pixels) == 3:
         pixels = np.tensordot(_LUMA, as_floats(pixels), 1)[None].clip(0, 1)
+    for step in options.framing:
+        pixels = step.applied(torch.from_numpy(as_floats(pixels))).numpy()
     if options.size is not None and pixels.shape[1:] != options.size:
         batch = torch.from_numpy(as_floats(pixels))[None]
         pixels = torch.nn.functional.interpolate(batch, options.size, mode="bilinear", antialias=True)[0].numpy()

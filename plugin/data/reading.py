@@ -95,7 +95,7 @@ class Reader:
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Catalog,
         options: ReadOptions,
         *,
         inspecting: bool = False,
@@ -179,10 +179,11 @@ class Reader:
             twins=twins,
             repeatable=records.repeatable,
             annotations=self._annotations(records, classes),
+            places=records.places,
         )
         keys = objections.record_keys(images)
         provenance = Provenance(
-            self._inherited_objections | found,
+            {**self._inherited_objections, **self.catalog.objections, **found},
             {claim: keys[own.get(split, [])] for claim, own in witnesses.items()},
             options.old_reading,
             partial(_as_read_before, self.name, options, split) if isinstance(records, FileRecords) else None,
@@ -228,7 +229,7 @@ class Reader:
     def _inferred(self) -> list[str]:
         names_classes = self.options.labelled and not self.catalog.classes_are_given
         settings = ("classes", "size", "channels") if names_classes else ("size", "channels")
-        return [name for name in settings if getattr(self.options, name) is None]
+        return [*(name for name in settings if getattr(self.options, name) is None), *self.catalog.inferred]
 
     def _witnesses(self, split: str, facts: Mapping[int, Facts]) -> objections.Witnesses:
         inferred, channels = self._inferred(), max((own.stored_channels for own in facts.values()), default=1)

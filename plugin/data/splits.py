@@ -7,6 +7,7 @@ from lightning_wgt.data.images import ImageSet, one_for_each_patient, patients_o
 from lightning_wgt.data.objections import objections_to, with_objections
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out, hold_out_with
+from lightning_wgt.data.readers.catalog import Catalog
 from lightning_wgt.data.reading import PatientNames, Reader, Source, require_classes
 from lightning_wgt.errors import UsageError, notify
 
@@ -31,7 +32,7 @@ class Splits:
     @classmethod
     def read(
         cls,
-        source: Source,
+        source: Source | Catalog,
         options: ReadOptions,
         val_fraction: float,
         test_fraction: float,

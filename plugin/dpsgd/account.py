@@ -6,11 +6,11 @@ import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import head_statistics, unfinished
+from lightning_wgt.dpsgd import balance, head_statistics, unfinished
 from lightning_wgt.dpsgd.plan import COUNT_ENTRY, Plan, Sampling, Size, count_event, counted, spending_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.peers.group import Group
@@ -37,6 +37,16 @@ class Options:
     pooled: bool = False
     size: Size | None = None
     """The size to plan for, if it is not left to the account to count."""
+    balance: bool = False
+
+
+class Covered(NamedTuple):
+    """What a guarantee holds for."""
+
+    budget: Budget
+    secure: bool
+    facts: set[str]
+    weights: str
 
 
 class Account:
@@ -68,6 +78,8 @@ class Account:
         """The facts for the statement that do not follow from the plans."""
         self.pretrained: list[str] = []
         """The pretrained networks that the model holds."""
+        self.final_weights = ""
+        """Their checksum, once a fit has ended."""
 
     @property
     def has_begun(self) -> bool:
@@ -86,7 +98,9 @@ class Account:
     def steps_taken(self) -> int:
         if self._ledger is None or not self._plans:
             return 0
-        entries = sum(name not in (COUNT_ENTRY, *head_statistics.SHARES) for name, _ in self._ledger.entries)
+        entries = sum(
+            name not in (COUNT_ENTRY, balance.ENTRY, *head_statistics.SHARES) for name, _ in self._ledger.entries
+        )
         return -(-entries // self._plans[self._place].sampling.samplers)
 
     def close(self, *, reports: bool) -> None:
@@ -95,12 +109,16 @@ class Account:
         if reports:
             self._reported.spent, self._reported.description = self.spent, self._description()
 
-    def statement(self, *, has_patients: bool) -> str:
+    def covered(self, *, has_patients: bool) -> Covered:
         (budget, secure), known = self._guarantee, self._description()
         if weakest := known.get("weakest"):
             budget, secure = Budget(*weakest[:2]), weakest[2]
         source = self.options.size.source if self.options.size else COUNTED
         facts = set(known.get("facts", ["patients" * has_patients, "pooled" * self.options.pooled, source]))
+        return Covered(budget, secure, facts, known.get("weights", ""))
+
+    def statement(self, *, has_patients: bool) -> str:
+        (budget, secure, facts, _), known = self.covered(has_patients=has_patients), self._description()
         pools = known.get("pools", []) * secure
         events = Plan.from_json(known["plan"]).events(budget) if pools else {}
         trust = [statements.about_pooled_noise(names, colluding, budget, events) for names, colluding in pools]
@@ -120,6 +138,7 @@ class Account:
             "pretrained": self.pretrained,
             "pools": self._pools,
             "plan": asdict(self._plans[self._place]),
+            "weights": self.final_weights,
             "weakest": self._weakest,
         }
 
@@ -129,7 +148,7 @@ class Account:
         self._run = self._run if self._plans else proposed
         self._folder = self._folder or default_folder
         self._spent_before = self.spent if self._description() else 0.0
-        self._marker, self._is_checkpointed = None, False
+        self._marker, self._is_checkpointed, self.final_weights = None, False, ""
 
     def forget_if_unspent(self) -> None:
         """After a failure, so that the next fit plans anew. A site that was restarted has no plans either."""
@@ -182,7 +201,9 @@ class Account:
         if self._plans[self._place].sampling.source == COUNTED and not is_paid:
             self._ledger.record(COUNT_ENTRY, count_event(self.options.budget))
 
-    def adopt_an_abandoned_run(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> bool:
+    def adopt_an_abandoned_run(
+        self, group: Group, sampling: Sampling, steps: int, head_weights: int, balances: bool
+    ) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
 
         def has_our_plan(state: dict[str, Any]) -> bool:
@@ -191,8 +212,8 @@ class Account:
                 self.pretrained,
             ):
                 return False
-            plan, wanted = Plan.from_json(state["plans"][group.rank]), (sampling, steps, head_weights)
-            return (plan.sampling, plan.steps, plan.head_weights, plan.max_grad_norm) == (
+            plan, wanted = Plan.from_json(state["plans"][group.rank]), (sampling, steps, head_weights, balances)
+            return (plan.sampling, plan.steps, plan.head_weights, plan.balances, plan.max_grad_norm) == (
                 *wanted,
                 self.options.max_grad_norm,
             )
@@ -227,7 +248,9 @@ class Account:
         self._place = self._sites.index(fingerprint)
         unfinished.remove_marker(self._folder / f"{self._run}.rank{self._place}.jsonl")
 
-    def open(self, group: Group, sampling: Sampling, steps: int, head_weights: int) -> tuple[Plan, Ledger]:
+    def open(
+        self, group: Group, sampling: Sampling, steps: int, head_weights: int, balances: bool = False
+    ) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         options, is_new = self.options, not self._plans
         with group.failing_together():
@@ -238,7 +261,7 @@ class Account:
                     "Another run needs a new DPSGD, and their ε add up."
                 )
             own = (
-                Plan.calibrated(options.budget, sampling, steps, options.max_grad_norm, head_weights)
+                Plan.calibrated(options.budget, sampling, steps, options.max_grad_norm, head_weights, balances)
                 if is_new
                 else None
             )
@@ -256,11 +279,11 @@ class Account:
                     f"The ledger {path} is missing, so the steps taken after the last checkpoint are unknown. "
                     "Pass the folder that holds it as DPSGD(ledger_dir=...)."
                 )
-            if (plan.sampling, plan.max_grad_norm) != (sampling, options.max_grad_norm):
+            if (plan.sampling, plan.max_grad_norm, plan.balances) != (sampling, options.max_grad_norm, balances):
                 raise UsageError(
                     f"This DP-SGD run was planned for {plan.sampling} and max_grad_norm={plan.max_grad_norm:g}. Keep "
-                    "the data, the patients, the batch size and the clipping as they were, or start a new run with a "
-                    "new DPSGD."
+                    "the data, the patients, the batch size, the clipping and balance= as they were, or start a new "
+                    "run with a new DPSGD."
                 )
             self._ledger = Ledger(options.budget, path, secure=options.secure, pool=pool)
             self._pools = [[terms.sites, terms.colluding] for terms in self._ledger.terms]
@@ -322,7 +345,8 @@ class Account:
         settings = {"method": "DP-SGD", **vars(self.options.budget), "secure": self.options.secure}
         settings |= asdict(plan) | asdict(plan.sampling)
         settings["units"] = sum(self._plans[place].sampling.records for place in places)
-        own = ("sampling", "records", "source")
+        # A stored ledger holds these terms, and one from before `balances` must still match.
+        own = ("sampling", "records", "source", *["balances"] * (not plan.balances))
         return group.pool({name: value for name, value in settings.items() if name not in own})
 
     def state(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import lightning as L
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_wgt.dpsgd import trainer_checks
-from lightning_wgt.dpsgd.account import Account, Options
+from lightning_wgt.dpsgd.account import Account, Covered, Options
 from lightning_wgt.dpsgd.fit import PrivateFit
 from lightning_wgt.dpsgd.loaders import patient_keys
 from lightning_wgt.dpsgd.plan import Size
@@ -22,6 +22,7 @@ from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import GIVEN
 from lightning_wgt.trainers import group_of, metrics_kept_local, shards_loaders
+from lightning_wgt.weights import checksum_of_weights
 from lightning_wgt.wgt.strategy.strategy import ends_alone, sites_in
 
 
@@ -47,6 +48,8 @@ class DPSGD(L.Callback):
             no more of them collude than the roster allows.
         public_size: Your own public figure for the number of records, or of patients, at this site. The run is then
             planned for it. By default the plan follows from a count with noise, which takes a hundredth of the budget.
+        balance: Let every class count equally, however rare. The classes are counted with noise, on a twenty-fifth of
+            the budget. This takes the place of class weights and of a `WeightedRandomSampler`.
     """
 
     def __init__(
@@ -62,18 +65,20 @@ class DPSGD(L.Callback):
         cohort: str | os.PathLike[str] | None = None,
         pooled: bool = False,
         public_size: int | None = None,
+        balance: bool = False,
     ) -> None:
         require_positive("max_grad_norm", max_grad_norm)
         self._patients = None if groups is None else patient_keys(groups)
         folder = None if ledger_dir is None else Path(ledger_dir)
         budget, cohort = Budget(epsilon, delta), cohort_for_a_run(cohort, insecure_seed)
-        if not isinstance(pooled, bool):
-            raise UsageError(f"pooled must be True or False, not {pooled!r}.")
+        for name, value in (("pooled", pooled), ("balance", balance)):
+            if not isinstance(value, bool):
+                raise UsageError(f"{name} must be True or False, not {value!r}.")
         if public_size is not None:
             require_count("public_size", public_size)
         size = None if public_size is None else Size(int(public_size), GIVEN)
         self._account = Account(
-            Options(budget, float(max_grad_norm), folder, cohort, insecure_seed is None, pooled, size)
+            Options(budget, float(max_grad_norm), folder, cohort, insecure_seed is None, pooled, size, balance)
         )
         self._share_metrics, self._insecure_seed = share_metrics, insecure_seed
         self._session: ExitStack | None = None
@@ -89,6 +94,14 @@ class DPSGD(L.Callback):
     def statement(self) -> str:
         """The guarantee in words: ε, δ, the unit, and what was treated as public."""
         return self._account.statement(has_patients=self._patients is not None)
+
+    @property
+    def covered(self) -> Covered:
+        return self._account.covered(has_patients=self._patients is not None)
+
+    @property
+    def patient_keys(self) -> Any:
+        return self._patients
 
     @property
     def dpsgd_options(self) -> Options:
@@ -161,7 +174,7 @@ class DPSGD(L.Callback):
         else:
             self._running.check_buffers()
         self._account.mark_finished()
-        self._account.has_finished = True
+        self._account.has_finished, self._account.final_weights = True, checksum_of_weights(pl_module)
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self._session is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.devices import all_32_bits, widest_float, without_autocast
+from lightning_wgt.devices import all_32_bits, sent_to, widest_float, without_autocast
 
 Sums = dict[torch.Tensor, torch.Tensor]
 _ROUNDING = torch.finfo(torch.float32).eps
@@ -83,15 +83,16 @@ def added(first: Any, second: Any, parameter: torch.Tensor) -> torch.Tensor | Fa
 @torch.no_grad()
 @all_32_bits()
 @without_autocast()
-def add_clipped(sums: Sums, gradients: Gradients, max_norm: float) -> torch.Tensor:
+def add_clipped(sums: Sums, gradients: Gradients, max_norm: float, weights: torch.Tensor | None = None) -> torch.Tensor:
     """Add each unit's gradient to `sums`, scaled down to a norm of at most `max_norm`. Returns the norms.
 
     Guarantee: what a unit adds depends on its own gradient alone, and is no longer than `max_norm`. A gradient that is
-    not finite adds nothing.
+    not finite adds nothing. `weights` has a factor from 0 to 1 for each unit.
     """
     parts = {p: part if isinstance(part, Factored) else _Rows.of(part) for p, part in gradients.items()}
     norms = torch.cat([part.squares() for part in parts.values()], dim=1).sum(dim=1).sqrt()
     factors = (max_norm * (1 - 16 * _ROUNDING) / norms).clamp(max=1).nan_to_num(0.0)
+    factors = factors if weights is None else factors * sent_to(weights, factors.device)
     is_finite = norms.is_cpu and bool(norms.isfinite().all())  # Asking a GPU would make the host wait for it.
     for parameter, part in parts.items():
         finite: Any = (lambda tensor: tensor) if is_finite else (lambda tensor: tensor.nan_to_num(0, 0, 0))

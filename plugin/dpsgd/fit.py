@@ -11,31 +11,36 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_wgt.data.objections import require_fit_for_privacy
+from lightning_wgt.data.records import blank, image_and_label
 from lightning_wgt.devices import sent_to
-from lightning_wgt.dpsgd import head_statistics, loaders, module_setup, trainer_checks
+from lightning_wgt.dpsgd import balance, head_statistics, loaders, module_setup, trainer_checks
 from lightning_wgt.dpsgd.account import Account
-from lightning_wgt.dpsgd.batches import fields_of, map_fields
+from lightning_wgt.dpsgd.batches import fields_of, joined, map_fields
 from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
 from lightning_wgt.dpsgd.gradients.tracing import mark_private
 from lightning_wgt.dpsgd.gradients.units import UnitSteps
-from lightning_wgt.dpsgd.module_setup import pretrained_in, stretch_cycles, was_trained
+from lightning_wgt.dpsgd.module_setup import pretrained_in, stretch_cycles
 from lightning_wgt.dpsgd.plan import Sampling, Size, planned_epoch
 from lightning_wgt.dpsgd.sampling import PoissonLoader, made_up_batch
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
+from lightning_wgt.logits import Logits
 from lightning_wgt.models.linear_head import LinearHead
 from lightning_wgt.patches import patched
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED, notify_inferred
+from lightning_wgt.randomness import seeded
 from lightning_wgt.trainers import group_of
 from lightning_wgt.trial import try_a_step
+from lightning_wgt.weights import was_trained
 from lightning_wgt.wgt.strategy.strategy import WGTStrategy, sites_in, tracking_of
 
 _LOOK_AT_NO_BATCH = (
     "lightning.",
     "lightning_wgt.wgt.",
     "lightning_wgt.trainers",
-    "lightning_wgt.compare.callbacks",
+    "lightning_wgt.comparison.callbacks",
+    "lightning_wgt.comparison.adjustments",
 )
 
 
@@ -106,7 +111,8 @@ class PrivateFit:
             raise UsageError("DPSGD must know the length of the run to set its noise. Set max_epochs or max_steps.")
         trainer_checks.check_optimizers(trainer)
         if not trainer.global_step:
-            stretch_cycles(trainer, int(steps))
+            if stretch_cycles(trainer, int(steps)):
+                notify(f"DPSGD makes OneCycleLR as long as the run that it has planned, which has {steps} steps.")
             module_setup.set_new_variances(trainer.lightning_module)
         self._units = UnitSteps(trainer, self._training_step, self._noise.for_purpose(1))
         averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
@@ -125,7 +131,8 @@ class PrivateFit:
             self._account.caveats.add("earlier training")
         if len(heads) > 1:
             raise UsageError(f"DPSGD measures the statistics of one LinearHead, but this module has {len(heads)}.")
-        run = (self._group, self._sampling, int(steps), sum(head.linear.weight.numel() for head in heads))
+        balances = self._account.options.balance and not head_statistics.heads_in(module)  # Such a head does it too.
+        run = (self._group, self._sampling, int(steps), sum(head.linear.weight.numel() for head in heads), balances)
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
         self._plan, self._ledger = self._account.open(*run)
         if self.has_sites:
@@ -152,10 +159,33 @@ class PrivateFit:
         self._is_first_batch = False
         for head in self._unmeasured:
             self._measure_statistics(head)
+        if self._plan.balances:
+            self._weigh_the_classes()
+
+    @property
+    def _units_to_measure(self) -> int:
+        """Ranks that share one data set would all measure the same, so only the first reads it."""
+        return 0 if self._shares_data and self._ranks.rank else self._loader.units
+
+    def _privately(self, events: dict[str, Any]) -> head_statistics.Measure:
+        self._account.pay_for_the_count()
+        units, device = self._units_to_measure, self._trainer.strategy.root_device
+        return head_statistics.privately(events, self._ledger, self._noise, units, self._group, device)
+
+    def _weigh_the_classes(self) -> None:
+        """The number of classes is that of the module's outputs, since the labels are private."""
+        with self._group.failing_together(private=True), self._failure_explained():
+            batch = blank(joined(self._piece.stacks)[0], 0)
+            network = Logits(self._trainer.lightning_module, batch, hooks=self._trainer)
+            with torch.no_grad(), seeded(0):
+                classes = network(network.placed(image_and_label(batch)[0][:1])).shape[1]
+            draws = self._loader.every_unit() if self._units_to_measure else ()
+            sizes = balance.exact_sizes((stack for stacks in draws for stack in stacks), classes)
+        measure = self._privately({balance.ENTRY: balance.event_for(self._ledger.budget)})
+        self._step.weights = balance.ClassWeights(sizes, measure)
 
     def _measure_statistics(self, head: LinearHead) -> None:
-        """Ranks that share one data set would all measure the same, so only the first reads it."""
-        units, found = 0 if self._shares_data and self._ranks.rank else self._loader.units, []
+        units, found = self._units_to_measure, []
         with self._group.failing_together(private=True), self._failure_explained():
             for stacks in self._loader.every_unit() if units else ():
                 found += self._units.inputs_of(head, stacks, self._trained())
@@ -165,9 +195,7 @@ class PrivateFit:
                 raise UsageError("A multi-label LinearHead needs batches of images and a 0 or 1 for each class.")
         if found and all(stack.classes is None for stack in found):
             notify("DPSGD finds no class numbers in the batch, so the LinearHead does not balance its classes.")
-        self._account.pay_for_the_count()
-        measure = head_statistics.privately(self._ledger, self._noise, units, self._group, head.centre.device)
-        head_statistics.set_statistics(head, found, measure)
+        head_statistics.set_statistics(head, found, self._privately(head_statistics.events_for(self._ledger.budget)))
         for statistic in (head.centre, head.whitening, head.log_shares):  # Hosts may round differently.
             self._group.broadcast_in_place(statistic.data)
 
@@ -222,7 +250,7 @@ class PrivateFit:
         if not trainer.training:
             return process(loader)
         with self._group.failing_together(private=True):  # A refusal may give the number of images.
-            members, unit = loaders.units_of(loader, self._patients)
+            members, unit = loaders.units_of(loader, self._patients, balances=self._account.options.balance)
             if not self._account.has_begun:  # A refusal of a run that has begun would only lose what it has spent.
                 require_fit_for_privacy(loader.dataset, self._patients)
         # Nothing can show that the devices of one site hold different records, so they count as sharing them.
@@ -295,7 +323,7 @@ class PrivateFit:
             self._before_the_first_batch()
         self._step.begin(self._piece.sample)
         self._step.draw_ahead(self._trained())
-        add = (lambda gradients: None) if self._piece.is_empty else self._step.add
+        add = (lambda *_: None) if self._piece.is_empty else self._step.add
         with self._failure_explained():
             output = self._units.run(self._piece.stacks, args, self._trained(), add)
         self._loader.current = self._piece._replace(stacks=self._units.latest_batch)

@@ -8,7 +8,7 @@ Assumes: a unit's features and labels depend on no other unit.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -52,13 +52,19 @@ def events_for(budget: Budget) -> dict[str, GaussianEvent]:
     return {name: GaussianEvent(1 / (gaussian_mu(budget) * math.sqrt(share))) for name, share in SHARES.items()}
 
 
-def privately(ledger: Ledger, noise: NoiseSource, units: int, group: Group, device: torch.device) -> Measure:
+def privately(
+    events: Mapping[str, GaussianEvent],
+    ledger: Ledger,
+    noise: NoiseSource,
+    units: int,
+    group: Group,
+    device: torch.device,
+) -> Measure:
     """Collective. Unless the noise is pooled, each site adds all of it, and the sites' sums are then added up.
 
     `units` is the size in the run's plan, and not the true number, which the results would then give away. A rank
     whose records another rank already covers passes `units=0`. Its ledger gets the events all the same.
     """
-    events = events_for(ledger.budget)
 
     def measure(name: str, exact: torch.Tensor) -> tuple[torch.Tensor, float]:
         mechanism = Mechanism(events[name], 1.0, ledger, noise)

@@ -1,15 +1,14 @@
 """What a user's training loader draws from: which records, and whose they are."""
 
 from collections.abc import Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.data.images import ImageSet, has_patients, inferred_settings, origins_of, patients_of
-from lightning_wgt.data.partition import SiteSampler
+from lightning_wgt.data.images import ImageSet, has_patients, inferred_settings, patients_of
+from lightning_wgt.data.loaders import LISTED_TWICE, drawn_by, for_each_record, is_image_folder, lists_a_record_twice
 from lightning_wgt.data.patients import hashed
 from lightning_wgt.errors import UsageError, notify
 
@@ -25,9 +24,9 @@ def patient_keys(groups: Any) -> NDArray[np.uint64]:
     return hashed(groups, len(groups), None)  # type: ignore[arg-type]
 
 
-def units_of(loader: Any, groups: NDArray[np.uint64] | None) -> tuple[list[NDArray[np.int64]], str]:
+def units_of(loader: Any, groups: NDArray[np.uint64] | None, *, balances: bool) -> tuple[list[NDArray[np.int64]], str]:
     """The indices of each patient, or of each record if no patients are named, and which of the two it is."""
-    indices = _indices(loader)
+    indices = _indices(loader, balances)
     patients = _patients(loader.dataset) if groups is None else groups
     if patients is None:
         return list(indices[:, None]), "record"
@@ -44,14 +43,9 @@ def units_of(loader: Any, groups: NDArray[np.uint64] | None) -> tuple[list[NDArr
 def _patients(dataset: Any) -> NDArray[np.uint64] | None:
     if not has_patients(dataset):
         return None
-    if isinstance(dataset, ImageSet):
-        return patients_of(dataset)
-    if type(dataset) is data.ConcatDataset and all(map(has_patients, dataset.datasets)):
-        return np.concatenate([_patients(part) for part in dataset.datasets])
-    if type(dataset) is data.Subset:
-        return _patients(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]  # type: ignore[index]
-    if type(dataset).__module__.startswith("lightning_wgt."):
-        return _patients(dataset.dataset)
+    found = for_each_record(dataset, lambda part: patients_of(part) if isinstance(part, ImageSet) else None)
+    if found is not None:
+        return found
     raise UsageError(
         f"The training images have patients, but DPSGD cannot tell whose each record of a {type(dataset).__name__} is. "
         "Pass DPSGD(groups=...), with one patient for each of its records."
@@ -63,14 +57,10 @@ def inferred_in(dataset: Any) -> set[str]:
     if isinstance(dataset, ImageSet):
         return set(inferred_settings(dataset))
     parts = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
-    return set().union(*map(inferred_in, parts), ["classes"] * _is_image_folder(dataset))
+    return set().union(*map(inferred_in, parts), ["classes"] * is_image_folder(dataset))
 
 
-def _is_image_folder(dataset: Any) -> bool:
-    return any(kind.__name__ == "DatasetFolder" for kind in type(dataset).__mro__)
-
-
-def _indices(loader: Any) -> NDArray[np.int64]:
+def _indices(loader: Any, balances: bool) -> NDArray[np.int64]:
     """Of the records that an ordinary loader draws from. Refuses a loader that Poisson sampling would change."""
     if not isinstance(loader, data.DataLoader):
         raise UsageError(f"DPSGD needs one DataLoader for training, not a {type(loader).__name__}.")
@@ -87,25 +77,20 @@ def _indices(loader: Any) -> NDArray[np.int64]:
             "Give the DataLoader a batch_size and no batch_sampler."
         )
     sampler, dataset = batches.sampler, loader.dataset
-    indices = np.arange(len(dataset))  # type: ignore[arg-type]
-    if type(sampler) is data.SubsetRandomSampler:
-        indices = indices[[int(index) for index in sampler.indices]]
-    elif type(sampler) not in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, SiteSampler):
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it to shard it.
+    indices = drawn_by(sampler, len(dataset))  # type: ignore[arg-type]
+    if indices is None or (type(sampler) is data.WeightedRandomSampler and not balances):
         raise UsageError(
             f"DPSGD cannot replace a {type(sampler).__name__} by Poisson sampling, which gives every record the same "
-            "chance. Use shuffle=True, and balance classes with a weight on each record's loss."
+            "chance. Use shuffle=True. To balance the classes, pass DPSGD(balance=True)."
         )
     if type(sampler) is data.RandomSampler and sampler.num_samples != len(indices):
         raise UsageError(
             "DPSGD draws its own samples, so it cannot follow RandomSampler(num_samples=...). Use shuffle=True, and "
             "shorten an epoch with Trainer(limit_train_batches=...)."
         )
-    origins = _origins(dataset)[indices]
-    if len(np.unique(origins, axis=0)) < len(origins):
-        raise UsageError(
-            "The training data lists a record more than once, which would multiply its ε. List each once: balance "
-            "classes with a weight on each record's loss, and augment inside the data set's __getitem__."
-        )
+    if lists_a_record_twice(dataset, indices):
+        raise UsageError(LISTED_TWICE)
     if isinstance(dataset, data.ConcatDataset) and len(set(map(len, dataset.datasets))) < len(dataset.datasets):  # type: ignore[arg-type]
         notify(
             "The training data joins data sets of equal length. If they are versions of the same images, such as "
@@ -114,24 +99,6 @@ def _indices(loader: Any) -> NDArray[np.int64]:
     if not len(indices):
         raise UsageError("The training data set is empty.")
     return indices
-
-
-def _origins(dataset: Any) -> NDArray[np.int64]:
-    """For each record, which data set it comes from and where in that, as far as wrappers can be seen through."""
-    if isinstance(dataset, data.ConcatDataset):
-        return np.concatenate([_origins(part) for part in dataset.datasets])
-    if isinstance(dataset, data.Subset):
-        return _origins(dataset.dataset)[np.asarray(dataset.indices, dtype=np.int64)]
-    if isinstance(getattr(dataset, "dataset", None), data.Dataset) and len(dataset.dataset) == len(dataset):
-        return _origins(dataset.dataset)
-    rows, base = np.arange(len(dataset)), id(dataset)
-    if isinstance(dataset, ImageSet):
-        rows, base = origins_of(dataset)
-    elif isinstance(dataset, data.TensorDataset) and (first := dataset.tensors[0]).stride(0):
-        rows, base = first.data_ptr() + rows * first.stride(0) * first.itemsize, 0
-    elif _is_image_folder(dataset) and len(dataset.samples) == len(rows):
-        rows, base = np.array([hash(Path(path).resolve()) for path, _ in dataset.samples], dtype=np.int64), 1
-    return np.stack([np.full_like(rows, base), rows], axis=1)
 
 
 def shards(loader: Any) -> bool:

@@ -8,18 +8,13 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_wgt.errors import notify
 from lightning_wgt.models.backbone import Backbone
 from lightning_wgt.privacy.statements import with_checksum
 
 _FAINTEST_SIGNAL = 1e-6
-_seen: Any = WeakIdKeyDictionary()
-"""Each optimiser that has taken a step, and each of its parameters."""
 
 
 def _use_stored_statistics(layer: nn.Module, inputs: Any) -> None:
@@ -61,34 +56,23 @@ def set_new_variances(module: nn.Module) -> None:
             variance.fill_(2 ** (round(4 * math.log2(gain)) / 4))  # Rounded, so that all hosts get the same.
 
 
-def stretch_cycles(trainer: Any, steps: int) -> None:
+def stretch_cycles(trainer: Any, steps: int) -> bool:
     """Give each the run's `steps`. A shorter one would raise an error when nearly all of the budget is spent.
 
     A one-cycle schedule is usually sized by `len(loader)`, which is private, and not the length of a private run.
+    Returns whether any was changed.
     """
+    is_changed = False
     for config in trainer.lr_scheduler_configs:
         cycle, is_stepwise = config.scheduler, (config.interval, config.frequency) == ("step", 1)
         if isinstance(cycle, OneCycleLR) and is_stepwise and cycle.total_steps != steps:
-            notify(f"DPSGD makes OneCycleLR as long as the run that it has planned, which has {steps} steps.")
             # Rounding removes the last trace of the old length from the share of the steps in which the rate rises.
             rise = round((cycle._schedule_phases[0]["end_step"] + 1) / cycle.total_steps, 9) * steps
             ends = [rise - 1, 2 * rise - 2][: len(cycle._schedule_phases) - 1]
             for phase, end in zip(cycle._schedule_phases, [*ends, steps - 1], strict=True):
                 phase["end_step"] = end
-            cycle.total_steps = steps
-
-
-def _note_step(optimizer: Optimizer, *_: Any) -> None:
-    if optimizer not in _seen:
-        _seen.update((own, True) for own in (optimizer, *(p for g in optimizer.param_groups for p in g["params"])))
-
-
-def was_trained(module: nn.Module) -> bool:
-    """Neither torch nor Lightning leaves a lasting sign of that. A `Classifier` also knows what it was loaded from."""
-    return getattr(module, "is_from_a_fit", False) or any(parameter in _seen for parameter in module.parameters())
-
-
-register_optimizer_step_post_hook(_note_step)
+            cycle.total_steps, is_changed = steps, True
+    return is_changed
 
 
 def pretrained_in(module: nn.Module) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import head_statistics
+from lightning_wgt.dpsgd import balance, head_statistics
 from lightning_wgt.privacy.accounting import Tally, calibrate_sampled_gaussian, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
@@ -112,14 +112,24 @@ class Plan:
     steps: int
     head_weights: int = 0
     """The size of the `LinearHead` for whose statistics a part of the budget is kept, if there is one."""
+    balances: bool = False
+    """Whether a part is kept for the sizes of the classes."""
 
     @classmethod
     def calibrated(
-        cls, budget: Budget, sampling: Sampling, steps: int, max_grad_norm: float, head_weights: int
+        cls,
+        budget: Budget,
+        sampling: Sampling,
+        steps: int,
+        max_grad_norm: float,
+        head_weights: int,
+        balances: bool = False,
     ) -> "Plan":
-        beside = _beside_the_steps(budget, sampling, head_weights)
-        event = calibrate_sampled_gaussian(sampling.rate, steps * sampling.samplers, budget, beside)
-        return cls(sampling, event.noise_multiplier, max_grad_norm, steps, head_weights)
+        plan = cls(sampling, math.inf, max_grad_norm, steps, head_weights, balances)
+        event = calibrate_sampled_gaussian(
+            sampling.rate, steps * sampling.samplers, budget, plan._beside_the_steps(budget)
+        )
+        return replace(plan, noise_multiplier=event.noise_multiplier)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
@@ -130,13 +140,13 @@ class Plan:
         return GaussianEvent(self.noise_multiplier, self.sampling.rate)
 
     def events(self, budget: Budget) -> Tally:
-        beside = _beside_the_steps(budget, self.sampling, self.head_weights)
+        beside = self._beside_the_steps(budget)
         return Counter[Event](beside) + Counter({self.event: self.steps * self.sampling.samplers})
 
-
-def _beside_the_steps(budget: Budget, sampling: Sampling, head_weights: int) -> list[GaussianEvent]:
-    statistics = head_statistics.events_for(budget).values() if head_weights else ()
-    return [*[count_event(budget)] * (sampling.source == COUNTED), *statistics]
+    def _beside_the_steps(self, budget: Budget) -> list[GaussianEvent]:
+        statistics = head_statistics.events_for(budget).values() if self.head_weights else ()
+        count = [count_event(budget)] * (self.sampling.source == COUNTED)
+        return [*count, *statistics, *[balance.event_for(budget)] * self.balances]
 
 
 def spending_of(sites: Sequence[Tally], unit: str, budget: Budget, *, pooled: bool = False) -> Spending:

@@ -119,7 +119,7 @@ class PoissonLoader(data.DataLoader[Any]):
         size = self._original.batch_sampler.batch_size
         batches = [self._members[start : start + size] for start in range(0, len(self._members), size)]
         draws = [_draw(batch, self._noise, in_sample=True) for batch in batches]
-        return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the features"))
+        return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the data"))
 
     def _loader_of(self, draws: Any) -> data.DataLoader[Any]:
         return data.DataLoader(

@@ -2,6 +2,8 @@
 
 import torch
 
+from lightning_wgt.dpsgd.balance import ClassWeights
+from lightning_wgt.dpsgd.batches import Stack
 from lightning_wgt.dpsgd.clipping import Gradients, Sums, add_clipped
 from lightning_wgt.dpsgd.plan import Plan
 from lightning_wgt.privacy.ledger import Ledger
@@ -26,6 +28,7 @@ class PrivateStep:
         self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)
         self._sums: Sums = {}
         self._sample = -1
+        self.weights: ClassWeights | None = None
 
     def begin(self, sample: int) -> None:
         """Drop what is left of another sample, since pieces of two samples could hold one unit twice."""
@@ -37,9 +40,10 @@ class PrivateStep:
         threads = 0 if parameters[0].is_cpu else min(cores(), _MOST_THREADS)
         self._mechanism.draw_ahead(sum(parameter.numel() for parameter in parameters), threads)
 
-    def add(self, gradients: Gradients) -> None:
+    def add(self, gradients: Gradients, units: Stack) -> None:
         if gradients:
-            add_clipped(self._sums, gradients, self._plan.max_grad_norm)
+            weights = None if self.weights is None else self.weights.of(units)
+            add_clipped(self._sums, gradients, self._plan.max_grad_norm, weights)
 
     def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""
@@ -50,7 +54,7 @@ class PrivateStep:
             sums[p].flatten().to(device) if p in sums else torch.zeros(p.numel(), device=device) for p in parameters
         ]
         noisy = self._mechanism.release("step", torch.cat(pieces), sampling.samplers, units=self._units)
-        return noisy / (sampling.rate * self._units)
+        return noisy / (sampling.rate * self._units * (self.weights.mean if self.weights else 1))
 
 
 def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:

@@ -10,7 +10,12 @@ from lightning_wgt.privacy.accounting import Tally, epsilon_of
 from lightning_wgt.privacy.events import Budget, GaussianEvent
 from lightning_wgt.privacy.spending import rounded_up, whole_budget
 
-SETTINGS = {"classes": "the class names", "size": "the image size", "channels": "the number of channels"}
+SETTINGS = {
+    "classes": "the class names",
+    "size": "the image size",
+    "channels": "the number of channels",
+    "intensity_range": "the intensity range",
+}
 """A guarantee treats these as public, even where they were read off the private files."""
 COUNTED, GIVEN, EXACT = "counted", "given", "exact"
 """Where the size in a DP-SGD plan comes from. Only a stored plan can be `EXACT`."""
@@ -71,8 +76,12 @@ def of_a_release(facts: Mapping[str, Any]) -> str:
 
 
 def of_a_model_on_a_release(of_the_release: str, pretrained: list[str]) -> str:
-    start = f"This model was trained on synthetic images alone. {of_the_release}"
-    return _joined({start: True, _about_pretrained(pretrained): pretrained})
+    return _joined({
+        f"This model was trained on synthetic images alone. {of_the_release}": True,
+        "Its training settings and first weights are treated as public, and whatever was chosen by scores on real "
+        "images is not covered.": True,
+        _about_pretrained(pretrained): pretrained,
+    })  # fmt: skip
 
 
 def about_opacus(steps: int, event: GaussianEvent) -> str:

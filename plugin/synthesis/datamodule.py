@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
+import lightning as L
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_wgt.data.datamodule import AsItem, ImageDataModule, Transform
 from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet, is_repeatable, whole_of
 from lightning_wgt.data.options import ColumnNames, ReadOptions
-from lightning_wgt.data.reading import PatientNames, Source
+from lightning_wgt.data.reading import PatientNames
 from lightning_wgt.errors import UsageError, check_fraction, notify
 from lightning_wgt.peers.site_group import led_by_first
 from lightning_wgt.peers.sites import Sites, roster_of, together
@@ -29,10 +29,11 @@ from lightning_wgt.synthesis.private.default_folders import first_used, require_
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import reopen, run_alone, run_as_site, run_together, shared
-from lightning_wgt.synthesis.release.release import MANIFEST, Release, ledger_of
+from lightning_wgt.synthesis.release.release import MANIFEST, Release, ledger_of, made_up_release
 from lightning_wgt.synthesis.spaces.networks import Choice
 from lightning_wgt.trainers import group_of, metrics_kept_local
 from lightning_wgt.trial import try_a_step
+from lightning_wgt.weights import EndOfAFit
 from lightning_wgt.wgt.strategy.strategy import sites_in
 
 DEFAULT_CACHE_ROOT = Path("lightning_wgt_cache")
@@ -44,7 +45,8 @@ class PEDataModule(ImageDataModule):
     A run has one release, however many ranks it has and however often it is fitted or resumed.
 
     Args:
-        source: The private images: anything that `read_images` reads.
+        source: The private images: anything that `read_images` reads, or your own `LightningDataModule`. For that,
+            and for a `Dataset` of float tensors, the synthetic records have the form and the range of your own.
         epsilon: The budget of the release.
         delta: The δ at which ε is stated.
         batch_size: Images in a batch on each rank.
@@ -61,12 +63,13 @@ class PEDataModule(ImageDataModule):
     The other arguments are those of `synthesize` and `ImageDataModule`.
     """
 
+    _keeps_a_dataset_s_form = True
     _undo: ExitStack | None = None
     _parted: tuple[ImageSet, ImageSet] | None = None
 
     def __init__(
         self,
-        source: Source,
+        source: Any,
         epsilon: float,
         delta: float = 1e-5,
         batch_size: int = 64,
@@ -122,6 +125,7 @@ class PEDataModule(ImageDataModule):
         self._cache_dir, self._as_sites, self._groups = cache_dir, bool(sites), groups
         self._synthetic_val_fraction, self._insecure_seed = val_fraction, insecure_seed
         self._release: Release | None = None
+        self.end_of_the_fit = EndOfAFit()
 
     @property
     def release(self) -> Release:
@@ -146,6 +150,7 @@ class PEDataModule(ImageDataModule):
         if self.trainer is None:
             self.training_images()
             return
+        self._begin(stage)
         job = replace(self._job, device=self.trainer.strategy.root_device)
         group = group_of(self.trainer)
         if self._as_sites and not self._roster_sites and stage in ("test", "predict") and group.size > 1:
@@ -164,6 +169,7 @@ class PEDataModule(ImageDataModule):
             )
 
     def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
         if self._undo is not None:
             self._undo.close()
         self._undo = None
@@ -192,9 +198,12 @@ class PEDataModule(ImageDataModule):
         return self._loader(images, sampler=DistributedSampler(images, 1, 0, shuffle=False) if is_own else None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": 1, "release": self._identity()}
+        return {"format": 1, "release": self._identity(), "only_this_release": self._has_seen_only_this_data}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._knows_the_checkpoint = state_dict["release"] == self._identity() and state_dict.get(
+            "only_this_release", False
+        )
         if self._release is not None and state_dict["release"] not in (None, self._identity()):
             notify(
                 "This checkpoint was trained on another release than the one in the cache. A model that learns from "
@@ -216,12 +225,8 @@ class PEDataModule(ImageDataModule):
 
     def _try_made_up_images(self, like: ImageSet) -> None:
         """A mistake in the transforms or the module would otherwise show only when the release has been paid for."""
-        count, classes = 2 * self.batch_size + 2, np.arange(len(like.classes))
-        pixels = np.random.default_rng(0).integers(256, size=(count, *like.image_shape), dtype=np.uint8)
-        labels = like.task.encoded(np.resize(classes[::-1], (count, 1)).tolist(), len(classes))
-        images = ImageSet(pixels, labels, like.classes, task=like.task)
         twin = copy.copy(self)
-        twin._stand_in(Release(images, [], {**vars(self._job.budget), "private": False}, ""))
+        twin._stand_in(made_up_release(like, 2 * self.batch_size + 2))
         try:
             with seeded(0):
                 batches = [next(iter(loader), None) for loader in (twin.train_dataloader(), twin.val_dataloader())]
@@ -229,8 +234,10 @@ class PEDataModule(ImageDataModule):
             if isinstance(error, AttributeError) and type(self) is not PEDataModule:
                 return  # A subclass may make its loaders from what it sets up after the release.
             raise UsageError(
-                f"train_transform, eval_transform or as_item failed on made-up images, with {error!r}. Nothing was "
-                f"spent. They get a float tensor of the shape {like.image_shape}, so they need no ToTensor()."
+                f"The source's collate_fn or a transform failed on made-up records, with {error!r}. Nothing was spent."
+                if isinstance(self._source, L.LightningDataModule)
+                else f"train_transform, eval_transform or as_item failed on made-up images, with {error!r}. Nothing "
+                f"was spent. They get a float tensor of the shape {like.image_shape}, so they need no ToTensor()."
             ) from error
         if self.trainer is not None and self.trainer.state.fn == "fit":
             try_a_step(self.trainer, twin, *batches)

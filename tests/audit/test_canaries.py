@@ -52,7 +52,7 @@ def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not
 @pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "error votes", "DP-SGD", "DP-SGD, patients"])
 def test_missing_clipping_is_caught(mechanism, monkeypatch):
     add_clipped = step.add_clipped
-    monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, _: add_clipped(sums, gradients, 1e9))
+    monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, *_: add_clipped(sums, gradients, 1e9))
     monkeypatch.setattr(terms, "_within_unit_ball", lambda vectors: vectors)
     assert bound(mechanism) > 1
 

@@ -7,7 +7,7 @@ from support import COMMAND, bars, write_folders
 from lightning_wgt import Release
 from lightning_wgt.cli import arguments
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare.recipes import recipes_for
+from lightning_wgt.comparison.recipes import recipes_for
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from layouts import save_dicom
 from PIL import Image
 
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare.published.model_folder import Description
+from lightning_wgt.publishing.model_folder import Description
 
 STORED = Path(__file__).parents[1] / "formats"
 RIGHT = ["dark", "light"] * 20

@@ -9,7 +9,7 @@ from support import bars, write_folders
 
 from lightning_wgt import Cohort
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare import release_review
+from lightning_wgt.comparison import release_review
 from lightning_wgt.synthesis.counts import CountEngine
 
 COMMAND = "synthesize --data scans --epsilon 2 --votes counts --rounds 1 --images 8 --out out"

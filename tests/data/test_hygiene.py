@@ -11,7 +11,7 @@ from layouts import save
 
 from lightning_wgt import ImageDataModule, Notice, UsageError, read_images
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare.splits import with_val_in_training
+from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.data.hygiene import records_of
 from lightning_wgt.data.images import ImageSet, fingerprints_of, patients_of
 from lightning_wgt.data.splits import Splits

@@ -7,7 +7,7 @@ import pytest
 from layouts import save
 
 from lightning_wgt import Notice, UsageError, read_images
-from lightning_wgt.compare.splits import with_val_in_training
+from lightning_wgt.comparison.splits import with_val_in_training
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.splits import Splits
 

@@ -16,8 +16,8 @@ from torch import nn
 from lightning_wgt import ImageDataModule, PEDataModule, UsageError, WGTStrategy, synthesize
 from lightning_wgt.callbacks import FID, Leakage
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare.published.model_folder import WEIGHTS, Description
 from lightning_wgt.models import Classifier
+from lightning_wgt.publishing.model_folder import WEIGHTS, Description
 from lightning_wgt.synthesis.spaces.embedders import build_embedder
 
 

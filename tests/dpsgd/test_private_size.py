@@ -31,7 +31,7 @@ from support import (
 from lightning_wgt import Cohort, UsageError, WGTStrategy
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.cli.main import main
-from lightning_wgt.compare import training
+from lightning_wgt.comparison import training
 from lightning_wgt.dpsgd.plan import count_event, counted
 from lightning_wgt.models import LinearHead
 from lightning_wgt.peers.group import Group

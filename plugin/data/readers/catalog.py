@@ -44,6 +44,8 @@ class Records:
     """Whether these records can be recognised in another read of the source."""
     annotations: Annotations | None = None
     """Of a release. The probabilities are in the order of the catalog's classes."""
+    places: NDArray[np.int64] | None = None
+    """Of a user's data module: each record's index among all of its records."""
 
     def load(self, index: int) -> Stored:
         raise NotImplementedError
@@ -91,6 +93,10 @@ class Catalog:
     """The header of a column that may name patients, and is not read."""
     repeats: int = 0
     """How often a file would count again in one guarantee. Only the old reading lets that happen."""
+    objections: Mapping[str, str] = field(default_factory=dict)
+    """Why no budget may be spent on it, as far as its reader knows."""
+    inferred: Sequence[str] = ()
+    """The settings that its reader took from the private records."""
 
 
 def opened(records: Records) -> Callable[[], Records]:

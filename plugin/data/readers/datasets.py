@@ -19,6 +19,7 @@ from lightning_wgt.data.readers.arrays import labels_in, named
 from lightning_wgt.data.readers.catalog import Catalog, Records, opened
 from lightning_wgt.data.readers.image_files import decode_picture
 from lightning_wgt.data.readers.random_datasets import UNREPEATABLE, Read, Record, read_secretly
+from lightning_wgt.data.records import image_and_label
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.tasks.names import Label, in_natural_order
 
@@ -39,17 +40,6 @@ class DatasetRecords(Records):
 
     def describe(self, index: int) -> str:
         return f"record {index} of the Dataset"
-
-
-def image_and_label(record: Any) -> tuple[Any, Any]:
-    if isinstance(record, Mapping):
-        images = [record[key] for key in ("image", "img", "pixel_values", "x") if key in record]
-        labels = [record[key] for key in ("label", "labels", "target", "y") if key in record]
-        if images and labels:
-            return images[0], labels[0]
-    elif isinstance(record, tuple | list) and len(record) >= 2:
-        return record[0], record[1]
-    raise UsageError("Each record of the Dataset must be (image, label), or a dict with the keys image and label.")
 
 
 def _image_of(record: Any) -> Any:
@@ -104,7 +94,7 @@ def _classes(dataset: Any, numbers: list[Any], options: ReadOptions) -> tuple[Se
             raise UsageError(_UNLIKE_PARTS)
         classes = in_natural_order(name for own in {id(own): own for own in names}.values() for name in own.values())
         return [own[number] for number, own in zip(numbers, names, strict=True)], classes
-    own = _own_names(dataset)
+    own = names_by_number(dataset)
     if own.keys() >= set(numbers) and len(set(own.values())) == len(own):
         return [own[number] for number in numbers], list(own.values())
     return numbers, in_natural_order(numbers)
@@ -114,14 +104,14 @@ def _by_column(dataset: Any, numbers: list[Label], widths: set[int]) -> tuple[Se
     """The same for labels that are vectors, which have these `widths`."""
     if len(widths) > 1 or _names_of_unlike_parts(dataset):
         raise UsageError("The Dataset's label vectors do not all stand for the same classes. Give all parts the same.")
-    own, (width,) = list(dict.fromkeys(_own_names(dataset).values())), widths
+    own, (width,) = list(dict.fromkeys(names_by_number(dataset).values())), widths
     classes = own if len(own) == width else list(map(str, range(width)))
     return named(numbers, classes), classes
 
 
-def _own_names(dataset: Any) -> dict[str, str]:
+def names_by_number(dataset: Any) -> dict[str, str]:
     return (
-        _own_names(dataset.dataset)
+        names_by_number(dataset.dataset)
         if isinstance(dataset, Subset)
         else _names_by_label(getattr(dataset, "classes", None))
     )
@@ -138,7 +128,7 @@ def _names_of_unlike_parts(dataset: Any) -> list[dict[str, str]]:
             return list(map(of_each_record(part.dataset).__getitem__, part.indices))
         if isinstance(part, ConcatDataset) and not hasattr(part, "classes"):
             return [names for own in part.datasets for names in of_each_record(own)]
-        return [_own_names(part)] * len(part)
+        return [names_by_number(part)] * len(part)
 
     names = of_each_record(dataset) if isinstance(dataset, Subset | ConcatDataset) else []
     # A part without names, or with its own numbers for names, says nothing about what its labels mean.

@@ -8,7 +8,6 @@ Those pixels differ from one read to the next, but hold-outs, sites and caches m
 record pixels that depend on nothing but itself. They identify it, and are used for nothing else.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import fingerprint, identifying, is_repeatable, watching_for_random_sets
 from lightning_wgt.privacy.secret_seeds import generators_in, reseed, secretly_seeded
-from lightning_wgt.randomness import random_state, set_random_state
+from lightning_wgt.randomness import random_state, set_random_state, state_of
 from lightning_wgt.tasks.names import Label
 
 UNREPEATABLE = (
@@ -49,9 +48,9 @@ def read_secretly(
     """`read_one` is None for an `IterableDataset`. The random generators are left as they were."""
     own = generators_in(dataset)
     with secretly_seeded(key, own), watching_for_random_sets() as wrapped:
-        before = _state_of(own)
+        before = state_of(own)
         records = read_all()
-        is_random = bool(wrapped) or _state_of(own) != before
+        is_random = bool(wrapped) or state_of(own) != before
     if read_one is None and wrapped:  # Its pixels were drawn earlier, so a second read would only seem to agree.
         return Read(records, None, repeatable=False)
     if read_one is None:
@@ -101,14 +100,3 @@ def _stream_again(records: list[Record], read_all: Callable[[], list[Record]], o
 
 def _identity(record: Record) -> tuple[int, tuple[Label, int]]:
     return fingerprint(record[0]), record[1]
-
-
-def _state_of(own: Sequence[Any]) -> str:
-    """The state of all generators, in a form that can be compared."""
-    states = list(random_state().values())
-    for generator in own:
-        if isinstance(generator, np.random.Generator):
-            states.append(generator.bit_generator.state)
-        else:
-            states.append(generator.get_state() if hasattr(generator, "get_state") else generator.getstate())
-    return json.dumps(states, default=lambda array: array.tolist())

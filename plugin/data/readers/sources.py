@@ -21,8 +21,11 @@ Source = str | os.PathLike[str] | Dataset[Any]
 _TABLES = (".csv", ".tsv", ".txt")
 
 
-def open_source(source: Source, options: ReadOptions, noise: NoiseSource | None) -> Catalog:
+def open_source(source: Source | Catalog, options: ReadOptions, noise: NoiseSource | None) -> Catalog:
     """`noise` seeds what a `Dataset` draws at random."""
+    if isinstance(source, Catalog):
+        _require_no_manifest_options("a data module", options)
+        return source
     if not isinstance(source, str | os.PathLike):
         if not (isinstance(source, Dataset) or (hasattr(source, "__getitem__") and hasattr(source, "__len__"))):
             raise UsageError(f"The source must be a path or a Dataset, not {type(source).__name__}.")

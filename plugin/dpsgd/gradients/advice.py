@@ -21,7 +21,7 @@ class AdvisingTrace(Trace):
     def _lost_meaning(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
         if func in (functional.cross_entropy, functional.nll_loss):
             cancel = kwargs["weight"] is not None and kwargs["reduction"] == "mean" and not args[1].is_floating_point()
-            return "class weights cancel under reduction='mean' (use reduction='none', then .mean())" * cancel
+            return "class weights cancel under reduction='mean' (pass DPSGD(balance=True) instead)" * cancel
         if (name := getattr(func, "__name__", "")) == "__getitem__":
             order = args[1][0] if isinstance(args[1], tuple) and args[1][1:] in [(slice(None),), (...,)] else args[1]
             reorders = getattr(order, "shape", None) == (1,) and "int" in str(order.dtype)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_wgt.data.readers.datasets import image_and_label
+from lightning_wgt.data.records import image_and_label
 from lightning_wgt.devices import all_32_bits
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
 from lightning_wgt.dpsgd.clipping import Gradients
@@ -64,9 +64,9 @@ class UnitSteps:
         self._watched = list[torch.Tensor]()
 
     def run(
-        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients, Stack], Any]
     ) -> dict[str, Any]:
-        """Hand the gradient of each unit to `add`, once. Returns the step's output for the whole batch."""
+        """Hand each unit and its gradient to `add`, once. Returns the step's output for the whole batch."""
         reports = self._each_unit(stacks, args, trained, add)
         update_spectral_norms(self._module)
         self.latest_batch = [report._replace(fields=report.fields["batch"]) for report in reports]
@@ -76,7 +76,7 @@ class UnitSteps:
         """What the step gives to `head` for each unit, and the unit's labels. Gradients and logs are dropped."""
         args = [0] * is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
         with head.register_forward_pre_hook(lambda _, inputs: self._watched.append(inputs[0].detach())):
-            reports = self._each_unit(stacks, args, trained, lambda gradients: None)
+            reports = self._each_unit(stacks, args, trained, lambda *_: None)
         return [
             Units.of(head, report.fields["watched"].float().cpu(), _labels_in(report), report.size)
             for report in reports
@@ -84,7 +84,7 @@ class UnitSteps:
         ]
 
     def _each_unit(
-        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients], Any]
+        self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients, Stack], Any]
     ) -> list[Stack]:
         self._args, self._trained, reports = args, trained, list[Stack]()
         with self._isolated():
@@ -107,7 +107,7 @@ class UnitSteps:
                             continue
                     else:
                         call = self._alone(stack, start, len(reports)) if reports else first
-                    add(call.gradients)
+                    add(call.gradients, stack.between(start, start + call.report.units))
                     reports.append(call.report)
                     start += call.report.units
                     del call

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from lightning_wgt.data.families import held_out_families
-from lightning_wgt.data.images import ImageSet, annotations_of, families_of, probabilities_of, stored_pixels
+from lightning_wgt.data.images import (
+    ImageSet,
+    annotations_of,
+    families_of,
+    made_up_like,
+    probabilities_of,
+    stored_pixels,
+)
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
 from lightning_wgt.data.release_files import (
     FORMAT,
@@ -125,6 +132,11 @@ class Release(ImageSet):
         images, facts, ledger = combined([Part(one, one._facts, one._ledger) for one in given], disjoint=disjoint)
         _notify_of_unmatched_classes(given, images.classes)
         return cls(images, [], facts, ledger)
+
+
+def made_up_release(like: ImageSet, count: int) -> Release:
+    """It stands in for the real one while the user's code is tried."""
+    return Release(made_up_like(like, count), [], {"epsilon": 1, "delta": 0, "private": False, "method": {}}, "")
 
 
 def facts_of(release: Release) -> dict[str, Any]:

@@ -1,0 +1,162 @@
+"""What the attacks found against each arm, as verdicts and in plain words."""
+
+from typing import Any, NamedTuple
+
+from lightning_wgt.audit import verdicts
+from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND, Findings
+from lightning_wgt.comparison.report.answer import answer, listed, warnings
+from lightning_wgt.comparison.results import Row, rows
+
+QUESTIONS = {
+    "membership": "Does the result show who was in the data?",
+    "inversion": "Do the messages during training give away images?",
+    "copies": "Do the synthetic images copy real ones?",
+}
+MEANINGS = {
+    LEAKS: "An attack succeeded, and its controls rule out chance.",
+    NO_LEAK_FOUND: "The attack failed, although it succeeds on these data where there is something to find. A stronger "
+    "attack might not fail.",
+    COULD_NOT_TELL: "The attack did not run, was not shown to work on these data, or had no fair control. This is no "
+    "reassurance.",
+}
+
+
+YES, CHECK_FIRST, NO = "Yes", "Check first", "No"
+
+
+class Clearance(NamedTuple):
+    """Whether an arm's outputs may be published. Its guarantee allows that, and an attack can only object."""
+
+    word: str
+    reason: str
+
+
+class Verdicts(NamedTuple):
+    """One for each of the `QUESTIONS`. Only an arm with a release has `copies`."""
+
+    membership: str
+    inversion: str
+    copies: str | None
+
+
+def of_each_arm(outcome: dict[str, Any]) -> list[tuple[Row, Verdicts]]:
+    everything = rows(outcome)
+    # An inversion is shown to work here if it rebuilt images from any arm's messages.
+    inversion_works = any(_rebuilt(row, "inversion", "inversion_as_trained") for row in everything)
+
+    def of_inversion(row: Row) -> str:
+        if _rebuilt(row, "inversion", "inversion_as_trained"):
+            return LEAKS
+        has_run = all(found.get("inversion") and found.get("inversion_as_trained") for found in _audits(row))
+        # Without a guarantee the messages hold the exact gradient, so a failure there shows only the attack's limits.
+        return NO_LEAK_FOUND if inversion_works and has_run and row.epsilon else COULD_NOT_TELL
+
+    def of_copies(row: Row) -> str | None:
+        return verdicts.worst_of(map(verdicts.of_copies, _audits(row))) if row.about.synthetic else None
+
+    return [
+        (row, Verdicts(verdicts.of_membership(_audits(row)), of_inversion(row), of_copies(row))) for row in everything
+    ]
+
+
+def as_json(outcome: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"arm": row.arm, "epsilon": row.epsilon, **own._asdict()} for row, own in of_each_arm(outcome)]
+
+
+def _audits(row: Row) -> list[Findings]:
+    """Of every site and repeat."""
+    return [found for site in row.by_site() for found in site.values("leakage")]
+
+
+def _rebuilt(row: Row, *settings: str) -> bool:
+    return any(verdicts.rebuilt_an_image(found.get(setting)) for found in _audits(row) for setting in settings)
+
+
+def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None], Clearance]:
+    """For each private arm and ε. The terminal, the summary and the folder of models all go by this."""
+    return {(row.arm, row.epsilon): clearance_of(own) for row, own in of_each_arm(outcome) if row.epsilon}
+
+
+def clearance_of(own: Verdicts) -> Clearance:
+    if own.copies == LEAKS:
+        return Clearance(NO, "near copies of private images were found")
+    if own.inversion == LEAKS:
+        return Clearance(CHECK_FIRST, "images seem to have been rebuilt, which the guarantee should prevent")
+    if own.copies == COULD_NOT_TELL:
+        return Clearance(CHECK_FIRST, "the search for copies could not tell, so look at the closest pairs")
+    if own.membership == LEAKS:
+        return Clearance(CHECK_FIRST, "an attack found members, so make sure that this ε is small enough")
+    return Clearance(YES, "")
+
+
+def about_a_shift(outcome: dict[str, Any]) -> list[str]:
+    shifted = [found for row in rows(outcome) for found in _audits(row) if verdicts.has_shifted_test_images(found)]
+    if not shifted:
+        return []
+    is_fair = all((found.get("membership") or {}).get("outsiders_like_members") for found in shifted)
+    return [
+        "The test images are shifted against the training images, as those of another scanner would be: a model that "
+        "saw neither tells them apart. "
+        + (
+            "The attacks used images that were kept out of training at random instead."
+            if is_fair
+            else "An attack that tells them apart therefore shows nothing."
+        )
+    ]
+
+
+def in_words(outcome: dict[str, Any]) -> list[str]:
+    each = of_each_arm(outcome)
+    everything = [row for row, _ in each]
+    cases = {
+        "There is no privacy guarantee for {}, whatever the attacks find.": [
+            r for r in everything if r.epsilon is None
+        ],
+        "An attack told the training images from held-out ones for {}.": [
+            r for r, own in each if own.membership == LEAKS
+        ],
+        "With one image in a step, private images were rebuilt from the messages of {}.": [
+            row for row in everything if _rebuilt(row, "inversion")
+        ],
+        "At the batch size really used, private images were rebuilt from {}.": [
+            row for row in everything if _rebuilt(row, "inversion_as_trained")
+        ],
+        "The release of {} holds near copies of private images. Do not publish it.": [
+            row for row, own in each if own.copies == LEAKS
+        ],
+        "The release of {} comes very close to some private images, which may be chance. Look at the closest pairs.": [
+            row for row, own in each if own.copies != LEAKS and any(row.values("leakage", "release", "near_copies"))
+        ],
+        "For {}, the attack on membership failed even against a model that was overfitted on purpose.": [
+            row
+            for row, own in each
+            if own.membership == COULD_NOT_TELL
+            and any(
+                (one.get("membership") or {}).get("positive_control") and not verdicts.attack_works(one)
+                for one in _audits(row)
+            )
+        ],
+        "Some attacks or their controls could not be run against {}, so a leak may have been missed.": [
+            row for row in everything if not _was_fully_attacked(row)
+        ],
+    }
+    return [*(sentence.format(listed(some)) for sentence, some in cases.items() if some), *about_a_shift(outcome)]
+
+
+def _was_fully_attacked(row: Row) -> bool:
+    attacks = ["membership", "inversion", "inversion_as_trained", *["release"] * row.about.synthetic]
+    return all(all(map(found.get, attacks)) and found["membership"].get("null_control") for found in _audits(row))
+
+
+def in_short(outcome: dict[str, Any]) -> list[str]:
+    """For the terminal."""
+    lines = [
+        f"{row.label}. "
+        + " ".join(f"{name.capitalize()}: {verdict}." for name, verdict in own._asdict().items() if verdict)
+        for row, own in of_each_arm(outcome)
+    ]
+    return [*warnings(outcome), *answer(outcome, copying(outcome)), *lines, *about_a_shift(outcome)]
+
+
+def copying(outcome: dict[str, Any]) -> list[Row]:
+    return [row for row, own in of_each_arm(outcome) if own.copies == LEAKS]

@@ -1,0 +1,132 @@
+"""The self-contained HTML report."""
+
+import io
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lightning_wgt.audit.inversion import ATTACKS, TITLES
+from lightning_wgt.audit.transcript import ADVERSARIES
+from lightning_wgt.comparison import results
+from lightning_wgt.comparison.arms import ARMS
+from lightning_wgt.comparison.report import findings
+from lightning_wgt.comparison.report.templates import filled
+from lightning_wgt.comparison.results import Row
+from lightning_wgt.comparison.runs import Run
+from lightning_wgt.data import hygiene
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
+from lightning_wgt.privacy.statements import inferred_in_words
+from lightning_wgt.synthesis.release.release import Release
+
+_EXAMPLES = 10
+_COLOURS = dict(
+    zip(ARMS, ("#555555", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fa3"), strict=True)
+)
+
+
+def render(outcome: dict[str, Any], runs: list[Run], private: ImageSet) -> str:
+    rows = results.rows(outcome)
+    firsts = list(zip(rows, [run for run in runs if run.repeat == 0], strict=True))
+    kinds = dict.fromkeys(attack for row in rows for attack in row.membership_attacks())
+    return filled(
+        "report.html.jinja",
+        outcome,
+        findings=findings.in_words(outcome),
+        table=results.table(outcome),
+        sites=results.table_of_sites(outcome),
+        by_class={
+            score: results.table_of_classes(outcome, score) for score in ("recall", "specificity", "class_auroc")
+        },
+        hygiene=hygiene.in_words(outcome["data"]["hygiene"]),
+        confusions=[
+            (row, results.confusion_matrix(row, private.classes))
+            for row in rows
+            if "confusion" in row.runs[0] and len(private.classes) <= results.MOST_CLASSES_SHOWN
+        ],
+        about_the_total=results.about_the_total(outcome),
+        arms={row.arm: row.about for row in rows},
+        attacks=TITLES.items(),
+        adversaries=ADVERSARIES,
+        inferred=inferred_in_words(outcome["data"]["inferred"]),
+        by_epsilon=accuracy_against_epsilon(rows) if any(row.epsilon for row in rows) else None,
+        by_leakage=accuracy_against_leakage(rows),
+        rocs={attack: membership_roc(rows, attack) for attack in kinds},
+        real=_sheet(private),
+        releases=[(row, _sheet(Release.load(run.release_folder))) for row, run in firsts if run.release_folder],
+        attacked=[(row, {file.stem: file.read_bytes() for file in run.folder.glob("*.png")}) for row, run in firsts],
+    )
+
+
+def _sheet(images: ImageSet) -> bytes:
+    return as_png(contact_sheet(examples_by_class(images, _EXAMPLES)))
+
+
+def _axes(xlabel: str, ylabel: str) -> Axes:
+    axes = Figure(figsize=(4.4, 3.8), dpi=160, layout="constrained").subplots()
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _png(axes: Axes) -> bytes:
+    axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    buffer = io.BytesIO()
+    axes.figure.savefig(buffer, format="png")  # type: ignore[union-attr]
+    return buffer.getvalue()
+
+
+def accuracy_against_epsilon(rows: list[Row]) -> bytes:
+    axes = _axes("ε (smaller is more private)", f"Test {rows[0].task.headline.title}, %")
+    for arm, colour in _COLOURS.items():
+        own = sorted((row for row in rows if row.arm == arm), key=lambda row: row.epsilon or 0)
+        if own and own[0].epsilon is None:
+            axes.axhline(100 * own[0].score, color=colour, linestyle="--", label=f"{arm} (no guarantee)")
+        elif own:
+            points = (
+                [row.epsilon or 0 for row in own],
+                [100 * row.score for row in own],
+                [100 * row.margin for row in own],
+            )
+            axes.errorbar(*points, color=colour, marker="o", capsize=3, label=arm)
+    epsilons = sorted({row.epsilon for row in rows if row.epsilon})
+    axes.set_xscale("log")
+    axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
+    axes.minorticks_off()
+    return _png(_up_to_100(axes))
+
+
+def accuracy_against_leakage(rows: list[Row]) -> bytes:
+    axes = _axes("Best inversion above its control, dB", f"Test {rows[0].task.headline.title}, %")
+    axes.axvline(0, color="#bbbbbb", linewidth=1)
+    for row in rows:
+        attacks = [s for site in row.by_site() for name in ATTACKS for s in site.values("leakage", "inversion", name)]
+        if attacks:
+            excess = max(scores["psnr"] - scores["held_out_psnr"] for scores in attacks)
+            axes.errorbar(
+                excess,
+                100 * row.score,
+                100 * row.margin,
+                color=_COLOURS[row.arm],
+                fmt="o",
+                capsize=3,
+                label=row.label,
+            )
+    return _png(_up_to_100(axes))
+
+
+def _up_to_100(axes: Axes) -> Axes:
+    axes.set_ylim(top=min(axes.get_ylim()[1], 100.2))
+    return axes
+
+
+def membership_roc(rows: list[Row], attack: str) -> bytes:
+    axes = _axes("Share of false alarms", "Share caught")
+    for row in rows:
+        for found in row.membership_attacks().get(attack, [])[:1]:
+            axes.plot(found["roc"]["fpr"], found["roc"]["tpr"], color=_COLOURS[row.arm], label=row.label)
+    lowest = min((fpr[0] for row in rows for fpr in row.values("leakage", "membership", "roc", "fpr")), default=1e-3)
+    axes.plot([lowest, 1], [lowest, 1], color="#bbbbbb", linestyle=":", label="chance")
+    axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1))
+    return _png(axes)

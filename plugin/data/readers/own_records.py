@@ -1,0 +1,169 @@
+"""The records behind one loader of a user's data module. They stay with the user's data set, and are read on demand.
+
+A data set may draw random numbers, as one with a random flip does. The pixels that are used then come from a secret
+seed for each record, and those under one fixed seed serve to recognise a record in a later run.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils import data
+
+from lightning_wgt.console import progress
+from lightning_wgt.data.images import ImageSet, has_patients, identifying, patients_of, watching_for_random_sets
+from lightning_wgt.data.loaders import drawn_by, for_each_record, is_image_folder
+from lightning_wgt.data.pixels import Stored
+from lightning_wgt.data.readers.catalog import Records
+from lightning_wgt.data.records import RecordForm, image_and_label, values_of
+from lightning_wgt.errors import UsageError
+from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
+from lightning_wgt.randomness import state_of
+from lightning_wgt.tasks.names import Label
+
+_FIXED_KEY, _SPOT_CHECKS = 0, 8
+_FIELDS_OF_PATIENTS = ("patient", "patient_id", "patients", "patient_ids")
+_KEPT_OPTIONS = (
+    "collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
+    "prefetch_factor", "persistent_workers",
+)  # fmt: skip
+
+
+class Look(NamedTuple):
+    """What one reading shows of a record."""
+
+    shape: tuple[int, ...]
+    lowest: list[float]
+    highest: list[float]
+    label: list[Any]
+    patient: Any
+
+
+class Loaded:
+    """One of the user's loaders. `patients` is the option of that name."""
+
+    def __init__(self, loader: Any, split: str, patients: Any = None) -> None:
+        self.name, self._patients = f"the {split} data", patients
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        is_plain = isinstance(loader, data.DataLoader) and type(loader.batch_sampler) is data.BatchSampler
+        indices = None
+        if is_plain and not isinstance(loader.dataset, data.IterableDataset):
+            indices = drawn_by(sampler, len(loader.dataset))
+        if indices is None or not len(indices):
+            raise UsageError(
+                f"The records of {self.name} cannot be listed. It needs one DataLoader with a batch_size, on a Dataset "
+                "with an index and some records, and with no sampler but torch's random, subset or weighted one."
+            )
+        self.dataset, self.indices = loader.dataset, indices
+        self.weights = sampler.weights.numpy() if isinstance(sampler, data.WeightedRandomSampler) else None
+        self.batch_size, self.drop_last = loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
+        self.options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
+        self.is_random = False
+        """Known once there are `looks`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has generators of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_generators"}
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        return generators_in(self.dataset)
+
+    def record(self, index: int, key: int | None = None) -> Any:
+        """Under `key`, or else under the fixed seed. What it draws depends on no other record."""
+        seed = _FIXED_KEY if key is None else key + index
+        identity: AbstractContextManager[Any] = identifying() if key is None else nullcontext()
+        with secretly_seeded(seed, self._generators), identity:
+            return self.dataset[index]
+
+    @cached_property
+    def looks(self) -> list[Look]:
+        """Of each record that the loader draws, under the fixed seed."""
+        for indices in (self.indices[:1], self.indices):  # Setting the seeds for each record is slow, and often idle.
+            with secretly_seeded(_FIXED_KEY, self._generators), watching_for_random_sets() as wrapped:
+                before = state_of(self._generators)
+                found = self._looks(indices, self.dataset.__getitem__)
+                self.is_random = bool(wrapped) or state_of(self._generators) != before
+            if self.is_random:
+                return self._looks(self.indices, self.record)
+        return found
+
+    @property
+    def is_repeatable(self) -> bool:
+        """A data set may draw from a generator that cannot be found. That shows only if records are read twice."""
+        spots = self.indices[:: max(len(self.indices) // _SPOT_CHECKS, 1)].tolist()
+        return all(torch.equal(*(values_of(image_and_label(self.record(n))[0]) for _ in range(2))) for n in spots)
+
+    def patients(self) -> NDArray[Any] | None:
+        """Of each record that is drawn: from a field of the records, or a list or the paths that the data set has."""
+        if self._patients is False:
+            return None
+        if any(look.patient is not None for look in self.looks):
+            return np.array([look.patient for look in self.looks], object)
+        if (listed := for_each_record(self.dataset, self._patients_of_a_part)) is not None:
+            return listed[self.indices]
+        if self._patients or has_patients(self.dataset):
+            raise UsageError(
+                f"The patients of {self.name} cannot be found. patients= names a key of each record, or a list that "
+                "the Dataset holds, or finds them in an ImageFolder's paths. Otherwise list them in groups=."
+            )
+        return None
+
+    def _patients_of_a_part(self, dataset: Any) -> Any:
+        if isinstance(dataset, ImageSet):
+            return patients_of(dataset)
+        for name in [self._patients] if self._patients else _FIELDS_OF_PATIENTS:
+            if hasattr(listed := getattr(dataset, name, None), "__len__") and len(listed) == len(dataset):  # type: ignore[arg-type]
+                return np.array(list(map(_plain, listed)), object)  # type: ignore[arg-type]
+        if not self._patients or not is_image_folder(dataset):
+            return None
+        found = (re.search(self._patients, str(path).removeprefix(str(dataset.root))) for path, _ in dataset.samples)
+        return np.array([own and own[1 if own.re.groups else 0] for own in found], object)
+
+    def _looks(self, indices: NDArray[np.int64], read: Callable[[int], Any]) -> list[Look]:
+        found, names = [], [self._patients] if self._patients else _FIELDS_OF_PATIENTS
+        for index in progress(indices.tolist(), "Reading records"):
+            image, label = image_and_label(record := read(index))
+            try:
+                values = values_of(image)
+            except UsageError as error:
+                raise UsageError(f"Cannot use record {index} of {self.name}: {error}.") from error
+            patient = next((record[name] for name in names if isinstance(record, Mapping) and name in record), None)
+            lowest, highest = (ends.tolist() for ends in values.flatten(1).aminmax(dim=1))
+            found.append(Look(tuple(values.shape), lowest, highest, np.ravel(label).tolist(), _plain(patient)))
+        return found
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+@dataclass
+class OwnRecords(Records):
+    """In 8 bits, which is all that a release or a picture needs. A module is given the user's own records."""
+
+    loaded: Loaded
+    labels: Sequence[Label]
+    form: RecordForm
+    shape: tuple[int, ...] | None
+    key: int | None = None
+
+    def load(self, index: int) -> Stored:
+        loaded, place = self.loaded, int(self.loaded.indices[index])
+        record = loaded.record(place, self.key) if loaded.is_random else loaded.dataset[place]
+        return Stored((self.form.unit_image(record, self.shape) * 255).round().byte().numpy())
+
+    def describe(self, index: int) -> str:
+        return f"record {self.loaded.indices[index]} of {self.loaded.name}"
+
+    def under(self, key: int) -> "OwnRecords":
+        """With the pixels of a secret key, if they are random, and these as their twins."""
+        found = replace(self, key=key)
+        found.twins, found.repeatable = self if self.loaded.is_random else None, self.loaded.is_repeatable
+        return found

@@ -1,0 +1,210 @@
+"""A user's module as a plain function from images to logits, which scoring, the attacks and the export need.
+
+A `LightningModule` promises only a `training_step`. Its `forward` may be missing, take a whole batch, or lack a step
+that `training_step` adds. So each way is tried on made-up images, and checked against what the step gives its loss.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
+
+from lightning_wgt.data.datamodule import BATCH_HOOKS
+from lightning_wgt.data.records import blank, image_and_label, mapped, places_in, with_fields
+from lightning_wgt.errors import UsageError
+from lightning_wgt.randomness import seeded, state_of
+from lightning_wgt.user_objects import copy_of
+
+Way = Callable[[Any, Any], Any]
+"""From a module and a batch to its output."""
+_LOSSES: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
+    functional.cross_entropy: lambda logits: logits,
+    functional.nll_loss: lambda logarithms: logarithms,
+    functional.binary_cross_entropy_with_logits: lambda logits: logits,
+    functional.binary_cross_entropy: lambda chances: chances.logit(1e-7),
+}
+
+
+class Logits(nn.Module):
+    """It has the layers of a copy of `module`, under the same names, and is in evaluation mode.
+
+    `batch` shows the form of the module's batches. With `hooks`, that is the form before the batch hooks, which then
+    run too. A single logit z becomes (0, z), whose cross-entropy is the binary one of z. Logits past the number of
+    `classes` are dropped.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        batch: Any,
+        *,
+        hooks: Any = None,
+        classes: int | None = None,
+        shares_parameters: bool = False,
+    ) -> None:
+        super().__init__()
+        twin = copy_of(module, shares_parameters=shares_parameters).eval()
+        for metric in twin.modules():
+            if isinstance(metric, Metric):
+                metric.reset()
+        vars(twin)["log"] = _ignored
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(twin)[name] for name in shared}, _twin=twin, training=False)
+        self._hooks, self._classes, self._blank = hooks, classes, _first_row(blank(batch, 0))
+        with seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            like = image_and_label(batch)[0]
+            self._way = self._found_way(torch.rand(2, *like.shape[1:]).to(self.placed(like[:0])))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self._by(self._way, images, self._blank)
+
+    def placed(self, images: torch.Tensor) -> torch.Tensor:
+        """On the module's device, and in its precision."""
+        first = next(self.parameters(), images)
+        return images.to(first.device, first.dtype if images.is_floating_point() else images.dtype)
+
+    def after_the_hooks(self, batch: Any, device: torch.device) -> Any:
+        return batch if self._hooks is None else after_batch_hooks(self._twin, self._hooks, batch, device)
+
+    def _by(self, way: Way, images: torch.Tensor, others: Any) -> torch.Tensor:
+        def for_each_image(field: Any) -> Any:
+            return field.to(images.device).expand(images.shape[0], *field.shape[1:]) if _has_rows(field) else field
+
+        batch = with_fields(mapped(for_each_image, others), {places_in(others)[0]: images})
+        output = way(self._twin, self.after_the_hooks(batch, images.device))
+        output = output["logits"] if isinstance(output, Mapping) else output
+        logits = (output[0] if isinstance(output, tuple | list) else output).reshape(images.shape[0], -1)
+        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits[:, : self._classes]
+
+    def _found_way(self, images: torch.Tensor) -> Way:
+        failures: dict[Way, str] = {}
+
+        def tried(way: Way, *, may_draw: bool) -> torch.Tensor | None:
+            try:
+                with seeded(0):
+                    before, logits = state_of(), self._by(way, images.clone(), self._blank)
+                    has_drawn = state_of() != before
+                with seeded(0):
+                    if not _are_close(logits, self._by(way, images.clone(), blank(self._blank))):
+                        raise ValueError("the logits depend on a field of the batch other than the image")
+            except Exception as error:
+                failures[way] = repr(error)
+                return None
+            return logits if may_draw or not has_drawn else None
+
+        of_the_step = next(((w, own) for w in _STEPS if (own := tried(w, may_draw=False)) is not None), None)
+        for way in (_forward, _forward_of_the_batch, _forward_of_the_fields, _only_network):
+            if (logits := tried(way, may_draw=True)) is not None:
+                if of_the_step is not None:
+                    return way if _are_close(logits, of_the_step[1]) else of_the_step[0]
+                are_chances = bool((logits > 0).all()) and _are_close(logits.sum(dim=1), logits.new_ones(len(logits)))
+                return partial(_logarithm, way) if are_chances else way
+        if of_the_step is None:
+            cause = next((own for own in failures.values() if "other than the image" in own), failures[_forward])
+            raise UsageError(f"The module needs a forward(images) that gives logits, but that failed with {cause}.")
+        return of_the_step[0]
+
+
+def after_batch_hooks(module: Any, trainer: Any, batch: Any, device: torch.device) -> Any:
+    """`module` may be a copy of the Trainer's. A hook may ask the Trainer whether it is training."""
+    before, module.trainer = vars(module).get("_trainer"), trainer
+    try:
+        for hook in BATCH_HOOKS:
+            owner = trainer.datamodule if is_overridden(hook, trainer.datamodule) else module
+            batch = getattr(owner, hook)(batch, *[device] * (hook == BATCH_HOOKS[1]), 0)
+    finally:
+        module.trainer = before
+    return batch
+
+
+def weighs_classes(module: nn.Module, batch: Any) -> bool:
+    """Whether its loss has a weight for each class."""
+    if any(getattr(layer, name, None) is not None for layer in module.modules() for name in _class_weights(layer)):
+        return True
+    with suppress(Exception), seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        options = _call_of_the_loss("training_step", copy_of(module).eval(), blank(batch, 0)).options
+        return any(options.get(name) is not None for name in ("weight", "pos_weight"))
+    return False
+
+
+def _class_weights(layer: nn.Module) -> tuple[str, ...]:
+    return ("weight", "pos_weight") if isinstance(layer, nn.modules.loss._Loss) else ()
+
+
+def _ignored(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _has_rows(field: Any) -> bool:
+    return torch.is_tensor(field) and field.ndim > 0
+
+
+def _first_row(batch: Any) -> Any:
+    return mapped(lambda field: field[:1].clone() if _has_rows(field) else field, batch)
+
+
+def _are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 1e-3, 1e-5, equal_nan=True)
+
+
+def _forward(module: nn.Module, batch: Any) -> Any:
+    return module(image_and_label(batch)[0])
+
+
+def _forward_of_the_batch(module: nn.Module, batch: Any) -> Any:
+    return module(batch)
+
+
+def _forward_of_the_fields(module: nn.Module, batch: Any) -> Any:
+    return module(**{(key := places_in(batch)[0]): batch[key]})
+
+
+def _only_network(module: nn.Module, batch: Any) -> Any:
+    (network,) = (child for child in module.children() if next(child.parameters(), None) is not None)
+    return network(image_and_label(batch)[0])
+
+
+def _logarithm(way: Way, module: nn.Module, batch: Any) -> Any:
+    return way(module, batch).clamp_min(1e-30).log()
+
+
+class _LossReached(BaseException):
+    """It is no `Exception`, so that it passes a user's handlers."""
+
+    def __init__(self, logits: torch.Tensor, options: dict[str, Any]) -> None:
+        self.logits, self.options = logits, options
+
+
+class _UntilTheLoss(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LOSSES:
+            raise _LossReached(_LOSSES[func](args[0]), kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+def _call_of_the_loss(step: str, module: Any, batch: Any) -> _LossReached:
+    if isinstance(module, L.LightningModule) and is_overridden(step, module):
+        try:
+            with _UntilTheLoss():
+                method = getattr(module, step)
+                method(batch, *[0] * is_param_in_hook_signature(method, "batch_idx", min_args=2))
+        except _LossReached as reached:
+            return reached
+    raise LookupError(f"{step} calls no loss that is known")
+
+
+def _within(step: str, module: nn.Module, batch: Any) -> torch.Tensor:
+    return _call_of_the_loss(step, module, batch).logits
+
+
+_STEPS = (partial(_within, "validation_step"), partial(_within, "training_step"))

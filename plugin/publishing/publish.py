@@ -1,0 +1,164 @@
+"""`publish`: the folder of a model that was trained in the user's own Trainer."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_wgt.data.datamodule import ImageDataModule, loaders_of
+from lightning_wgt.data.images import (
+    ImageSet,
+    intensity_range_of,
+    is_multilabel,
+    made_up_like,
+    provenance_of,
+    wrapped_by,
+)
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.own_data import OwnData
+from lightning_wgt.data.records import Scale, image_and_label
+from lightning_wgt.dpsgd.callback import DPSGD
+from lightning_wgt.errors import UsageError, notify
+from lightning_wgt.files import make_folder, replacing, write_file
+from lightning_wgt.logits import Logits
+from lightning_wgt.publishing.export import ONNX, Scaled, exported
+from lightning_wgt.publishing.guarantees import Guarantee, guarantee_of
+from lightning_wgt.publishing.model_folder import WEIGHTS, Description
+from lightning_wgt.publishing.preprocessing import Preprocessing, preprocessing_of
+from lightning_wgt.weights import weights_of
+
+
+def publish(
+    trainer: L.Trainer,
+    folder: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    size: int | Sequence[int] | None = None,
+    intensity_range: Sequence[float] | None = None,
+) -> None:
+    """Write the Trainer's module as a folder that may leave the building, after a fit with `DPSGD` or on a release.
+
+    The folder holds the weights, the exported model and a card, and `lightning-wgt predict` reads it without your
+    code. A model that has no guarantee is refused. On several ranks the first writes, and the others return at once.
+
+    Args:
+        trainer: One whose fit has ended.
+        folder: A new or an empty one.
+        classes: The names of the module's outputs. By default those that the data has.
+        size: The side, or (height, width), of the model's input, if your images differ in size.
+        intensity_range: The values of your own data set's records that mean black and white, if they cannot be told.
+    """
+    if not isinstance(trainer, L.Trainer):
+        raise UsageError(f"publish takes the Trainer that has fitted the model, not a {type(trainer).__name__}.")
+    options, folder = ReadOptions.among(locals()), Path(folder).absolute()
+    if not trainer.is_global_zero:
+        return
+    guarantee = guarantee_of(trainer)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is not an empty folder, and nothing was changed. Publish to a new one.")
+    own = _data_of(trainer, guarantee, options)
+    preprocessing = preprocessing_of(own)
+    _require_nothing_private(own, preprocessing, guarantee)
+    module, batch = trainer.lightning_module, own.batch_of([own.black_record()])
+    with torch.no_grad():
+        outputs = network_for_files(trainer, batch, preprocessing)(torch.zeros(1, *preprocessing.shape)).shape[1]
+    names = own.classes if own.has_class_names else list(map(str, range(outputs)))
+    if len(names) > outputs:
+        raise UsageError(
+            f"There are {len(names)} classes, but the module has {outputs} outputs. Name those in classes=."
+        )
+    network = network_for_files(trainer, batch, preprocessing, len(names))
+    files = {WEIGHTS: weights_of(module)} | exported(network, preprocessing.shape, with_onnx=True)
+    about = Description(
+        names, [], None, None, False, "head", guarantee.budget.epsilon, guarantee.budget.delta, guarantee.unit,
+        guarantee.statement, not own.task.one_class_each,
+    )  # fmt: skip
+    make_folder(folder.parent)
+    with replacing(folder) as scratch:
+        scratch.mkdir()
+        for name, content in files.items():
+            write_file(scratch / name, content, public=True)
+        described(about, preprocessing, _images_behind(trainer, own)).write(scratch, public=True)
+    if preprocessing.scale is None or ONNX not in files:
+        notify(f"`lightning-wgt predict` cannot use {folder}. Its card says what others need to know.")
+
+
+def network_for_files(
+    trainer: Any, batch: Any, preprocessing: Preprocessing, classes: int | None = None
+) -> torch.nn.Module:
+    """From the images that `predict` makes of files to the logits of the Trainer's module. `batch` shows its form."""
+    logits = Logits(trainer.lightning_module, batch, hooks=trainer, classes=classes).cpu().float()
+    like = image_and_label(batch)[0]
+    return Scaled(logits, preprocessing.scale or Scale(), like.float() if like.is_floating_point() else like)
+
+
+def described(about: Description, preprocessing: Preprocessing, images: ImageSet | None) -> Description:
+    """`images` are those that this package read from files for the user's data set, if any."""
+    return replace(
+        about,
+        image_shape=list(preprocessing.shape),
+        framing=preprocessing.framing,
+        is_preprocessing_known=preprocessing.scale is not None,
+        intensity_range=list(intensity_range_of(images) or ()) or None,
+        old_reading=images is not None and provenance_of(images).old_reading,
+    )
+
+
+def images_in(dataset: Any) -> ImageSet | None:
+    if isinstance(dataset, ImageSet):
+        return dataset
+    return next((found for part in wrapped_by(dataset) if (found := images_in(part)) is not None), None)
+
+
+def _images_behind(trainer: Any, own: OwnData) -> ImageSet | None:
+    data = trainer.datamodule
+    if isinstance(data, ImageDataModule) and data.own_data is None:
+        return data.real_splits().train
+    return images_in(own.train.dataset)
+
+
+def _data_of(trainer: Any, guarantee: Guarantee, options: ReadOptions) -> OwnData:
+    data = trainer.datamodule
+    if any(map(is_multilabel, (trainer.lightning_module, data))):
+        options = replace(options, multilabel=True)
+    if isinstance(data, ImageDataModule):
+        if data.own_data is not None and not (options.classes or options.size or options.intensity_range):
+            return data.own_data
+        if data.own_data is None:
+            # These images are known to lie in [0, 1], so made-up ones show all that the transforms do.
+            images = made_up_like(data.training_images(), 8)
+            options = replace(options, classes=options.classes or tuple(images.classes))
+            return OwnData({"train": DataLoader(data.as_evaluated(images))}, options)
+        data = data.source if isinstance(data.source, L.LightningDataModule) else None
+    loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop, "test": trainer.test_loop}
+    loaders, data = loaders_of(data, trainer) if data is not None else ({}, None)
+    for split, loop in loops.items() if data is None else ():
+        if loop._data_source.is_defined() and isinstance(found := loop._data_source.dataloader(), DataLoader):
+            loaders[split] = found
+    if not loaders:
+        raise UsageError("The Trainer no longer has the data of its fit. Call publish straight after trainer.fit.")
+    keys = next((own.patient_keys for own in trainer.callbacks if isinstance(own, DPSGD)), None)
+    groups = keys.tolist() if keys is not None and "train" in loaders else None
+    found = OwnData(loaders, options, groups, data)
+    has_vectors = len(found.train.looks[0].label) > 1 and guarantee.release is None
+    return OwnData(loaders, replace(options, multilabel=True), groups, data) if has_vectors else found
+
+
+def _require_nothing_private(own: OwnData, preprocessing: Preprocessing, guarantee: Guarantee) -> None:
+    """Class names and a range of values may be read off the records only if no single unit decides them."""
+    lacks_patients = guarantee.unit == "patient" and not own.has_patients
+    if own.extremes.objection or (lacks_patients and preprocessing.is_inferred):
+        raise UsageError(
+            "The range of the images' values would be read off the private records, and might give one of them away. "
+            "Say which values are black and white, with publish(..., intensity_range=(black, white))."
+        )
+    if own.has_class_names and (lone := own.classes_of_one_unit()):
+        raise UsageError(
+            f"The class name {lone[0]!r} rests on a single {guarantee.unit}, and would give it away. If the names are "
+            "public knowledge, give them as publish(..., classes=[...])."
+        )
