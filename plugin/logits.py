@@ -90,20 +90,27 @@ class Logits(nn.Module):
         failures: dict[Way, str] = {}
 
         def tried(way: Way, *, may_draw: bool) -> torch.Tensor | None:
+            def without_drawing(module: Any, batch: Any) -> Any:
+                before, output = state_of(), way(module, batch)
+                if state_of() != before:
+                    raise ValueError("it augments the images")
+                return output
+
             try:
                 with seeded(0):
-                    before, logits = state_of(), self._by(way, images.clone(), self._blank)
-                    has_drawn = state_of() != before
+                    logits = self._by(way if may_draw else without_drawing, images.clone(), self._blank)
                 with seeded(0):
                     if not _are_close(logits, self._by(way, images.clone(), blank(self._blank))):
                         raise ValueError("the logits depend on a field of the batch other than the image")
             except Exception as error:
                 failures[way] = repr(error)
                 return None
-            return logits if may_draw or not has_drawn else None
+            return logits
 
         of_the_step = next(((w, own) for w in _STEPS if (own := tried(w, may_draw=False)) is not None), None)
         for way in (_forward, _forward_of_the_batch, _forward_of_the_fields, _only_network):
+            if way is _only_network and any("other than the image" in own for own in failures.values()):
+                break  # The network alone would leave that field out.
             if (logits := tried(way, may_draw=True)) is not None:
                 if of_the_step is not None:
                     return way if _are_close(logits, of_the_step[1]) else of_the_step[0]
@@ -118,6 +125,8 @@ class Logits(nn.Module):
 def after_batch_hooks(module: Any, trainer: Any, batch: Any, device: torch.device) -> Any:
     """`module` may be a copy of the Trainer's. A hook may ask the Trainer whether it is training."""
     before, module.trainer = vars(module).get("_trainer"), trainer
+    if trainer.datamodule is not None and trainer.datamodule.trainer is None:
+        trainer.datamodule.trainer = trainer
     try:
         for hook in BATCH_HOOKS:
             owner = trainer.datamodule if is_overridden(hook, trainer.datamodule) else module

@@ -30,6 +30,7 @@ ON_ONE_MACHINE = {
     "num_nodes=4": "num_nodes=1",
     "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
     "size=224": "size=16",
+    'arms=["nonprivate", "dpsgd"]': 'arms=["dpsgd"], attack_seconds=0.05',
     "Leakage()": "Leakage(seconds=1)",
     "pretrained=True, cache_dir": "pretrained='test_resnet=test_resnet.safetensors', steps=2, cache_dir",
     "Classifier(pretrained=True)": "Classifier('test_resnet', pretrained='test_resnet.safetensors')",
@@ -110,7 +111,7 @@ def test_getting_started_leads_from_scans_to_a_summary(capsys):
     (config,) = blocks(WALK, "yaml")
     Path("scans.yaml").write_text(yaml.safe_dump(yaml.safe_load(config) | small | quick))
     for line in "".join(blocks(WALK, "sh")).splitlines():
-        # Arms with several processes are slow, and tests/compare trains them.
+        # Arms with several processes are slow, and tests/comparison trains them.
         quicker = line.replace("nonprivate,", "").replace("--resume", "--resume --dry-run")
         assert main(shlex.split(quicker)[1:]) == 0, line
     printed = capsys.readouterr().out

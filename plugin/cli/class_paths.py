@@ -28,7 +28,7 @@ def resolved(flags: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"Only a class path takes arguments, and the model {model!r} is none. Use --recipes.")
     if (data := flags.get("datamodule")) is not None:
         found["data"] = made(data, arguments.get("datamodule", {})) if isinstance(data, str) else data
-        if not hasattr(found["data"], "train_dataloader"):
+        if not isinstance(found["data"], _imported("lightning.LightningDataModule")):
             raise UsageError(f"--datamodule must be a LightningDataModule, not a {type(found['data']).__name__}.")
     elif arguments.get("datamodule"):
         raise UsageError("The data module has arguments, but no class. Name one with --datamodule.")

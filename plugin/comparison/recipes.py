@@ -106,7 +106,7 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
     names = [field.name for field in fields(Recipe)]
     try:
         # The values of a config file arrive as text.
-        by_type: dict[Any, type] = {
+        by_type: dict[Any, Any] = {
             float: float,
             float | None: float,
             str: str,

@@ -32,9 +32,11 @@ class Guarantee(NamedTuple):
     release: Release | None = None
 
 
-def guarantee_of(trainer: Any) -> Guarantee:
+def guarantee_of(trainer: Any, data: Any) -> Guarantee:
     module = trainer.lightning_module
-    if module is not None and (release := _release_of(trainer)) is not None:
+    if module is not None and not trainer.optimizers and was_trained(module):  # The fit's own ranks could not see that.
+        raise UsageError(_TRAINED_BEFORE)
+    if module is not None and (release := _release_of(trainer, data)) is not None:
         if not release.private:
             raise UsageError(_NOT_PRIVATE)
         statement = statements.of_a_model_on_a_release(release.statement, pretrained_in(module))
@@ -43,7 +45,8 @@ def guarantee_of(trainer: Any) -> Guarantee:
     if module is None or private is None:
         raise UsageError(
             "This model has no guarantee, so it is not published. Fit it with the callback DPSGD, or on a release "
-            "alone: through PEDataModule, or through ImageDataModule(release)."
+            "alone: through PEDataModule, or through ImageDataModule(release). After a fit under ddp_spawn or "
+            "ddp_notebook, give that data module as data=."
         )
     budget, secure, facts, weights = private.covered
     if not secure:
@@ -65,9 +68,9 @@ def _require_weights(module: Any, checksum: str) -> None:
         )
 
 
-def _release_of(trainer: Any) -> Release | None:
+def _release_of(trainer: Any, data: Any) -> Release | None:
     """The release that the module was fitted on, if it is known to have learnt from nothing else."""
-    data, module = trainer.datamodule, trainer.lightning_module
+    module = trainer.lightning_module
     is_ours = getattr(getattr(data, "train_dataloader", None), "__func__", None) is ImageDataModule.train_dataloader
     if is_ours and data.end_of_the_fit is not None and data.end_of_the_fit.checksum:
         source = data.source

@@ -17,6 +17,7 @@ from lightning_wgt.data.own_data import OwnData
 from lightning_wgt.data.pixels import Stored, standardize
 from lightning_wgt.data.records import Scale, image_and_label, places_in, values_of, with_fields
 from lightning_wgt.data.transforms import steps_of, transform_of
+from lightning_wgt.errors import UsageError
 from lightning_wgt.randomness import seeded, state_of
 
 _TOLERANCE = 0.012
@@ -48,7 +49,7 @@ def preprocessing_of(own: OwnData, *, for_the_module: bool = True) -> Preprocess
     framing = [step for step in map(FramingStep.of, steps_of(transform)) if step is not None and step.is_valid]
     pipelines = list(_through(transform, own, plain))
     for pipeline, channels in pipelines:
-        if found := _fitted(pipeline, channels, ending, framing):
+        if found := _fitted(pipeline, channels, ending, framing, own.size):
             return found
     is_inferred = not pipelines and own.is_scale_inferred
     if not pipelines and own.is_scale_exact and (found := _fitted(own.made_up, own.channels, ending, [], own.size)):
@@ -64,13 +65,23 @@ def _through(transform: Any, own: OwnData, plain: Any) -> Iterator[tuple[Pipelin
             return with_fields(plain, {places_in(plain)[0]: transform(make(picture))})
 
         with suppress(Exception), seeded(0):  # A transform that is given the wrong type fails in many ways.
-            before = state_of()
-            ends = [values_of(image_and_label(pipeline(torch.full((channels, *own.size), n)))[0]) for n in (0.0, 1.0)]
-            is_fixed = state_of() == before and len(ends[0]) == own.channels
-            black, white = (tuple(end.flatten(1).median(dim=1).values.tolist()) for end in ends)
-            # A transform that gives black and white the same value scales each image by itself.
-            if is_fixed and (black == white or own.extremes.lie_within(Scale(black, white))):
+            before, image = state_of(), image_and_label(pipeline(_smooth_picture(channels, *own.size)))[0]
+            if state_of() == before and len(values_of(image)) == own.channels and _fits(pipeline, channels, own):
                 yield pipeline, channels
+
+
+def _fits(pipeline: Pipeline, channels: int, own: OwnData) -> bool:
+    """A transform that fails on a flat picture, or gives black and white alike, scales each image by itself."""
+    try:
+        scale = _scale_of(lambda picture: values_of(image_and_label(pipeline(picture))[0]), (channels, *own.size))
+    except UsageError:
+        return True
+    return scale.black == scale.white or own.extremes.lie_within(scale)
+
+
+def _scale_of(function: Callable[[torch.Tensor], torch.Tensor], shape: tuple[int, ...]) -> Scale:
+    ends = (function(torch.full(shape, value)) for value in (0.0, 1.0))
+    return Scale(*(tuple(end.flatten(1).median(dim=1).values.tolist()) for end in ends))
 
 
 def _picture(image: torch.Tensor) -> Image.Image:
@@ -82,15 +93,13 @@ def _fitted(
     channels: int,
     ending: Callable[[Any], torch.Tensor],
     framing: list[FramingStep],
-    sides: Sequence[int] = (),
+    sides: tuple[int, ...],
 ) -> Preprocessing | None:
     with suppress(Exception), seeded(0):
-        sides = tuple(sides) or tuple(ending(pipeline(torch.zeros(channels, 96, 128))).shape[1:])
-        black, white = (ending(pipeline(torch.full((channels, *sides), value))) for value in (0.0, 1.0))
-        scale = Scale(*(tuple(end.flatten(1).median(dim=1).values.tolist()) for end in (black, white)))
-        picture = _smooth_picture(channels, sides[0] * 3 // 2, sides[1] * 2)
-        if ending(pipeline(picture)).shape != black.shape:  # It does not resize.
-            picture = _smooth_picture(channels, *sides)
+        scale = _scale_of(lambda picture: ending(pipeline(picture)), (channels, *sides))
+        plain, picture = (_smooth_picture(channels, *own) for own in (sides, (sides[0] * 3 // 2, sides[1] * 2)))
+        if ending(pipeline(picture)).shape != ending(pipeline(plain)).shape:  # It does not resize.
+            picture = plain
         theirs = scale.undone(ending(pipeline(picture)))
         for read in (channels, 1):  # A pipeline may make a picture grey, and repeat that for three channels.
             options = ReadOptions(theirs.shape[1:], read, framing=tuple(framing))  # type: ignore[arg-type]

@@ -37,6 +37,7 @@ def publish(
     trainer: L.Trainer,
     folder: str | os.PathLike[str],
     *,
+    data: Any = None,
     classes: Sequence[str] | None = None,
     size: int | Sequence[int] | None = None,
     intensity_range: Sequence[float] | None = None,
@@ -49,6 +50,7 @@ def publish(
     Args:
         trainer: One whose fit has ended.
         folder: A new or an empty one.
+        data: The data module or the loader of the fit. Only `ddp_spawn` and `ddp_notebook` need it.
         classes: The names of the module's outputs. By default those that the data has.
         size: The side, or (height, width), of the model's input, if your images differ in size.
         intensity_range: The values of your own data set's records that mean black and white, if they cannot be told.
@@ -58,10 +60,12 @@ def publish(
     options, folder = ReadOptions.among(locals()), Path(folder).absolute()
     if not trainer.is_global_zero:
         return
-    guarantee = guarantee_of(trainer)
+    if isinstance(data, L.LightningDataModule) and trainer.datamodule is None:  # type: ignore[attr-defined]
+        trainer.datamodule = data  # type: ignore[attr-defined]
+    guarantee = guarantee_of(trainer, trainer.datamodule)  # type: ignore[attr-defined]
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder, and nothing was changed. Publish to a new one.")
-    own = _data_of(trainer, guarantee, options)
+    own = _data_of(trainer, data, guarantee, options)
     preprocessing = preprocessing_of(own)
     _require_nothing_private(own, preprocessing, guarantee)
     module, batch = trainer.lightning_module, own.batch_of([own.black_record()])
@@ -122,7 +126,7 @@ def _images_behind(trainer: Any, own: OwnData) -> ImageSet | None:
     return images_in(own.train.dataset)
 
 
-def _data_of(trainer: Any, guarantee: Guarantee, options: ReadOptions) -> OwnData:
+def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptions) -> OwnData:
     data = trainer.datamodule
     if any(map(is_multilabel, (trainer.lightning_module, data))):
         options = replace(options, multilabel=True)
@@ -138,15 +142,17 @@ def _data_of(trainer: Any, guarantee: Guarantee, options: ReadOptions) -> OwnDat
     loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop, "test": trainer.test_loop}
     loaders, data = loaders_of(data, trainer) if data is not None else ({}, None)
     for split, loop in loops.items() if data is None else ():
-        if loop._data_source.is_defined() and isinstance(found := loop._data_source.dataloader(), DataLoader):
+        source = loop._data_source
+        found = source.dataloader() if source.instance is not None and source.is_defined() else None
+        if isinstance(found := loader if split == "train" and loader is not None else found, DataLoader):
             loaders[split] = found
     if not loaders:
-        raise UsageError("The Trainer no longer has the data of its fit. Call publish straight after trainer.fit.")
+        raise UsageError("The Trainer does not have the data of its fit. Give it as publish(..., data=...).")
     keys = next((own.patient_keys for own in trainer.callbacks if isinstance(own, DPSGD)), None)
     groups = keys.tolist() if keys is not None and "train" in loaders else None
-    found = OwnData(loaders, options, groups, data)
-    has_vectors = len(found.train.looks[0].label) > 1 and guarantee.release is None
-    return OwnData(loaders, replace(options, multilabel=True), groups, data) if has_vectors else found
+    own = OwnData(loaders, options, groups, data)
+    has_vectors = len(own.train.looks[0].label) > 1 and guarantee.release is None
+    return OwnData(loaders, replace(options, multilabel=True), groups, data) if has_vectors else own
 
 
 def _require_nothing_private(own: OwnData, preprocessing: Preprocessing, guarantee: Guarantee) -> None:

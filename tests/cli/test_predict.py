@@ -1,4 +1,4 @@
-"""`predict` with stored models of both formats, which tell dark images from light ones."""
+"""`predict` with stored models of each format, which tell dark images from light ones."""
 
 import csv
 import json
@@ -52,7 +52,7 @@ def predict(capsys):
     return run
 
 
-@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("format", [1, 2, 3])
 def test_every_file_gets_a_row_that_only_its_owner_can_read(predict, format):
     model(format), scans()
     Path("scans/test").mkdir()

@@ -14,6 +14,7 @@ from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_wgt.errors import UsageError
@@ -35,6 +36,18 @@ from lightning_wgt.wgt.strategy.tracking import Tracking
 
 _AS_LONG_AS_A_SITE_MAY_WAIT = timedelta(days=20)
 """A site's other devices wait this long for its first, which may be waiting for a link. Gloo allows little more."""
+
+
+class _NotingLauncher(_MultiProcessingLauncher):
+    """Lightning attaches a fit's data only in the ranks that it starts, and `publish` needs it in their parent."""
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        result = super().launch(function, *args, trainer=trainer, **kwargs)
+        if function.__name__ == "_fit_impl":
+            module, training, validation, data = args[:4]
+            data, training = (training, None) if isinstance(training, L.LightningDataModule) else (data, training)
+            trainer._data_connector.attach_data(module, training, validation, datamodule=data)
+        return result
 
 
 class WGTStrategy(DDPStrategy):
@@ -139,6 +152,8 @@ class WGTStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
+        if isinstance(self._launcher, _MultiProcessingLauncher):
+            self._launcher = _NotingLauncher(self, self._start_method)  # type: ignore[arg-type]
         if self._sites is not None:
             has_others = self.num_processes * self.num_nodes > 1
             self._launcher = RejoiningLauncher(self._sites, self._launcher if has_others else None)
