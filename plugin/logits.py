@@ -81,9 +81,7 @@ class Logits(nn.Module):
             return field.to(images.device).expand(images.shape[0], *field.shape[1:]) if _has_rows(field) else field
 
         batch = with_fields(mapped(for_each_image, others), {places_in(others)[0]: images})
-        output = way(self._twin, self.after_the_hooks(batch, images.device))
-        output = output["logits"] if isinstance(output, Mapping) else output
-        logits = (output[0] if isinstance(output, tuple | list) else output).reshape(images.shape[0], -1)
+        logits = _tensor_in(way(self._twin, self.after_the_hooks(batch, images.device))).reshape(images.shape[0], -1)
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits[:, : self._classes]
 
     def _found_way(self, images: torch.Tensor) -> Way:
@@ -114,6 +112,12 @@ class Logits(nn.Module):
             if (logits := tried(way, may_draw=True)) is not None:
                 if of_the_step is not None:
                     return way if _are_close(logits, of_the_step[1]) else of_the_step[0]
+                with seeded(0), _Sigmoids() as sigmoids:
+                    self._by(way, images.clone(), self._blank)
+                if sigmoids.last is not None and _are_close(
+                    sigmoids.last.flatten(), logits[:, -sigmoids.last[0].numel() :].flatten()
+                ):
+                    return partial(_logit, way)
                 are_chances = bool((logits > 0).all()) and _are_close(logits.sum(dim=1), logits.new_ones(len(logits)))
                 return partial(_logarithm, way) if are_chances else way
         if of_the_step is None:
@@ -184,7 +188,27 @@ def _only_network(module: nn.Module, batch: Any) -> Any:
 
 
 def _logarithm(way: Way, module: nn.Module, batch: Any) -> Any:
-    return way(module, batch).clamp_min(1e-30).log()
+    return _tensor_in(way(module, batch)).clamp_min(1e-30).log()
+
+
+def _logit(way: Way, module: nn.Module, batch: Any) -> Any:
+    return _tensor_in(way(module, batch)).logit(1e-7)
+
+
+def _tensor_in(output: Any) -> torch.Tensor:
+    output = output["logits"] if isinstance(output, Mapping) else output
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+class _Sigmoids(TorchFunctionMode):
+    """Notes the result of the last one, to tell whether a module ends with it."""
+
+    last: torch.Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.last = result if getattr(func, "__name__", "").startswith("sigmoid") else self.last
+        return result
 
 
 class _LossReached(BaseException):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-Module = TypeVar("Module", bound=nn.Module)
+Module = TypeVar("Module")
 
 _MOST_ITEMS_OF_AN_ATTRIBUTE = 10_000
 _CONTAINER = dict | list | tuple | set | frozenset | deque
@@ -94,11 +94,13 @@ def copy_of(module: Module, *, shares_parameters: bool = False) -> Module:
 
     Data sets and machinery, such as a lock or the Trainer, are shared.
     """
-    state, left_out = reachable(list(module.modules()), into_data=False)
+    network = module if isinstance(module, nn.Module) else None
+    state, left_out = reachable([module] if network is None else list(network.modules()), into_data=False)
     methods = [value for value in left_out if isinstance(value, BuiltinMethodType) and may_be_state(value.__self__)]
     memo: dict[int, Any] = {id(value): value for value in left_out}
     memo |= {id(value): value.detach().clone() for value in state if _is_made_by_a_step(value)}
-    memo |= {id(parameter): parameter for parameter in module.parameters() if shares_parameters}
+    if network is not None and shares_parameters:
+        memo |= {id(parameter): parameter for parameter in network.parameters()}
     # Functions get new, empty cells, which are filled once all else is there.
     functions = [value for value in state if isinstance(value, FunctionType) and value.__closure__]
     cells = {id(cell): cell for function in functions for cell in function.__closure__ or () if cell != CellType()}

@@ -53,3 +53,11 @@ def test_a_module_that_reads_another_field_is_refused():
 def test_class_weights_are_noticed(weight):
     module = module_with(step=lambda self, batch: cross_entropy(self.network(batch["image"]), batch["label"], weight))
     assert weighs_classes(module, BATCH) == (weight is not None)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_final_sigmoid_is_undone_whatever_the_loss(outputs):
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, outputs), torch.nn.Sigmoid())
+    images = torch.rand(4, 1, 4, 4)
+    found = Logits(network, (images, torch.zeros(4)))(images)
+    torch.testing.assert_close(found[:, -outputs:], network[:2](images), atol=1e-4, rtol=0)

@@ -16,7 +16,7 @@ from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, require_count
 from lightning_wgt.randomness import seeded
 from lightning_wgt.user_objects import copy_of
-from lightning_wgt.weights import was_trained
+from lightning_wgt.weights import forget_earlier_batches, was_trained
 
 _SET_BY_THE_ARMS = (
     "strategy", "num_nodes", "default_root_dir", "fast_dev_run", "overfit_batches", "use_distributed_sampler",
@@ -55,10 +55,10 @@ class OwnModule:
             raise UsageError(f"Making the module failed with {error!r}.") from error
         if not isinstance(module, L.LightningModule):
             raise UsageError(f"model must make a lightning.LightningModule, and it made a {type(module).__name__}.")
-        if was_trained(module):
+        if was_trained(module) or not forget_earlier_batches(module):
             raise UsageError(
-                "This module has weights that were trained before, which no arm's ε would cover. If that was on public "
-                "data, save those weights, and load them into the new module."
+                "This module was trained before, or run without eval(), which no arm's ε would cover. If that was on "
+                "public data, save those weights, and load them into the new module."
             )
         # The function may hand out one backbone again and again, and a private arm must not go on from another's.
         return copy_of(module)

@@ -7,6 +7,9 @@ import traceback
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from lightning_wgt.audit.leakage_callback import Leakage
 from lightning_wgt.comparison.fitting import fit_arm, with_few_units
@@ -31,7 +34,10 @@ def rehearse(run: Run, splits: Splits) -> None:
             run = replace(run, attempt=Attempt([size._replace(source=GIVEN) for size in run.attempt.sizes]))
             splits = with_few_units(run, splits)
         try:
-            model, _ = fit_arm(run, splits, release, [Leakage(sys.maxsize, membership_images=0)], rehearsing=True)
+            audits: list[Any] = [Leakage(sys.maxsize, membership_images=0)]
+            model, _ = fit_arm(run, splits, release, audits, resumable=True, rehearsing=True)
+            if run.checkpoint.exists():
+                torch.load(run.checkpoint, weights_only=True)
             scores_of_the_arm(model.trainer, splits.test.subset(range(min(len(splits.test), 8))))
             weights_of(model)
         except PeerError:

@@ -33,7 +33,8 @@ from lightning_wgt.data.release_files import MANIFEST
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, check_fraction, require_count
 from lightning_wgt.randomness import seeded
-from lightning_wgt.weights import EndOfAFit, checksum_of_weights, was_trained
+from lightning_wgt.user_objects import copy_of
+from lightning_wgt.weights import EndOfAFit, checksum_of_weights, forget_earlier_batches, note_the_end, was_trained
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 AsItem = Callable[[torch.Tensor, Any], Any]
@@ -204,9 +205,11 @@ class ImageDataModule(L.LightningDataModule):
         """Lightning prefers a data module's batch hook to the module's, so only those that the user has are set."""
         self._own, self._is_own_data_known = own, True
         if own is not None and own.module is not None and with_hooks:
-            module = self._own_module = copy.copy(own.module)  # It gets this fit's Trainer, and others may share `own`.
+            # Other fits may share `own`, and a hook may remember what it has seen of real images.
+            hooks = [hook for hook in BATCH_HOOKS if is_overridden(hook, own.module)]
+            module = self._own_module = copy_of(own.module) if hooks else copy.copy(own.module)
             self._set_hparams(module.hparams)
-            for hook in [hook for hook in BATCH_HOOKS if is_overridden(hook, module)]:
+            for hook in hooks:
                 setattr(self, hook, getattr(module, hook))
 
     @property
@@ -236,14 +239,15 @@ class ImageDataModule(L.LightningDataModule):
             self._own_module.trainer = self.trainer
         if stage == "fit" and (end := self.end_of_the_fit) is not None:
             module = self.trainer.lightning_module
-            self._has_learnt_elsewhere = was_trained(module) and checksum_of_weights(module) != end.checksum
+            is_other = checksum_of_weights(module) != end.checksum
+            self._has_learnt_elsewhere = is_other and (was_trained(module) or not forget_earlier_batches(module))
             self._knows_the_checkpoint, end.checksum = False, ""
 
     def teardown(self, stage: str | None = None) -> None:
         trainer, end = self.trainer, self.end_of_the_fit
         if stage == "fit" and end and trainer and not trainer.local_rank:
             is_clean = self._has_seen_only_this_data
-            end.checksum = checksum_of_weights(trainer.lightning_module) if is_clean else EARLIER_TRAINING
+            end.checksum = note_the_end(trainer.lightning_module) if is_clean else EARLIER_TRAINING
 
     @property
     def _has_seen_only_this_data(self) -> bool:
@@ -323,7 +327,8 @@ class ImageDataModule(L.LightningDataModule):
         if self._splits is None:
             own, source, seed = self.own_data, self._source, self._insecure_seed
             # A Dataset in a known range is read like any other source, and stored caches know its images that way.
-            if own is None or (own.module is None and (self._options.intensity_range or own.form.scale == Scale())):
+            is_plain = own and own.module is None and (self._options.intensity_range or own.form.scale == Scale())
+            if own is None or (is_plain and not own.skips_a_label):
                 splits = Splits.read(source, self._options, *self._fractions, self._groups, seed)  # type: ignore[arg-type]
             else:
                 splits = own.splits(*self._fractions, seed)

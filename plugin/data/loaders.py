@@ -27,6 +27,15 @@ def drawn_by(sampler: Any, count: int) -> NDArray[np.int64] | None:
     return np.arange(count) if type(sampler) in _OF_ALL_RECORDS else None
 
 
+def indices_of(loader: Any) -> NDArray[np.int64] | None:
+    """Of the records that a plain loader draws, if there are any."""
+    is_plain = isinstance(loader, data.DataLoader) and type(loader.batch_sampler) is data.BatchSampler
+    if not is_plain or isinstance(loader.dataset, data.IterableDataset):
+        return None
+    found = drawn_by(loader.batch_sampler.sampler, len(loader.dataset))
+    return found if found is not None and len(found) else None
+
+
 def for_each_record(dataset: Any, of_a_part: Callable[[Any], Any]) -> NDArray[Any] | None:
     """`of_a_part` lists something for the records of a data set that wraps no other, or gives None."""
     if type(dataset) is data.ConcatDataset:

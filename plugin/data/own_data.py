@@ -32,6 +32,11 @@ from lightning_wgt.tasks import Task
 from lightning_wgt.tasks.base import ArrayLabels
 from lightning_wgt.tasks.names import names_in
 
+_LONE_SHAPE = (
+    "A single image or patient has another size or other channels than all the rest, and the model's input would give "
+    "it away. Bring every record to one size and colour within the Dataset, or remove that one."
+)
+
 
 def is_ready_for_a_module(source: Any) -> bool:
     """Whether it is a user's `Dataset` of float tensors with their channels first, and of numbers as labels."""
@@ -51,8 +56,15 @@ class OwnData:
     """`loaders` has one for each split. `module` is the data module that they came from, if there is one."""
 
     def __init__(
-        self, loaders: Mapping[str, Any], options: ReadOptions, groups: Any = None, module: Any = None
+        self,
+        loaders: Mapping[str, Any],
+        options: ReadOptions,
+        groups: Any = None,
+        module: Any = None,
+        *,
+        reads_every_split: bool = True,
     ) -> None:
+        self._reads_every_split = reads_every_split
         self.module, self._options, self._groups = module, options, groups
         self.loaded = {split: Loaded(loader, split, options.patients) for split, loader in loaders.items()}
         self.train = next(iter(self.loaded.values()))
@@ -64,16 +76,12 @@ class OwnData:
 
     @cached_property
     def form(self) -> RecordForm:
-        return RecordForm(self._example, self._scale[0], self._shape)
+        return RecordForm(self.train.example, self._scale[0], self._shape)
 
     @property
     def _shape(self) -> tuple[int, ...] | None:
         shapes = {look.shape for look in self.train.looks}
         return shapes.pop() if len(shapes) == 1 and self.module is not None else None
-
-    @cached_property
-    def _example(self) -> Any:
-        return blank(self.train.record(int(self.train.indices[0])))
 
     @property
     def is_scale_exact(self) -> bool:
@@ -81,12 +89,16 @@ class OwnData:
         return self._scale[1]
 
     @property
+    def has_a_given_range(self) -> bool:
+        return self._options.intensity_range is not None
+
+    @property
     def is_scale_inferred(self) -> bool:
         return self._scale[2]
 
     @cached_property
     def _scale(self) -> tuple[Scale, bool, bool]:
-        image = image_and_label(self._example)[0]
+        image = image_and_label(self.train.example)[0]
         if given := self._options.intensity_range:
             return Scale(given[:1], given[1:]), True, False
         is_picture = isinstance(image, Image.Image) and image.mode[0] not in "IF"
@@ -118,14 +130,29 @@ class OwnData:
                 raise UsageError("The training images differ in size. Give the size to read them in as size= (--size).")
         return self._options.size or sizes.pop()
 
+    @cached_property
+    def shape_objection(self) -> str:
+        """The records' size and channels count as public, so removing a unit must not change what is found of them."""
+        patients, units = self._patients(self.train), dict[tuple[int, ...], set[Any]]()
+        for index, look in enumerate(self.train.looks):
+            units.setdefault(look.shape, set()).add(index if patients is None else patients[index])
+
+        def found_without(unit: Any) -> Any:
+            shapes = [shape for shape, own in units.items() if own != {unit}]
+            has_one_size = self._options.size or len({shape[1:] for shape in shapes}) == 1
+            return max((shape[0] for shape in shapes), default=0), has_one_size, self.module and len(shapes) == 1
+
+        lone, found = {next(iter(own)) for own in units.values() if len(own) == 1}, found_without(None)
+        return _LONE_SHAPE * any(found_without(unit) != found for unit in lone)
+
     def made_up(self, image: torch.Tensor, form: RecordForm | None = None) -> Any:
         """A record around an image in [0, 1]."""
-        return (form or self.form).record(image, blank(image_and_label(self._example)[1], 0))
+        return (form or self.form).record(image, blank(image_and_label(self.train.example)[1], 0))
 
     def black_record(self, sides: tuple[int, ...] = ()) -> Any:
         """All its pixels are 0."""
         return self.made_up(
-            torch.zeros(self.channels, *sides or self.size), RecordForm(self._example, Scale(), self._shape)
+            torch.zeros(self.channels, *sides or self.size), RecordForm(self.train.example, Scale(), self._shape)
         )
 
     def batch_of(self, records: list[Any]) -> Any:
@@ -137,7 +164,7 @@ class OwnData:
     @cached_property
     def _numbers(self) -> dict[str, ArrayLabels]:
         found = {}
-        for split, own in self.loaded.items():
+        for split, own in list(self.loaded.items())[: None if self._reads_every_split else 1]:
             if len({len(look.label) for look in own.looks}) > 1:
                 raise UsageError(f"The labels of {own.name} differ in length. Give each record one class.")
             found[split] = labels_in(np.array([look.label for look in own.looks]), own.name, self._options.task)
@@ -163,6 +190,13 @@ class OwnData:
         return self.classes != list(map(str, range(len(self.classes))))
 
     @property
+    def skips_a_label(self) -> bool:
+        """Whether some number below the highest label is no record's."""
+        labels = {str(look.label[0]).removesuffix(".0") for look in self.train.looks}
+        is_numbered = self.task.one_class_each and not self._options.classes and all(map(str.isdecimal, labels))
+        return is_numbered and max(map(int, labels)) >= len(labels)
+
+    @property
     def task(self) -> Task:
         return self._options.task
 
@@ -181,7 +215,7 @@ class OwnData:
     def _patients(self, loaded: Loaded) -> NDArray[np.uint64] | None:
         if self._groups is not None and loaded is self.train:
             return hashed(self._groups, len(loaded.dataset), None)[loaded.indices]
-        return None if (names := loaded.patients()) is None else hashed(names.tolist(), len(names), None)
+        return None if (names := loaded.patients) is None else hashed(names.tolist(), len(names), None)
 
     # As a source
 
@@ -207,6 +241,7 @@ class OwnData:
         if "val" in self.loaded and "test" not in self.loaded:
             notify("The data module has no test loader, so its validation images are the test images.")
         objections = objections_to(self.train.dataset) | {"intensity_range": self.extremes.objection}
+        objections["shape"] = self.shape_objection
         objections["repeats"] = LISTED_TWICE * lists_a_record_twice(self.train.dataset, self.train.indices)
         return Catalog(
             splits,

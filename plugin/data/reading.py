@@ -1,7 +1,7 @@
 """`read_images`: one entry point for every kind of source."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
 
 from lightning_wgt.data import hygiene, limits, objections, pixels
 from lightning_wgt.data.decoder import Facts, report
@@ -27,6 +28,7 @@ from lightning_wgt.data.images import (
     with_provenance,
 )
 from lightning_wgt.data.options import OLD_READING, ON, ColumnNames, ReadOptions
+from lightning_wgt.data.own_patients import patients_in
 from lightning_wgt.data.patients import PatientNames, Patients, hashed, require_files
 from lightning_wgt.data.problems import Problem, by_cause, refuse
 from lightning_wgt.data.readers import arrays
@@ -107,6 +109,11 @@ class Reader:
             options = replace(options, multilabel=True)
         if options.purpose != "prediction" and os.environ.get(OLD_READING, "").lower() in ("1", *ON):
             options = replace(options, old_reading=True)
+        self._named_patients: Callable[[], Any] = lambda: None
+        if isinstance(source, Dataset) and not isinstance(source, ImageSet) and options.purpose == "training":
+            if not options.old_reading:
+                self._named_patients = partial(patients_in, source, options.patients)
+            options = replace(options, patients=options.patients and None)
         self.options = options
         # An `ImageSet` that needs no conversion is used as it is, so it still says which settings were inferred.
         plain = replace(options, drop_overlaps=False, pixel_cache=None, old_reading=False)
@@ -154,6 +161,7 @@ class Reader:
             require_files(records, groups)
         # A mistake in either shows before the files are decoded.
         _refuse_among(self.patients.named(records))
+        groups = self._named_patients() if groups is None else groups
         given = None if groups is None else hashed(groups, len(labels), records)
         self.patients.by_default &= given is None
         pixels, facts = decode_all(records, options, self.origin(split))

@@ -62,13 +62,37 @@ def blank(record: Any, number: int = 1) -> Any:
     def of_a_field(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.full(value.shape, number, dtype=value.dtype, device=value.device)
-        if isinstance(value, np.ndarray | np.number):
-            return np.full(value.shape, number, value.dtype)[() if isinstance(value, np.number) else ...]
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str):
+            return np.full(value.shape, number, value.dtype)[() if isinstance(value, np.generic) else ...]
         if isinstance(value, Image.Image):
             return Image.new(value.mode, (1, 1))
         return type(value)(number) if type(value) in (bool, int, float) else "" if isinstance(value, str) else None
 
     return mapped(of_a_field, record)
+
+
+def shared_form(first: Any, second: Any) -> Any:
+    """What two `blank` records have in common. A key or a length that only one has would tell of that record."""
+    kept = {place: first[place] for place in places_in(first)}
+    if not isinstance(first, Mapping) and len(first) != len(second):
+        return type(first)(kept.values())
+    return with_fields(_in_common(first, second), kept)
+
+
+def _in_common(first: Any, second: Any) -> Any:
+    if type(first) is not type(second):
+        return None
+    if isinstance(first, Mapping):
+        both = {key: _in_common(own, second[key]) for key, own in first.items() if key in second}
+        return with_fields(first, both) if len(both) == len(first) else both
+    if isinstance(first, tuple | list):
+        is_alike = len(first) == len(second)
+        return with_fields(first, dict(enumerate(map(_in_common, first, second)))) if is_alike else type(first)()
+    if _axes(first) > 0 or _axes(second) > 0:
+        if first.ndim != second.ndim:
+            return first.reshape(-1)[:0]
+        return first[tuple(slice(None if a == b else 0) for a, b in zip(first.shape, second.shape, strict=True))]
+    return first
 
 
 def values_of(image: Any) -> torch.Tensor:

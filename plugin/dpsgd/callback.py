@@ -22,7 +22,7 @@ from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import GIVEN
 from lightning_wgt.trainers import group_of, metrics_kept_local, shards_loaders
-from lightning_wgt.weights import checksum_of_weights
+from lightning_wgt.weights import note_the_end
 from lightning_wgt.wgt.strategy.strategy import ends_alone, sites_in
 
 
@@ -174,7 +174,7 @@ class DPSGD(L.Callback):
         else:
             self._running.check_buffers()
         self._account.mark_finished()
-        self._account.has_finished, self._account.final_weights = True, checksum_of_weights(pl_module)
+        self._account.has_finished, self._account.final_weights = True, note_the_end(pl_module)
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self._session is not None:

@@ -32,7 +32,7 @@ from lightning_wgt.privacy.statements import COUNTED, notify_inferred
 from lightning_wgt.randomness import seeded
 from lightning_wgt.trainers import group_of
 from lightning_wgt.trial import try_a_step
-from lightning_wgt.weights import was_trained
+from lightning_wgt.weights import forget_earlier_batches, was_trained
 from lightning_wgt.wgt.strategy.strategy import WGTStrategy, sites_in, tracking_of
 
 _LOOK_AT_NO_BATCH = (
@@ -62,6 +62,8 @@ class PrivateFit:
         """Those who each keep a ledger: the sites of a roster, or else the Trainer's ranks."""
         self._shares_data = self._has_spent = self._batch_is_used = False
         self.has_new_checkpoint = False
+        # Moving the module to its device would wipe the traces that this goes by.
+        self._was_trained = was_trained(module := trainer.lightning_module) or not forget_earlier_batches(module)
         strategy, module_type = trainer.strategy, type(trainer.lightning_module)
         self._training_step = strategy.training_step
         # Lightning would run the batch hooks on the whole batch. They run on each unit, together with the step.
@@ -126,7 +128,7 @@ class PrivateFit:
         self._account.pretrained = pretrained_in(module := trainer.lightning_module)
         heads = [head for head in head_statistics.heads_in(module) if not head.has_statistics]
         has_learnt = any(head.has_statistics or head.linear.weight.any() for head in head_statistics.heads_in(module))
-        if (has_learnt or was_trained(module)) and not trainer.global_step and not self._account.has_begun:
+        if (has_learnt or self._was_trained) and not trainer.global_step and not self._account.has_begun:
             notify("This model has been trained before. ε covers only the steps from here on.")
             self._account.caveats.add("earlier training")
         if len(heads) > 1:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils import data
 
-from lightning_wgt.data.images import ImageSet, has_patients, inferred_settings, patients_of
-from lightning_wgt.data.loaders import LISTED_TWICE, drawn_by, for_each_record, is_image_folder, lists_a_record_twice
+from lightning_wgt.data.images import ImageSet, inferred_settings
+from lightning_wgt.data.loaders import LISTED_TWICE, drawn_by, is_image_folder, lists_a_record_twice
+from lightning_wgt.data.own_patients import patients_in
 from lightning_wgt.data.patients import hashed
 from lightning_wgt.errors import UsageError, notify
 
@@ -41,15 +42,9 @@ def units_of(loader: Any, groups: NDArray[np.uint64] | None, *, balances: bool) 
 
 
 def _patients(dataset: Any) -> NDArray[np.uint64] | None:
-    if not has_patients(dataset):
-        return None
-    found = for_each_record(dataset, lambda part: patients_of(part) if isinstance(part, ImageSet) else None)
-    if found is not None:
+    if (found := patients_in(dataset)) is None or found.dtype == np.uint64:
         return found
-    raise UsageError(
-        f"The training images have patients, but DPSGD cannot tell whose each record of a {type(dataset).__name__} is. "
-        "Pass DPSGD(groups=...), with one patient for each of its records."
-    )
+    return patient_keys(found.tolist())
 
 
 def inferred_in(dataset: Any) -> set[str]:

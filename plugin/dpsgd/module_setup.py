@@ -56,16 +56,20 @@ def set_new_variances(module: nn.Module) -> None:
             variance.fill_(2 ** (round(4 * math.log2(gain)) / 4))  # Rounded, so that all hosts get the same.
 
 
-def stretch_cycles(trainer: Any, steps: int) -> bool:
-    """Give each the run's `steps`. A shorter one would raise an error when nearly all of the budget is spent.
+def stretch_cycles(trainer: Any, run: int) -> bool:
+    """Make each as long as the `run`. A shorter one would raise an error when nearly all of the budget is spent.
 
     A one-cycle schedule is usually sized by `len(loader)`, which is private, and not the length of a private run.
     Returns whether any was changed.
     """
     is_changed = False
-    for config in trainer.lr_scheduler_configs:
-        cycle, is_stepwise = config.scheduler, (config.interval, config.frequency) == ("step", 1)
-        if isinstance(cycle, OneCycleLR) and is_stepwise and cycle.total_steps != steps:
+    for config in [own for own in trainer.lr_scheduler_configs if isinstance(own.scheduler, OneCycleLR)]:
+        cycle, steps = config.scheduler, run
+        if (config.interval, config.frequency) != ("step", 1):
+            an_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            calls = run / config.frequency / (an_epoch if config.interval == "epoch" else 1)
+            steps = max(math.ceil(calls), cycle.total_steps)
+        if cycle.total_steps != steps:
             # Rounding removes the last trace of the old length from the share of the steps in which the rate rises.
             rise = round((cycle._schedule_phases[0]["end_step"] + 1) / cycle.total_steps, 9) * steps
             ends = [rise - 1, 2 * rise - 2][: len(cycle._schedule_phases) - 1]

@@ -16,11 +16,11 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy import statements
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.synthesis.release.release import Release, facts_of
-from lightning_wgt.weights import checksum_of_weights, was_trained
+from lightning_wgt.weights import checksum_of_weights, layers_that_saw_batches, was_trained
 
 _TRAINED_BEFORE = (
-    "The module had been trained before this fit, and ε does not cover that. If it was on public data, save those "
-    "weights, load them into a new module, and fit that one."
+    "The module had been trained before this fit, or run without eval(), and ε does not cover that. If it was on "
+    "public data, save those weights, load them into a new module, and fit that one."
 )
 _NOT_PRIVATE = "This run had an insecure_seed, so its noise can be predicted and the model has no guarantee."
 
@@ -34,7 +34,8 @@ class Guarantee(NamedTuple):
 
 def guarantee_of(trainer: Any, data: Any) -> Guarantee:
     module = trainer.lightning_module
-    if module is not None and not trainer.optimizers and was_trained(module):  # The fit's own ranks could not see that.
+    is_spawned = module is not None and not trainer.optimizers
+    if is_spawned and (was_trained(module) or layers_that_saw_batches(module)):  # The ranks could not see that.
         raise UsageError(_TRAINED_BEFORE)
     if module is not None and (release := _release_of(trainer, data)) is not None:
         if not release.private:
@@ -79,7 +80,8 @@ def _release_of(trainer: Any, data: Any) -> Release | None:
         if release is not None:
             _require_weights(module, data.end_of_the_fit.checksum)
         return release
-    if (release := _release_in(getattr(trainer.train_dataloader, "dataset", None))) is None:
+    release = _release_in(getattr(trainer.train_dataloader, "dataset", None))
+    if release is None or trainer.reload_dataloaders_every_n_epochs:  # An earlier loader may have had real images.
         return None
     # No code of ours ran during a fit on a plain loader, so only the traces that torch keeps can be checked.
     if was_trained(module, other_than=trainer.optimizers) or trainer.ckpt_path:

@@ -4,8 +4,10 @@ Only code is asked, and no private image. What is found is checked on a further 
 than resize, crop and scale is noticed, and is not described wrongly.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ from lightning_wgt.randomness import seeded, state_of
 
 _TOLERANCE = 0.012
 """Of the mean error on a smooth picture in [0, 1]. Rounding to 8 bits and another filter stay below it."""
+_KEEPS_THE_FRAME = re.compile(r"Random(\w*Flip|Rotation|Affine|Erasing|Perspective)|ColorJitter|\w*Augment\w*")
 Pipeline = Callable[[torch.Tensor], Any]
 """From a picture in [0, 1] to a record."""
 
@@ -47,14 +50,22 @@ def preprocessing_of(own: OwnData, *, for_the_module: bool = True) -> Preprocess
 
     transform = transform_of(own.evaluated.dataset)
     framing = [step for step in map(FramingStep.of, steps_of(transform)) if step is not None and step.is_valid]
-    pipelines = list(_through(transform, own, plain))
+    pipelines = list(_through(_without_augmentation(transform), own, plain))
     for pipeline, channels in pipelines:
         if found := _fitted(pipeline, channels, ending, framing, own.size):
             return found
     is_inferred = not pipelines and own.is_scale_inferred
-    if not pipelines and own.is_scale_exact and (found := _fitted(own.made_up, own.channels, ending, [], own.size)):
+    is_followed = not pipelines and own.is_scale_exact and (transform is None or own.has_a_given_range)
+    if is_followed and (found := _fitted(own.made_up, own.channels, ending, framing, own.size)):
         return found._replace(is_inferred=is_inferred)
     return Preprocessing(tuple(ending(plain).shape), (), None, is_inferred)
+
+
+def _without_augmentation(transform: Any) -> Any:
+    """Held-out records often share the training transform. Its steps that keep the frame mean nothing for `predict`."""
+    steps = list(steps_of(transform))
+    kept = [step for step in steps if not _KEEPS_THE_FRAME.fullmatch(type(step).__name__)]
+    return transform if len(kept) == len(steps) else lambda image: reduce(lambda own, step: step(own), kept, image)
 
 
 def _through(transform: Any, own: OwnData, plain: Any) -> Iterator[tuple[Pipeline, int]]:

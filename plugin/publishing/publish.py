@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_wgt.data.images import (
     provenance_of,
     wrapped_by,
 )
+from lightning_wgt.data.loaders import indices_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.own_data import OwnData
 from lightning_wgt.data.records import Scale, image_and_label
@@ -30,7 +32,8 @@ from lightning_wgt.publishing.export import ONNX, Scaled, exported
 from lightning_wgt.publishing.guarantees import Guarantee, guarantee_of
 from lightning_wgt.publishing.model_folder import WEIGHTS, Description
 from lightning_wgt.publishing.preprocessing import Preprocessing, preprocessing_of
-from lightning_wgt.weights import weights_of
+from lightning_wgt.randomness import seeded
+from lightning_wgt.weights import as_the_fit_left_it, weights_of
 
 
 def publish(
@@ -77,6 +80,7 @@ def publish(
             f"There are {len(names)} classes, but the module has {outputs} outputs. Name those in classes=."
         )
     network = network_for_files(trainer, batch, preprocessing, len(names))
+    _require_the_fit_s_function(trainer, network, batch, preprocessing, len(names))
     files = {WEIGHTS: weights_of(module)} | exported(network, preprocessing.shape, with_onnx=True)
     about = Description(
         names, [], None, None, False, "head", guarantee.budget.epsilon, guarantee.budget.delta, guarantee.unit,
@@ -93,10 +97,10 @@ def publish(
 
 
 def network_for_files(
-    trainer: Any, batch: Any, preprocessing: Preprocessing, classes: int | None = None
+    trainer: Any, batch: Any, preprocessing: Preprocessing, classes: int | None = None, module: Any = None
 ) -> torch.nn.Module:
     """From the images that `predict` makes of files to the logits of the Trainer's module. `batch` shows its form."""
-    logits = Logits(trainer.lightning_module, batch, hooks=trainer, classes=classes).cpu().float()
+    logits = Logits(module or trainer.lightning_module, batch, hooks=trainer, classes=classes).cpu().float()
     like = image_and_label(batch)[0]
     return Scaled(logits, preprocessing.scale or Scale(), like.float() if like.is_floating_point() else like)
 
@@ -127,7 +131,7 @@ def _images_behind(trainer: Any, own: OwnData) -> ImageSet | None:
 
 
 def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptions) -> OwnData:
-    data = trainer.datamodule
+    data = None if isinstance(loader, DataLoader) else trainer.datamodule
     if any(map(is_multilabel, (trainer.lightning_module, data))):
         options = replace(options, multilabel=True)
     if isinstance(data, ImageDataModule):
@@ -150,9 +154,27 @@ def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptio
         raise UsageError("The Trainer does not have the data of its fit. Give it as publish(..., data=...).")
     keys = next((own.patient_keys for own in trainer.callbacks if isinstance(own, DPSGD)), None)
     groups = keys.tolist() if keys is not None and "train" in loaders else None
-    own = OwnData(loaders, options, groups, data)
+    # Only their transform and collation are needed, so the other splits may lack labels.
+    loaders = {split: own for split, own in loaders.items() if split == "train" or indices_of(own) is not None}
+    read = partial(OwnData, loaders, groups=groups, module=data, reads_every_split=False)
+    own = read(options)
     has_vectors = len(own.train.looks[0].label) > 1 and guarantee.release is None
-    return OwnData(loaders, replace(options, multilabel=True), groups, data) if has_vectors else own
+    return read(replace(options, multilabel=True)) if has_vectors else own
+
+
+@torch.no_grad()
+def _require_the_fit_s_function(
+    trainer: Any, network: torch.nn.Module, batch: Any, preprocessing: Preprocessing, classes: int
+) -> None:
+    """The exported model also holds what the module keeps outside its `state_dict`."""
+    earlier = network_for_files(trainer, batch, preprocessing, classes, as_the_fit_left_it(trainer.lightning_module))
+    with seeded(0):
+        images = torch.rand(2, *preprocessing.shape)
+    if not torch.equal(*(seeded(0)(own)(images.clone()) for own in (network, earlier))):
+        raise UsageError(
+            "The module no longer computes what it did when the private fit ended. A temperature or a threshold that "
+            "was set afterwards is outside ε. Call publish straight after trainer.fit."
+        )
 
 
 def _require_nothing_private(own: OwnData, preprocessing: Preprocessing, guarantee: Guarantee) -> None:
@@ -163,6 +185,8 @@ def _require_nothing_private(own: OwnData, preprocessing: Preprocessing, guarant
             "The range of the images' values would be read off the private records, and might give one of them away. "
             "Say which values are black and white, with publish(..., intensity_range=(black, white))."
         )
+    if own.shape_objection:
+        raise UsageError(own.shape_objection)
     if own.has_class_names and (lone := own.classes_of_one_unit()):
         raise UsageError(
             f"The class name {lone[0]!r} rests on a single {guarantee.unit}, and would give it away. If the names are "

@@ -1,10 +1,12 @@
 """`publish` after a fit in the user's own Trainer, and what others can do with its folder."""
 
+import copy
 import csv
 import json
 import re
 import sys
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -264,3 +266,63 @@ def test_preprocessing_is_found_or_said_to_be_unknown(steps, shape, black):
     folders = ImageFolder(write_folders("scans", bars((5, 5))), T.Compose(steps))
     found = preprocessing_of(OwnData({"train": DataLoader(folders)}, ReadOptions()))
     assert (found.shape, found.scale and found.scale.black[0]) == (shape, black)
+
+
+class Normed(own.Linear):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.temperature = nn.BatchNorm1d(144), 1.0
+
+    def forward(self, images):
+        return super().forward(self.norm(images.flatten(1))) / self.temperature
+
+
+@pytest.mark.usefixtures("without_exports")
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_batch_that_batchnorm_saw_before_the_fit_is_not_published(is_loaded):
+    module, loader = Normed(), DataLoader(own.tensors(), 32)
+    if is_loaded:
+        module.load_state_dict(module.state_dict() | {"norm.weight": torch.rand(144)})
+    module(next(iter(loader))[0])
+    fitting = fitted(module, loader, private())
+    with pytest.raises(lw.UsageError, match=r"without eval") if is_loaded else nullcontext():
+        lw.publish(fitting, "model")
+    assert is_loaded or not load_file("model/weights.safetensors")["norm.running_mean"].any()
+
+
+@pytest.mark.usefixtures("without_exports")
+def test_a_copy_of_a_trained_module_and_a_temperature_set_afterwards_are_refused():
+    fitted(module := Normed(), loader := DataLoader(own.tensors(), 32))
+    with pytest.raises(lw.UsageError, match="trained before"):
+        lw.publish(fitted(copy.deepcopy(module), loader, private()), "model")
+    fitting = fitted(module := Normed(), loader, private())
+    module.temperature = 1.7
+    with pytest.raises(lw.UsageError, match="no longer computes"):
+        lw.publish(fitting, "model")
+
+
+def test_a_release_in_the_last_epoch_does_not_cover_real_images_in_the_first(release):
+    class Changing(own.Linear):
+        def train_dataloader(self):
+            return DataLoader(release if self.current_epoch else own.tensors(), 999)
+
+    with pytest.raises(lw.UsageError, match="no guarantee"):
+        lw.publish(fitted(Changing(), None, reload_dataloaders_every_n_epochs=1), "model")
+
+
+@pytest.mark.usefixtures("without_exports")
+def test_test_images_need_no_labels():
+    unlabelled = [(image, f"scan{n}") for n, (image, _) in enumerate(own.tensors())]
+    lw.publish(fitted(own.Linear(), own.Loaders(own.tensors(), unlabelled), private()), "model")
+    assert json.loads(Path("model/model.json").read_text())["classes"] == ["0", "1"]
+
+
+def test_a_flip_does_not_hide_the_crop_and_a_random_crop_is_not_guessed():
+    def found(step):
+        steps = [transforms.Resize(20), step, transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        records = ImageFolder(folder, transforms.Compose(steps))
+        return preprocessing_of(OwnData({"train": DataLoader(records)}, ReadOptions()))
+
+    folder = write_folders("scans", bars((8, 8)))
+    assert [step.kind for step in found(transforms.CenterCrop(12)).framing] == ["bilinear", "crop"]
+    assert found(transforms.RandomCrop(12)).scale is None

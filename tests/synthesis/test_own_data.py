@@ -10,11 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import accuracy, trainer
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from lightning_wgt import PEDataModule, UsageError
+from lightning_wgt.data.images import unit_of
+from lightning_wgt.data.options import ReadOptions
+from lightning_wgt.data.own_data import OwnData
 from lightning_wgt.data.records import Scale
 from lightning_wgt.data.value_ranges import Extremes
+from lightning_wgt.dpsgd.loaders import units_of
 from lightning_wgt.models import Classifier
 
 FEW = {"method": {"images": 200}}
@@ -130,3 +134,72 @@ def test_an_accepted_range_stays_the_same_without_any_one_patient(rows):
     whole, objection = found(patients >= 0)
     for patient in () if objection else np.unique(patients):
         assert found(patients != patient)[0] == whole
+
+
+class Listed(Dataset):
+    def __init__(self, records, **lists):
+        self.records = records
+        vars(self).update(lists)
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return self.records[index]
+
+
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: 2 * x - 1, lambda x: (255 * x).byte()])
+@pytest.mark.parametrize("key", ["patient_id", "case"])
+def test_patients_that_a_dataset_names_are_used_on_every_path(change, key):
+    pairs, option = [(change(x), y) for x, y in own.tensors((40, 40))], {"patients": key} if key == "case" else {}
+    by_key = Listed([{"image": x, "label": y, key: n // 4} for n, (x, y) in enumerate(pairs)])
+    for records in (by_key, Subset(Listed(pairs, **{key: [n // 4 for n in range(80)]}), range(80))):
+        assert unit_of(PEDataModule(records, 8.0, **option).real_splits().train) == "patient"
+        assert unit_of(PEDataModule(records, 8.0, patients=False).real_splits().train) == "image"
+        assert option or len(units_of(DataLoader(records), None, balances=False)[0]) == 20
+
+
+def test_patients_behind_a_wrapper_or_in_one_part_are_not_passed_over():
+    named = Listed(own.tensors((40, 40)), patient_ids=[n // 4 for n in range(80)])
+    for records in (Listed(Subset(named, range(60))), named + own.tensors((9, 9), seed=4)):
+        with pytest.raises(UsageError, match="whose each record"):
+            PEDataModule(own.Loaders(records, records), 8.0).real_splits()
+
+
+def test_synthetic_records_have_no_key_or_length_of_one_real_record():
+    records = [
+        {
+            "image": x,
+            "label": y,
+            "codes": {} if n else {"HIV": 1},
+            "boxes": torch.ones(1 if n else 7, 4),
+            "old": np.True_,
+        }
+        for n, (x, y) in enumerate(own.tensors((40, 40)))
+    ]
+    made_up = OwnData({"train": DataLoader(records)}, ReadOptions()).black_record()
+    assert (made_up["codes"], made_up["boxes"].shape, made_up["old"]) == ({}, (0, 4), True)
+
+
+@pytest.mark.parametrize("shape", [(1, 14, 14), (3, 12, 12)])
+def test_one_record_may_not_decide_the_size_or_the_channels(shape):
+    found = [list(own.tensors((40, 40))) + [(torch.rand(shape), 0)] * count for count in range(3)]
+    found = [OwnData({"train": DataLoader(records)}, ReadOptions()).shape_objection for records in found]
+    assert list(map(bool, found)) == [False, True, False]
+
+
+def test_labels_keep_their_numbers():
+    data = PEDataModule(Listed([(x, 2 * y) for x, y in own.tensors()]), 8.0, **FEW)
+    assert {int(label) for _, label in data.test_dataloader().dataset} == {0, 2}
+
+
+def test_what_a_batch_hook_remembers_stays_with_one_fit():
+    class Remembering(own.Loaders):
+        def on_after_batch_transfer(self, batch, index):
+            self.seen.append(batch)
+
+    (source := Remembering()).seen = []
+    first, second = (PEDataModule(source, 8.0) for _ in range(2))
+    assert first.own_data is not second.own_data
+    first.on_after_batch_transfer(1, 0)
+    assert (first.seen, second.seen, source.seen) == ([1], [], [])

@@ -4,8 +4,7 @@ A data set may draw random numbers, as one with a random flip does. The pixels t
 seed for each record, and those under one fixed seed serve to recognise a record in a later run.
 """
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,18 +16,18 @@ from numpy.typing import NDArray
 from torch.utils import data
 
 from lightning_wgt.console import progress
-from lightning_wgt.data.images import ImageSet, has_patients, identifying, patients_of, watching_for_random_sets
-from lightning_wgt.data.loaders import drawn_by, for_each_record, is_image_folder
+from lightning_wgt.data.images import identifying, watching_for_random_sets
+from lightning_wgt.data.loaders import indices_of
+from lightning_wgt.data.own_patients import patients_in
 from lightning_wgt.data.pixels import Stored
 from lightning_wgt.data.readers.catalog import Records
-from lightning_wgt.data.records import RecordForm, image_and_label, values_of
+from lightning_wgt.data.records import RecordForm, blank, image_and_label, shared_form, values_of
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import state_of
 from lightning_wgt.tasks.names import Label
 
 _FIXED_KEY, _SPOT_CHECKS = 0, 8
-_FIELDS_OF_PATIENTS = ("patient", "patient_id", "patients", "patient_ids")
 _KEPT_OPTIONS = (
     "collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
     "prefetch_factor", "persistent_workers",
@@ -42,7 +41,6 @@ class Look(NamedTuple):
     lowest: list[float]
     highest: list[float]
     label: list[Any]
-    patient: Any
 
 
 class Loaded:
@@ -51,11 +49,7 @@ class Loaded:
     def __init__(self, loader: Any, split: str, patients: Any = None) -> None:
         self.name, self._patients = f"the {split} data", patients
         sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        is_plain = isinstance(loader, data.DataLoader) and type(loader.batch_sampler) is data.BatchSampler
-        indices = None
-        if is_plain and not isinstance(loader.dataset, data.IterableDataset):
-            indices = drawn_by(sampler, len(loader.dataset))
-        if indices is None or not len(indices):
+        if (indices := indices_of(loader)) is None:
             raise UsageError(
                 f"The records of {self.name} cannot be listed. It needs one DataLoader with a batch_size, on a Dataset "
                 "with an index and some records, and with no sampler but torch's random, subset or weighted one."
@@ -64,6 +58,7 @@ class Loaded:
         self.weights = sampler.weights.numpy() if isinstance(sampler, data.WeightedRandomSampler) else None
         self.batch_size, self.drop_last = loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
         self.options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
+        self._example: Any = None
         self.is_random = False
         """Known once there are `looks`."""
 
@@ -100,48 +95,29 @@ class Loaded:
         spots = self.indices[:: max(len(self.indices) // _SPOT_CHECKS, 1)].tolist()
         return all(torch.equal(*(values_of(image_and_label(self.record(n))[0]) for _ in range(2))) for n in spots)
 
+    @cached_property
     def patients(self) -> NDArray[Any] | None:
-        """Of each record that is drawn: from a field of the records, or a list or the paths that the data set has."""
-        if self._patients is False:
-            return None
-        if any(look.patient is not None for look in self.looks):
-            return np.array([look.patient for look in self.looks], object)
-        if (listed := for_each_record(self.dataset, self._patients_of_a_part)) is not None:
-            return listed[self.indices]
-        if self._patients or has_patients(self.dataset):
-            raise UsageError(
-                f"The patients of {self.name} cannot be found. patients= names a key of each record, or a list that "
-                "the Dataset holds, or finds them in an ImageFolder's paths. Otherwise list them in groups=."
-            )
-        return None
-
-    def _patients_of_a_part(self, dataset: Any) -> Any:
-        if isinstance(dataset, ImageSet):
-            return patients_of(dataset)
-        for name in [self._patients] if self._patients else _FIELDS_OF_PATIENTS:
-            if hasattr(listed := getattr(dataset, name, None), "__len__") and len(listed) == len(dataset):  # type: ignore[arg-type]
-                return np.array(list(map(_plain, listed)), object)  # type: ignore[arg-type]
-        if not self._patients or not is_image_folder(dataset):
-            return None
-        found = (re.search(self._patients, str(path).removeprefix(str(dataset.root))) for path, _ in dataset.samples)
-        return np.array([own and own[1 if own.re.groups else 0] for own in found], object)
+        """Of each record that is drawn."""
+        return None if (found := patients_in(self.dataset, self._patients)) is None else found[self.indices]
 
     def _looks(self, indices: NDArray[np.int64], read: Callable[[int], Any]) -> list[Look]:
-        found, names = [], [self._patients] if self._patients else _FIELDS_OF_PATIENTS
+        found: list[Look] = []
         for index in progress(indices.tolist(), "Reading records"):
             image, label = image_and_label(record := read(index))
             try:
                 values = values_of(image)
             except UsageError as error:
                 raise UsageError(f"Cannot use record {index} of {self.name}: {error}.") from error
-            patient = next((record[name] for name in names if isinstance(record, Mapping) and name in record), None)
+            self._example = shared_form(self._example, blank(record)) if found else blank(record)
             lowest, highest = (ends.tolist() for ends in values.flatten(1).aminmax(dim=1))
-            found.append(Look(tuple(values.shape), lowest, highest, np.ravel(label).tolist(), _plain(patient)))
+            found.append(Look(tuple(values.shape), lowest, highest, np.ravel(label).tolist()))
         return found
 
-
-def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+    @property
+    def example(self) -> Any:
+        """A `blank` record with only those fields and lengths that all records have."""
+        assert self.looks
+        return self._example
 
 
 @dataclass
