@@ -18,7 +18,7 @@ from scoring import scores_of
 from lightning_wgt import Diffusion, Pool, Release, console, synthesize
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.fitting import fit_arm
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
+from lightning_wgt.comparison.preparation import with_the_model_s_recipe
 from lightning_wgt.comparison.recipes import RECIPES
 from lightning_wgt.comparison.runs import Run
 from lightning_wgt.comparison.settings import Settings
@@ -55,7 +55,7 @@ def balanced_accuracy(release: Release, splits: Splits, model: str, device: str,
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(Path(folder), [1], model=model, pretrained=pretrained)
         run = Run(ARMS["pe_wgt"], 0, Budget(release.epsilon, release.delta), RECIPES["pe_wgt"], 1, device, settings)
-        trained, _ = fit_arm(for_a_pretrained_model(run, splits.train) if pretrained else run, splits, release, [])
+        trained, _ = fit_arm(with_the_model_s_recipe(run, splits.train) if pretrained else run, splits, release, [])
     return 100 * scores_of(trained, splits.test)["balanced_accuracy"]
 
 

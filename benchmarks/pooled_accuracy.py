@@ -16,7 +16,7 @@ from lightning_wgt import Release, console
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.fitting import fit_arm
 from lightning_wgt.comparison.launch import launch, release_of_sites
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
+from lightning_wgt.comparison.preparation import with_the_model_s_recipe
 from lightning_wgt.comparison.recipes import RECIPES
 from lightning_wgt.comparison.runs import Run
 from lightning_wgt.comparison.settings import Settings
@@ -75,7 +75,7 @@ def measure(title: str, arm: str, splits: Splits, sites: int, options: argparse.
             ARMS[arm], 0, budget, RECIPES[arm], sites, "cpu", settings, partition="dirichlet"
         )
         runs = [replace(first, repeat=number).sized(splits.train) for number in range(options.runs)]
-        runs = [for_a_pretrained_model(run, splits.train) for run in runs]
+        runs = [with_the_model_s_recipe(run, splits.train) for run in runs]
         if ARMS[arm].synthetic:
             job = Job(budget, settings.evolution.method(settings.networks()), pooled=ARMS[arm].pooled)
             for run in runs:

@@ -16,7 +16,7 @@ from torchvision.transforms.v2 import RandomAffine
 from lightning_wgt import console
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.fitting import fit_arm
-from lightning_wgt.comparison.preparation import for_a_pretrained_model
+from lightning_wgt.comparison.preparation import with_the_model_s_recipe
 from lightning_wgt.comparison.recipes import RECIPES
 from lightning_wgt.comparison.runs import Run
 from lightning_wgt.comparison.settings import Settings
@@ -67,7 +67,7 @@ def main() -> None:
                         Path(folder), [1], model=options.model, pretrained=True, recipes=options.recipes
                     )
                     run = Run(ARMS[arm], repeat, budget, RECIPES[arm], 1, "cpu", settings)
-                    run = for_a_pretrained_model(run.sized(train), train)
+                    run = with_the_model_s_recipe(run.sized(train), train)
                     model, _ = fit_arm(run, Splits(train, test.subset([]), test), None, [])
                 found.append(scores_of(model, test))
             each = [100 * run["balanced_accuracy"] for run in found]

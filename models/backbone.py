@@ -34,6 +34,8 @@ class Backbone(Pretrained):
     ) -> None:
         import timm
 
+        if len(image_shape) == 4:
+            raise UsageError("A pretrained model takes flat images, and these are volumes. Leave out pretrained.")
         if not timm.is_model(name := name.removeprefix("timm/")):
             raise UsageError(f"pretrained= needs the name of a timm model, such as resnet18, and {name!r} is none.")
         if weights is False:

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
-from lightning_wgt.data.images import is_multilabel
+from lightning_wgt.data.images import is_multilabel, task_in
 from lightning_wgt.data.records import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models.backbone import TUNE, Backbone
@@ -24,8 +24,8 @@ from lightning_wgt.models.pretrained import backbone_for
 from lightning_wgt.randomness import seeded
 from lightning_wgt.tasks import Task, task_for
 
-_DEFAULT_LR = {"adam": 2e-3, "momentum": 0.03, "sgd": 0.1}
-_PRETRAINED_LR = {
+RATES = {
+    "new": {"adam": 2e-3, "momentum": 0.03, "sgd": 0.1},
     "head": {"adam": 0.08, "momentum": 1.0, "sgd": 5.0},
     "adapters": {"adam": 2e-3, "momentum": 0.01, "sgd": 0.05},
     "all": {"adam": 3e-5, "momentum": 3e-4, "sgd": 2e-3},
@@ -56,6 +56,8 @@ class Classifier(L.LightningModule):
             its BatchNorm, with fixed statistics.
     """
 
+    _rates = RATES
+
     def __init__(
         self,
         architecture: str = "cnn",
@@ -82,8 +84,8 @@ class Classifier(L.LightningModule):
             ):
                 raise UsageError(f"pretrained must be True or a file of weights, and {pretrained!r} is neither.")
             pretrained = os.fspath(pretrained)  # A checkpoint that holds a Path would need unpickling.
-        if optimizer not in _DEFAULT_LR:
-            raise UsageError(f"optimizer must be one of {', '.join(_DEFAULT_LR)}, not {optimizer!r}.")
+        if optimizer not in RATES["new"]:
+            raise UsageError(f"optimizer must be one of {', '.join(RATES['new'])}, not {optimizer!r}.")
         if schedule not in ("cosine", "constant"):
             raise UsageError(f"schedule must be cosine or constant, not {schedule!r}.")
         if lr is not None and not 0 < lr < math.inf:
@@ -123,16 +125,19 @@ class Classifier(L.LightningModule):
     def _build(self, num_classes: int, image_shape: Sequence[int], *, has_weights: bool = False) -> None:
         # Checkpoints must hold the shape, so that they load without a data module.
         self.hparams.update(num_classes=num_classes, image_shape=list(image_shape))
+        pretrained = self.hparams["pretrained"]
+        self.network = self._new_network(num_classes, image_shape, False if has_weights else pretrained)
+
+    def _new_network(self, outputs: int, image_shape: Sequence[int], weights: bool | str) -> nn.Module:
         name = self.hparams["architecture"]
-        if pretrained := self.hparams["pretrained"]:
-            weights = False if has_weights else pretrained
+        if self.hparams["pretrained"]:
             backbone = Backbone(backbone_for(name), weights, image_shape, self.hparams["tune"])
-            head = LinearHead(backbone.width, num_classes, multilabel=self.multilabel)
-            self.network = nn.Sequential(OrderedDict(backbone=backbone, head=head)).train()
-        else:
-            self.network = build_network(name, image_shape, num_classes)
-            if self.hparams["group_norm"]:
-                use_group_norm(self.network)
+            head = LinearHead(backbone.width, outputs, multilabel=self.multilabel)
+            return nn.Sequential(OrderedDict(backbone=backbone, head=head)).train()
+        network = build_network(name, image_shape, outputs)
+        if self.hparams["group_norm"]:
+            use_group_norm(network)
+        return network
 
     # The state dict holds the model's dimensions. They are no buffer, which weight averaging would round down.
 
@@ -186,7 +191,7 @@ class Classifier(L.LightningModule):
             self._require_same_labels(classes)
             self._classes = classes if stage == "fit" else self._classes or classes
         if self.hparams["multilabel"] is None:
-            given = _training_loader(self.trainer) if data is None and stage == "fit" else data
+            given = training_loader(self.trainer) if data is None and stage == "fit" else data
             if is_multilabel(given):
                 self._become_multilabel()
         self._require_same_kind(data)
@@ -195,7 +200,7 @@ class Classifier(L.LightningModule):
         num_classes = self.hparams["num_classes"] or getattr(data, "num_classes", None)
         image_shape = self.hparams["image_shape"] or getattr(data, "image_shape", None)
         if stage == "fit" and not (num_classes and image_shape):
-            loader = _training_loader(self.trainer)
+            loader = training_loader(self.trainer)
             dataset = getattr(loader, "dataset", None)
             while isinstance(dataset, torch.utils.data.Subset):
                 dataset = dataset.dataset
@@ -208,7 +213,7 @@ class Classifier(L.LightningModule):
             if stage != "fit":  # A checkpoint may bring the shape.
                 return
             raise UsageError(
-                "The Classifier cannot tell its shape from this data. Pass num_classes= and image_shape=, "
+                f"The {type(self).__name__} cannot tell its shape from this data. Pass num_classes= and image_shape=, "
                 "or use ImageDataModule or PEDataModule."
             )
         self._build(num_classes, image_shape)
@@ -228,14 +233,22 @@ class Classifier(L.LightningModule):
         if is_multilabel(data) and not self.multilabel:
             # Cross-entropy would take the vectors for soft labels, and train without a word.
             raise UsageError("The data is multi-label, but this Classifier is not. Pass multilabel=True.")
+        if (task := task_in(data)) not in (None, self.task) and not (task.gives_classes and self.task.gives_classes):
+            raise UsageError(
+                f"The data is read for {task.name}, and a {type(self).__name__} is for {self.task.name}. Read it "
+                "with another task=, or choose between Classifier, Segmenter and Regressor."
+            )
 
     def training_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> torch.Tensor:
         images, labels = self._pair(batch)
-        loss = self.task.loss(self(images), labels, self.hparams["label_smoothing"])
+        loss = self._training_loss(images, labels)
         # Lightning reads a value for the bar at every step, which makes the host wait for a GPU, even without a bar.
         has_bar = self._trainer is not None and self._trainer.progress_bar_callback is not None
         self.log("train_loss", loss, prog_bar=has_bar)
         return loss
+
+    def _training_loss(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self.task.loss(self(images), labels, self.hparams["label_smoothing"])
 
     def validation_step(self, batch: Sequence[torch.Tensor], batch_idx: int) -> None:
         self._evaluate("val", *self._pair(batch))
@@ -257,8 +270,8 @@ class Classifier(L.LightningModule):
 
     def _evaluate(self, split: str, images: torch.Tensor, labels: torch.Tensor) -> None:
         logits = self(images)
-        loss, is_right = self.task.loss(logits, labels), self.task.is_right(logits, labels)
-        scores = {f"{split}_loss": loss, f"{split}_accuracy": is_right.float().mean()}
+        name, score = self.task.score_of_a_batch(logits, labels)
+        scores = {f"{split}_loss": self.task.loss(logits, labels), f"{split}_{name}": score}
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(labels))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -278,11 +291,11 @@ class Classifier(L.LightningModule):
     def _parameter_groups(self, optimizer: str) -> list[dict[str, Any]]:
         lr, tune = self.hparams["lr"], self.hparams["tune"]
         if not self.hparams["pretrained"]:
-            return [{"params": list(self.parameters()), "lr": lr or _DEFAULT_LR[optimizer]}]
+            return [{"params": list(self.parameters()), "lr": lr or self._rates["new"][optimizer]}]
         assert isinstance(self.network, nn.Sequential)
-        backbone, head = ([p for p in part.parameters() if p.requires_grad] for part in self.network)
-        groups = [{"params": head, "lr": (tune == "head" and lr) or _PRETRAINED_LR["head"][optimizer]}]
-        return groups + [{"params": backbone, "lr": lr or _PRETRAINED_LR[tune][optimizer]}] * (tune != "head")
+        backbone, head = ([p for p in part.parameters() if p.requires_grad] for part in self.network[:2])
+        groups = [{"params": head, "lr": (tune == "head" and lr) or self._rates["head"][optimizer]}]
+        return groups + [{"params": backbone, "lr": lr or self._rates[tune][optimizer]}] * (tune != "head")
 
 
 def _warm_cosine(step: int, steps: float) -> float:
@@ -290,6 +303,6 @@ def _warm_cosine(step: int, steps: float) -> float:
     return warm_up * (1 + math.cos(math.pi * min(step / steps, 1.0))) / 2
 
 
-def _training_loader(trainer: Any) -> Any:
+def training_loader(trainer: Any) -> Any:
     """The user's training loader, also before the fit has opened it."""
     return trainer.fit_loop._data_source.dataloader()

@@ -16,7 +16,7 @@ from torch import nn
 
 from lightning_wgt.devices import all_32_bits, sent_to
 
-_MOST_VALUES = 2**27
+_MOST_VALUES = 2**29
 _IMAGES_AT_A_TIME = 16
 _networks: WeakValueDictionary[int, Any] = WeakValueDictionary()
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.functional import normalize, pad
 
 from lightning_wgt.errors import require_count
-from lightning_wgt.tasks import Task, task_for
+from lightning_wgt.tasks import REGRESSION, Task, task_for
 
 FEATURE_NORM = 2.0
 """The length of the features that reach the weights. It makes a `max_grad_norm` of 1 the right one."""
@@ -40,7 +40,7 @@ class LinearHead(nn.Module):
 
     @property
     def task(self) -> Task:
-        return task_for(self.multilabel)
+        return REGRESSION if len(self.log_shares) == 1 and not self.multilabel else task_for(self.multilabel)
 
     @property
     def has_statistics(self) -> bool:

@@ -16,16 +16,19 @@ def small_cnn(image_shape: Sequence[int], num_classes: int, width: int = 16) -> 
     GroupNorm keeps the images of a batch independent of each other and of the other sites' label mix.
     """
 
-    def stage(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), nn.GroupNorm(4, outputs), nn.ReLU()]
+    convolution, pooling = (nn.Conv3d, nn.MaxPool3d) if len(image_shape) == 4 else (nn.Conv2d, nn.MaxPool2d)
 
-    layers = [*stage(image_shape[0], width, 5, 2), *stage(width, 2 * width, 3, 1), nn.MaxPool2d(2, ceil_mode=True)]
+    def stage(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+        return [convolution(inputs, outputs, kernel, stride, kernel // 2), nn.GroupNorm(4, outputs), nn.ReLU()]
+
+    width //= len(image_shape) - 2  # A volume's kernels have three times the weights.
+    layers = [*stage(image_shape[0], width, 5, 2), *stage(width, 2 * width, 3, 1), pooling(2, ceil_mode=True)]
     layers += stage(2 * width, 4 * width, 3, 2)
     sides = [-(-side // 8) for side in image_shape[1:]]
     while max(sides) > 4:
         layers += stage(4 * width, 4 * width, 3, 2)
         sides = [-(-side // 2) for side in sides]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * sides[0] * sides[1], num_classes))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * math.prod(sides), num_classes))
 
 
 def lenet(image_shape: Sequence[int], num_classes: int) -> nn.Module:
@@ -82,6 +85,8 @@ def use_group_norm(network: nn.Module) -> None:
 def build_network(name: str, image_shape: Sequence[int], num_classes: int) -> nn.Module:
     """A freshly initialised network that maps images of `image_shape` to `num_classes` logits."""
     library = find_library(name)
+    if len(image_shape) == 4 and name != "cnn":
+        raise UsageError(f"The model {name!r} takes flat images, and these are volumes. Use cnn, or your own module.")
     if library == "own":
         return _OWN[name](image_shape, num_classes)
     if library == "timm":

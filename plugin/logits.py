@@ -4,6 +4,7 @@ A `LightningModule` promises only a `training_step`. Its `forward` may be missin
 that `training_step` adds. So each way is tried on made-up images, and checked against what the step gives its loss.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ from lightning_wgt.data.datamodule import BATCH_HOOKS
 from lightning_wgt.data.records import blank, image_and_label, mapped, places_in, with_fields
 from lightning_wgt.errors import UsageError
 from lightning_wgt.randomness import seeded, state_of
+from lightning_wgt.tasks import CLASSIFICATION, REGRESSION, SEGMENTATION, Task
 from lightning_wgt.user_objects import copy_of
 
 Way = Callable[[Any, Any], Any]
@@ -33,14 +35,17 @@ _LOSSES: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
     functional.binary_cross_entropy_with_logits: lambda logits: logits,
     functional.binary_cross_entropy: lambda chances: chances.logit(1e-7),
 }
+_ERRORS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = dict.fromkeys(
+    (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss), lambda output: output
+)
+_STEPS = ("validation_step", "training_step")
 
 
 class Logits(nn.Module):
     """It has the layers of a copy of `module`, under the same names, and is in evaluation mode.
 
     `batch` shows the form of the module's batches. With `hooks`, that is the form before the batch hooks, which then
-    run too. A single logit z becomes (0, z), whose cross-entropy is the binary one of z. Logits past the number of
-    `classes` are dropped.
+    run too. The output has the form that the `task` takes, and logits past the number of `classes` are dropped.
     """
 
     def __init__(
@@ -51,8 +56,10 @@ class Logits(nn.Module):
         hooks: Any = None,
         classes: int | None = None,
         shares_parameters: bool = False,
+        task: Task = CLASSIFICATION,
     ) -> None:
         super().__init__()
+        self._task, self._unit = task, (0.0, 1.0)
         twin = copy_of(module, shares_parameters=shares_parameters).eval()
         for metric in twin.modules():
             if isinstance(metric, Metric):
@@ -63,10 +70,12 @@ class Logits(nn.Module):
         self._hooks, self._classes, self._blank = hooks, classes, _first_row(blank(batch, 0))
         with seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             like = image_and_label(batch)[0]
-            self._way = self._found_way(torch.rand(2, *like.shape[1:]).to(self.placed(like[:0])))
+            self._way = self._found_way(images := torch.rand(2, *like.shape[1:]).to(self.placed(like[:0])))
+            self._unit = self._unit_of_the_loss(images) if task == REGRESSION else self._unit
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._by(self._way, images, self._blank)
+        logits, (zero, one) = self._by(self._way, images, self._blank), self._unit
+        return logits if (zero, one) == (0, 1) else (logits - zero) / (one - zero)
 
     def placed(self, images: torch.Tensor) -> torch.Tensor:
         """On the module's device, and in its precision."""
@@ -76,13 +85,30 @@ class Logits(nn.Module):
     def after_the_hooks(self, batch: Any, device: torch.device) -> Any:
         return batch if self._hooks is None else after_batch_hooks(self._twin, self._hooks, batch, device)
 
-    def _by(self, way: Way, images: torch.Tensor, others: Any) -> torch.Tensor:
+    def _batch(self, images: torch.Tensor, others: Any) -> Any:
         def for_each_image(field: Any) -> Any:
             return field.to(images.device).expand(images.shape[0], *field.shape[1:]) if _has_rows(field) else field
 
         batch = with_fields(mapped(for_each_image, others), {places_in(others)[0]: images})
-        logits = _tensor_in(way(self._twin, self.after_the_hooks(batch, images.device))).reshape(images.shape[0], -1)
-        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits[:, : self._classes]
+        return self.after_the_hooks(batch, images.device)
+
+    def _by(self, way: Way, images: torch.Tensor, others: Any) -> torch.Tensor:
+        return self._task.as_logits(_tensor_in(way(self._twin, self._batch(images, others))), images, self._classes)
+
+    def _unit_of_the_loss(self, images: torch.Tensor) -> tuple[float, float]:
+        """What the step gives its loss for the targets 0 and 1. A module may learn ages in hundreds of years."""
+        try:
+            batches = (self._batch(images, blank(self._blank, target)) for target in (0, 1, 8))
+            calls = [_call_of_the_loss("training_step", self._twin, batch, _ERRORS) for batch in batches]
+        except Exception:  # It has a loss of its own, or a step that needs a Trainer.
+            return 0.0, 1.0
+        zero, one, eight = (float(call.target.flatten()[0]) for call in calls)
+        if zero == one or not math.isclose(eight - zero, 8 * (one - zero), rel_tol=0.01):
+            raise UsageError(
+                "The module's step changes its target by more than a scale and a shift, so its output cannot be put in "
+                "the target's unit. Let the data set give the changed target."
+            )
+        return zero, one
 
     def _found_way(self, images: torch.Tensor) -> Way:
         failures: dict[Way, str] = {}
@@ -105,25 +131,51 @@ class Logits(nn.Module):
                 return None
             return logits
 
-        of_the_step = next(((w, own) for w in _STEPS if (own := tried(w, may_draw=False)) is not None), None)
+        steps = (partial(_within, step, _ERRORS if self._task == REGRESSION else _LOSSES) for step in _STEPS)
+        of_the_step = next(((w, own) for w in steps if (own := tried(w, may_draw=False)) is not None), None)
         for way in (_forward, _forward_of_the_batch, _forward_of_the_fields, _only_network):
             if way is _only_network and any("other than the image" in own for own in failures.values()):
                 break  # The network alone would leave that field out.
             if (logits := tried(way, may_draw=True)) is not None:
                 if of_the_step is not None:
                     return way if _are_close(logits, of_the_step[1]) else of_the_step[0]
-                with seeded(0), _Sigmoids() as sigmoids:
-                    self._by(way, images.clone(), self._blank)
-                if sigmoids.last is not None and _are_close(
-                    sigmoids.last.flatten(), logits[:, -sigmoids.last[0].numel() :].flatten()
-                ):
-                    return partial(_logit, way)
-                are_chances = bool((logits > 0).all()) and _are_close(logits.sum(dim=1), logits.new_ones(len(logits)))
-                return partial(_logarithm, way) if are_chances else way
+                return way if self._task == REGRESSION else self._before_its_activation(way, images)
         if of_the_step is None:
             cause = next((own for own in failures.values() if "other than the image" in own), failures[_forward])
             raise UsageError(f"The module needs a forward(images) that gives logits, but that failed with {cause}.")
         return of_the_step[0]
+
+    def _before_its_activation(self, way: Way, images: torch.Tensor) -> Way:
+        with seeded(0), _Sigmoids() as sigmoids:
+            output = _tensor_in(way(self._twin, self._batch(images.clone(), self._blank)))
+        if sigmoids.last is not None and _are_close(sigmoids.last.flatten(), output.flatten()):
+            return partial(_logit, way)
+        sums = output.sum(dim=1) if output.ndim > 1 else output
+        return partial(_logarithm, way) if (output > 0).all() and _are_close(sums, torch.ones_like(sums)) else way
+
+
+def task_of_a_module(module: nn.Module, batch: Any) -> Task | None:
+    """Segmentation or regression, if the module says so, or its batches or its loss show it."""
+    if isinstance(said := getattr(module, "task", None), Task):
+        return None if said.gives_classes else said
+    images, labels = image_and_label(batch)
+    if not torch.is_tensor(images) or not torch.is_tensor(labels):
+        return None
+    if labels.ndim > 2 and labels.shape[-2:] == images.shape[-2:]:
+        return SEGMENTATION
+    if labels.numel() != len(images):
+        return None
+    with seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        twin, made_up = copy_of(module, shares_parameters=True).eval(), blank(batch, 0)
+        vars(twin)["log"] = _ignored
+        for losses, task in ((_LOSSES, None), (_ERRORS, REGRESSION)):
+            with suppress(Exception):
+                if _call_of_the_loss("training_step", twin, made_up, losses).target.numel() == len(images) or not task:
+                    return task
+        with suppress(Exception):  # With a loss of its own, one output and a label that is no yes or no.
+            has_one_output = _tensor_in(_forward(twin, made_up)).numel() == len(images)
+            return REGRESSION if has_one_output and ((labels != 0) & (labels.abs() != 1)).any() else None
+    return None
 
 
 def after_batch_hooks(module: Any, trainer: Any, batch: Any, device: torch.device) -> Any:
@@ -214,21 +266,25 @@ class _Sigmoids(TorchFunctionMode):
 class _LossReached(BaseException):
     """It is no `Exception`, so that it passes a user's handlers."""
 
-    def __init__(self, logits: torch.Tensor, options: dict[str, Any]) -> None:
-        self.logits, self.options = logits, options
+    def __init__(self, logits: torch.Tensor, target: torch.Tensor, options: dict[str, Any]) -> None:
+        self.logits, self.target, self.options = logits, target, options
 
 
 class _UntilTheLoss(TorchFunctionMode):
+    def __init__(self, losses: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self._losses = losses
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _LOSSES:
-            raise _LossReached(_LOSSES[func](args[0]), kwargs or {})
+        if func in self._losses:
+            raise _LossReached(self._losses[func](args[0]), args[1], kwargs or {})
         return func(*args, **kwargs or {})
 
 
-def _call_of_the_loss(step: str, module: Any, batch: Any) -> _LossReached:
+def _call_of_the_loss(step: str, module: Any, batch: Any, losses: Mapping[Any, Any] = _LOSSES) -> _LossReached:
     if isinstance(module, L.LightningModule) and is_overridden(step, module):
         try:
-            with _UntilTheLoss():
+            with _UntilTheLoss(losses):
                 method = getattr(module, step)
                 method(batch, *[0] * is_param_in_hook_signature(method, "batch_idx", min_args=2))
         except _LossReached as reached:
@@ -236,8 +292,5 @@ def _call_of_the_loss(step: str, module: Any, batch: Any) -> _LossReached:
     raise LookupError(f"{step} calls no loss that is known")
 
 
-def _within(step: str, module: nn.Module, batch: Any) -> torch.Tensor:
-    return _call_of_the_loss(step, module, batch).logits
-
-
-_STEPS = (partial(_within, "validation_step"), partial(_within, "training_step"))
+def _within(step: str, losses: Mapping[Any, Any], module: nn.Module, batch: Any) -> torch.Tensor:
+    return _call_of_the_loss(step, module, batch, losses).logits

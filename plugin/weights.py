@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
-from lightning_wgt.errors import UsageError
+from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.user_objects import copy_of
 
 _optimizers: Any = WeakIdKeyDictionary()
@@ -70,6 +70,7 @@ def forget_earlier_batches(module: nn.Module) -> bool:
     for layer, count in layers_that_saw_batches(module).items():
         # Some published weights have no count of batches, but a trained layer has factors that differ.
         if layer.num_batches_tracked == count and layer.affine and len(layer.weight.unique()) == 1:
+            notify("BatchNorm had seen batches before this private fit, and ε would not cover them. It is now reset.")
             layer.reset_running_stats()
             layer._buffers.update({name: own.clone() for name, own in layer.named_buffers()})
     return not layers_that_saw_batches(module)

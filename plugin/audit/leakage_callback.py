@@ -18,13 +18,15 @@ from lightning_wgt.audit.loggers import log_picture, log_scalars
 from lightning_wgt.audit.membership_audit import MembershipAudit, untrained_copy
 from lightning_wgt.audit.step_audit import Controls, audit_step
 from lightning_wgt.audit.step_recorder import StepRecorder, split_batch
-from lightning_wgt.data.images import ImageSet, is_multilabel
+from lightning_wgt.data.images import ImageSet, is_multilabel, task_in
 from lightning_wgt.data.pictures import contact_sheet
 from lightning_wgt.data.reading import read_images
 from lightning_wgt.data.records import blank
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, notify, require_count, require_positive
-from lightning_wgt.logits import Logits
+from lightning_wgt.logits import Logits, task_of_a_module
+from lightning_wgt.models.regressor import TargetScale
+from lightning_wgt.tasks import CLASSIFICATION, Task
 
 
 class Leakage(L.Callback):
@@ -38,7 +40,8 @@ class Leakage(L.Callback):
 
     The attacks take the logits that the module's step gives to its loss, or else those of its `forward`. They assume
     that the loss is cross-entropy, which for a single logit is binary. Where a label is a vector of 0 and 1, it
-    is binary for each class, and summed over them.
+    is binary for each class, and summed over them. For masks it is cross-entropy plus Dice, and for a number the
+    absolute error. Gradient inversion applies only to classes of flat images. Elsewhere `results["inverts"]` is False.
 
     Args:
         step: The optimiser step to attack, or the last one if the run is shorter.
@@ -81,6 +84,8 @@ class Leakage(L.Callback):
         self._recorder: StepRecorder | None = None
         self._checked = self._are_alike = self._is_empty = self._is_multilabel = False
         self._form: Any = None
+        self._task: Task | None = None
+        self._inverts = True
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._checked = False
@@ -103,7 +108,12 @@ class Leakage(L.Callback):
             return
         if not self._checked:
             self._checked = True
-            images, labels = split_batch(batch)
+            self._task = task_of_a_module(pl_module, batch) or task_in(trainer.datamodule)  # type: ignore[attr-defined]
+            images, labels = split_batch(batch, self._task)
+            self._inverts = images.ndim == 4 and (self._task is None or self._task.gives_classes)
+            if not self._inverts and self._recorder is not None:
+                self._recorder.close()
+                self._recorder = None
             says = _says_multilabel(trainer)
             if labels.ndim == 2 and (labels.sum(dim=1) == 1).all() and says is None:
                 raise UsageError(
@@ -111,8 +121,8 @@ class Leakage(L.Callback):
                     "multilabel = True or False."
                 )
             self._form, self._is_multilabel = blank(batch, 0), labels.ndim == 2 and says is not False
-            Logits(pl_module, self._form)  # A module that gives none is refused before it trains.
-            if self._held_out is not None and not real_images.has_batch_hooks(trainer):
+            self._logits(pl_module)  # A module that gives none is refused before it trains.
+            if self._held_out is not None and labels.ndim < 3 and not real_images.has_batch_hooks(trainer):
                 _require_same_form(self._outsiders(trainer, None), images)
         if self._recorder is not None:
             self._recorder.before_batch(batch, is_multilabel=self._is_multilabel)
@@ -136,11 +146,17 @@ class Leakage(L.Callback):
         release = real_images.synthetic_images(trainer)
         with left_out_if_it_fails("the attacks"):
             # A resumed run may have had no step left, and so no batch.
-            self._form = self._form or blank(real_images.sample(members, 1, trainer), 0)
-            self._attack(trainer, Logits(pl_module, self._form), members, outsiders, release)
+            self._task = self._task or task_in(trainer.datamodule)  # type: ignore[attr-defined]
+            self._form = self._form or blank(real_images.sample(members, 1, trainer, self._task), 0)
+            self._attack(trainer, self._logits(pl_module), members, outsiders, release)
+        if not self._inverts:
+            self.results["inverts"] = False
         log_scalars(trainer, "leakage", self.results)
         for name, picture in self.pictures.items():
             log_picture(trainer, name, picture, private=True)
+
+    def _logits(self, module: nn.Module) -> Logits:
+        return Logits(module, self._form, task=self._task or CLASSIFICATION)
 
     def _attack(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any, release: Any) -> None:
         recorder, self._recorder = self._recorder, None
@@ -182,14 +198,15 @@ class Leakage(L.Callback):
     def _infer_membership(self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any) -> None:
         has_other_test = self._are_alike and real_images.has_own_test_images(trainer)
         test = real_images.real_images(trainer, "test") if has_other_test else None
-        audit = MembershipAudit(trainer, network, members, outsiders, self._membership_images, test)
+        audit = MembershipAudit(trainer, network, members, outsiders, self._membership_images, test, self._task)
         found = audit.by_loss() | dict.fromkeys(
             ("likelihood_ratio", "null_control", "positive_control", "test_control")
         )
         if self._untrained is not None:
             models, epochs = self._reference_models, trainer.current_epoch
             with left_out_if_it_fails("the likelihood-ratio attack and the controls"):
-                start = Logits(self._untrained, self._form)
+                _copy_target_scales(trainer.lightning_module, self._untrained)
+                start = self._logits(self._untrained)
                 found |= audit.with_trained_models(start, models, epochs, self._seconds / 2)
         self.results["membership"] = found | {"outsiders_like_members": self._are_alike}
 
@@ -222,6 +239,13 @@ def left_out_if_it_fails(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         notify(f"Leakage leaves out {what}, which failed with {error!r}.")
+
+
+def _copy_target_scales(trained: nn.Module, untrained: nn.Module) -> None:
+    """DPSGD measures them after training has begun."""
+    for scale, own in zip(trained.modules(), untrained.modules(), strict=False):
+        if isinstance(own, TargetScale):
+            own.load_state_dict(scale.state_dict())
 
 
 def _require_same_form(held_out: Any, images: torch.Tensor) -> None:

@@ -10,27 +10,37 @@ from numpy.typing import NDArray
 from scipy import stats
 from torchmetrics.functional.classification import binary_roc
 
-from lightning_wgt.tasks import task_of
+from lightning_wgt.tasks import Task, task_of
 
 Scores = NDArray[np.float64]
 """One for each image. Higher means more likely a member."""
 
 Labelled = tuple[torch.Tensor, torch.Tensor]
-"""Images, and their class numbers or, if they are multi-label, a row of 0 and 1 for each."""
+"""Images, and their targets as `Task.as_targets` gives them."""
 
 FALSE_POSITIVE_RATES = (0.01, 0.001)
+_PIXELS_IN_A_BATCH = 2**18
 
 
-def as_targets(labels: torch.Tensor, images: int) -> torch.Tensor:
-    """A batch's labels in the form of `Labelled`."""
-    are_vectors = labels.ndim == 2 and len(labels) == images and labels.shape[1] > 1
+def as_targets(labels: torch.Tensor, images: torch.Tensor, task: Task | None = None) -> torch.Tensor:
+    """A batch's labels in the form of `Labelled`. Labels that are classes show their task by their shape."""
+    if task is not None and not task.gives_classes:
+        return task.as_targets(labels, images.ndim - 1)
+    are_vectors = labels.ndim == 2 and len(labels) == len(images) and labels.shape[1] > 1
     return labels.float() if are_vectors else labels.flatten().long()
+
+
+def batch_size_for(images: torch.Tensor, labels: torch.Tensor, most: int) -> int:
+    """A network for masks or volumes holds many values for each pixel."""
+    is_heavy = labels.ndim > 2 or images.ndim > 4
+    return max(min(most, _PIXELS_IN_A_BATCH // images[0].numel()), 1) if is_heavy else most
 
 
 @torch.no_grad()
 def confidence(network: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor, labels: torch.Tensor) -> Scores:
-    logits = torch.cat([network(batch).cpu().double() for batch in images.split(256)])
-    return task_of(labels).membership_score(logits, labels).nan_to_num().numpy()
+    task, size = task_of(labels), batch_size_for(images, labels, 256)
+    pairs = zip(images.split(size), labels.split(size), strict=True)
+    return torch.cat([task.membership_score(network(x).cpu().double(), y) for x, y in pairs]).nan_to_num().numpy()
 
 
 def summarize(members: Scores, outsiders: Scores) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from lightning_wgt.dpsgd.head_statistics import set_exact_statistics
 from lightning_wgt.errors import notify
 from lightning_wgt.models.linear_head import LinearHead
 from lightning_wgt.randomness import seeded
-from lightning_wgt.tasks import task_of
+from lightning_wgt.tasks import Task, task_of
 from lightning_wgt.user_objects import copy_of
 
 _MOST_VALUES = 2**27
@@ -48,13 +48,28 @@ class MembershipAudit:
     """The attacks on one model, and their controls. `test` are further images, which are only checked for a shift."""
 
     def __init__(
-        self, trainer: L.Trainer, network: nn.Module, members: Any, outsiders: Any, count: int, test: Any = None
+        self,
+        trainer: L.Trainer,
+        network: nn.Module,
+        members: Any,
+        outsiders: Any,
+        count: int,
+        test: Any = None,
+        task: Task | None = None,
     ) -> None:
-        count = min(count, max(_MOST_VALUES // real_images.sample(members, 1, trainer)[0].numel(), 1))
+        count = min(
+            count,
+            max(
+                _MOST_VALUES
+                // real_images.sample(members, 1, trainer, task)[0].numel()
+                // (4 if task and task.has_masks else 1),
+                1,
+            ),
+        )
 
         def some_of(images: Any, most: int) -> membership.Labelled:
             chosen = images.subset(independent(images)) if isinstance(images, ImageSet) else images
-            return real_images.sample(chosen, most, trainer)
+            return real_images.sample(chosen, most, trainer, task)
 
         inside, outside = membership.with_equal_label_shares(some_of(members, count), some_of(outsiders, count))
         self._test = (
@@ -155,13 +170,14 @@ def train_reference(network: nn.Module, data: Labelled, epochs: float, seconds: 
     optimizer = torch.optim.Adam(
         [{"params": [p for p in trained if (p in in_heads) == kind]} for kind in (False, True)]
     )
-    steps = max(epochs * len(data[0]) / _BATCH, 1)
+    batch_size = membership.batch_size_for(*data, _BATCH)
+    steps = max(epochs * len(data[0]) / batch_size, 1)
     network.train()
     for step in range(math.ceil(steps)):
         done = max(step / steps, work.share_used)
         if done >= 1:
             break
-        chosen = torch.randint(len(data[0]), (_BATCH,))
+        chosen = torch.randint(len(data[0]), (batch_size,))
         for group, peak in zip(optimizer.param_groups, (_LEARNING_RATE, _HEAD_RATE), strict=True):
             group["lr"] = peak * min(20 * done + 0.1, 1, 2 * (1 - done))
         optimizer.zero_grad()

@@ -1,7 +1,7 @@
 """Where the audits find real images, with our data modules or a user's own."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,14 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from lightning_wgt.audit.membership import Labelled, as_targets
 from lightning_wgt.data.datamodule import BATCH_HOOKS
 from lightning_wgt.data.images import ImageProvider, ImageSet, independent, sites_of, whole_of
+from lightning_wgt.data.patches import central_patch, patch_for
 from lightning_wgt.data.records import image_and_label
 from lightning_wgt.errors import UsageError
 from lightning_wgt.patches import patched
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.release.release import Release, facts_of, networks_of
 from lightning_wgt.synthesis.spaces.networks import PublicNetwork, name_of
+from lightning_wgt.tasks import Task
 from lightning_wgt.trainers import changes_undone
 
 _BATCH, _FEWEST_OUTSIDERS = 64, 10
@@ -149,28 +151,45 @@ def batches_of(images: ImageSet, trainer: L.Trainer) -> Callable[[], Iterator[to
     return lambda: (sample(images.subset(part), len(part), trainer)[0] for part in parts)
 
 
-def sample(records: Any, count: int, trainer: L.Trainer | None = None) -> Labelled:
-    """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them."""
+def sample(records: Any, count: int, trainer: L.Trainer | None = None, task: Task | None = None) -> Labelled:
+    """Up to `count` images and labels, the same each time. With a `trainer`, as its module is given them.
+
+    Of an image that is segmented in patches, it is the central patch.
+    """
     hooked = trainer if trainer is not None and has_batch_hooks(trainer) else None
     data = getattr(trainer, "datamodule", None)
     if isinstance(records, ImageSet) and isinstance(data, ImageProvider):
         evaluated = data.as_evaluated(records)
         records = evaluated if evaluated is records else _Loaded(evaluated, data.batch_of)
-    if isinstance(records, ImageSet) and hooked is None:
+    has_masks = task is not None and task.has_masks
+    if isinstance(records, ImageSet) and hooked is None and not has_masks:
         return records.some(count)
     dataset, collate = _unwrapped(records), records.collate if isinstance(records, _Loaded) else default_collate
     images, labels = [], []
+    patch = _sides_in_training(trainer) if has_masks else None
     with seeded(0), torch.no_grad(), _batch_hooks(hooked) if hooked else nullcontext(lambda batch: batch) as prepare:
         if isinstance(dataset, IterableDataset):
             chosen = itertools.islice(dataset, count)
         else:
             order = np.random.default_rng(0).permutation(len(dataset))
             chosen = itertools.islice((dataset[int(index)] for index in order), count)
-        while part := list(itertools.islice(chosen, _BATCH)):
-            batch = image_and_label(prepare(collate(part)))
-            images.append(batch[0].cpu())
-            labels.append(as_targets(torch.as_tensor(batch[1]).cpu(), len(batch[0])))
+        while part := list(itertools.islice(chosen, 1 if has_masks else _BATCH)):
+            found, given = (torch.as_tensor(own).cpu() for own in image_and_label(prepare(collate(part))))
+            found, given = (own.as_subclass(torch.Tensor) for own in (found, as_targets(given, found, task)))
+            if has_masks and (patch := patch or patch_for(found.shape[2:]) or found.shape[2:]):
+                found, given = central_patch(found, patch), central_patch(given, patch)
+            images.append(found)
+            labels.append(given)
     return torch.cat(images), torch.cat(labels)
+
+
+def _sides_in_training(trainer: Any) -> Sequence[int] | None:
+    """A user's training records may be patches, beside held-out volumes that are whole and differ in size."""
+    loader = getattr(trainer, "train_dataloader", None)
+    if not hasattr(getattr(loader, "dataset", None), "__len__"):
+        return None
+    with seeded(0):
+        return image_and_label(loader.collate_fn([loader.dataset[0]]))[0].shape[2:]  # type: ignore[union-attr]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from lightning_wgt.data.records import image_and_label
 from lightning_wgt.dpsgd.batches import joined
 from lightning_wgt.dpsgd.sampling import PoissonLoader
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tasks import Task
 from lightning_wgt.wgt.strategy.strategy import sites_in, tracking_of
 
 
@@ -125,10 +126,12 @@ class StepRecorder:
         return {name: p.detach().to("cpu", copy=True) for name, p in named if not torch.nn.parameter.is_lazy(p)}
 
 
-def split_batch(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def split_batch(batch: Any, task: Task | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = image_and_label(batch)
-    if isinstance(images, torch.Tensor) and isinstance(labels, torch.Tensor) and images.ndim == 4:
-        labels = as_targets(labels, len(images))
+    if isinstance(images, torch.Tensor) and isinstance(labels, torch.Tensor) and images.ndim in (4, 5):
+        labels = as_targets(labels, images, task)
         if len(labels) == len(images):
             return images, labels
-    raise UsageError("Leakage needs batches of (images, labels), with images as (batch, channels, height, width).")
+    raise UsageError(
+        "Leakage needs batches of (images, labels), with the channels before the sides of a picture or a volume."
+    )

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_wgt.audit.inversion import ATTACKS
 
 LEAKS, NO_LEAK_FOUND, COULD_NOT_TELL = "leaks", "no leak found by an attack that works here", "could not tell"
+DOES_NOT_APPLY = "no attack applies"
 FALSE_ALARMS = 0.005
 """The chance that a model without a leak is said to leak its members, over all the attacks on it."""
 _CLEARLY_ABOVE_CONTROL = 5.0

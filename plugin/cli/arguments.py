@@ -183,7 +183,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "compare": "train one model in each arm, attack it, and write a report",
         "synthesize": "write a differentially private release",
         "export": "write a release as folders of PNG files, for training without this package",
-        "predict": "classify images with a published model",
+        "predict": "give images their classes, numbers or masks with a published model",
         "budget": "show what a cohort has spent, or open its account",
         "cache": "list the private copies of decoded images, or delete them",
         "inspect": "show what a source holds; spends no budget",
@@ -218,7 +218,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "model", type=Path, required=True, help="a folder that publish wrote, or one under models/ of a comparison"
     )
     predict.add("data", required=True, help="the images, which need no labels")
-    predict.add("out", type=Path, required=True, help="the CSV file to write")
+    predict.add("out", type=Path, required=True, help="the CSV file to write, or a new folder for masks")
     predict.add("device", default="auto", help="where the model runs, such as cpu or cuda:1; auto prefers a GPU")
     predict.add_fields(ReadOptions, "reading images", only=("intensity_range", "columns", "image_root"))
 

@@ -10,6 +10,7 @@ from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.own_data import OwnData
+from lightning_wgt.data.records import mask_of
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.peers.sites import Sites
 from lightning_wgt.synthesis.release.release import Release
@@ -75,6 +76,9 @@ class ArmData(ImageDataModule):
 
     def _pair(self, image: Any, label: Any) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.own_data is not None
-        labels = torch.as_tensor(label).flatten()
+        labels, task = torch.as_tensor(label).flatten(), self.training_images().task
+        if task.has_masks:
+            image = self.own_data.form.unit_image((image, label))
+            return image, mask_of(label, image.ndim).long()
         image = self.own_data.form.unit_image((image, label), self.image_shape)
-        return image, labels.float() if self.multilabel else labels[0].long()
+        return image, labels.float() if self.multilabel else task.as_targets(labels[:1])[0]

@@ -38,7 +38,9 @@ class ExactStatistics(L.Callback):
         if not heads_in(pl_module):
             return
         data, images = trainer.datamodule, trainer.datamodule.training_images()
-        network = Logits(pl_module, next(data.evaluation_batches(images)), hooks=trainer, shares_parameters=True)
+        network = Logits(
+            pl_module, next(data.evaluation_batches(images)), hooks=trainer, shares_parameters=True, task=images.task
+        )
 
         def batches() -> Iterator[torch.Tensor]:
             for batch in progress(data.evaluation_batches(images), "Measuring the features"):

@@ -15,6 +15,7 @@ from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.spending import Spending, rounded_up, total_epsilon
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.release.release import MANIFEST
+from lightning_wgt.tasks import REGRESSION
 
 _NOTHING_SPENT = "This is a dry run, and nothing was spent."
 
@@ -41,9 +42,13 @@ def _is_paid_for(folder: Path, cohort: Cohort | None) -> bool:
 
 
 def _of_dpsgd(run: Run, budget: Budget, images: ImageSet) -> Spending:
-    epochs, head = run.planned_epochs(images), int(run.settings.starts_from_a_backbone)
+    epochs, head = run.planned_epochs(images), int(run.settings.starts_from_a_backbone and not images.task.has_masks)
+    targets = images.task == REGRESSION and not run.settings.has_own_module and run.settings.target_range is None
     steps, balances = run.steps(images, epochs[0].steps), run.recipe.balance and not head and run.arm.check is None
-    plans = [Plan.calibrated(budget, own.sampling, steps, run.recipe.max_grad_norm, head, balances) for own in epochs]
+    plans = [
+        Plan.calibrated(budget, own.sampling, steps, run.recipe.max_grad_norm, head, balances, targets)
+        for own in epochs
+    ]
     return spending_of([plan.events(budget) for plan in plans], unit_of(images), budget, pooled=run.arm.pooled)
 
 

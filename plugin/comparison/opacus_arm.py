@@ -36,6 +36,7 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import secretly_seeded
 from lightning_wgt.privacy.statements import about_opacus
 from lightning_wgt.randomness import seeded
+from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL
 
 _MODES = ("hooks", "ew", "functorch")
 """Hooks are Opacus's default. Expanded weights take the in-place operations of torchvision's ResNets, and functorch
@@ -141,7 +142,7 @@ class OpacusSGD(L.Callback):
             for rows in pieces:
                 private.zero_grad()
                 if rows:
-                    task.loss(self._network(images[rows]), as_targets(labels[rows], len(rows)), smoothing).backward()
+                    task.loss(self._network(images[rows]), as_targets(labels[rows], images[rows]), smoothing).backward()
                 else:  # Not every layer can take an empty sample, whose step is noise alone.
                     for parameter in private.params:
                         parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
@@ -232,6 +233,7 @@ def planned_epoch(own: Sampling, batch_size: int, *_: Any) -> Epoch:
 
 
 def check(network: nn.Module | None, images: ImageSet, budget: Budget, sample_rate: float, steps: int) -> None:
+    images.task.require_among((CLASSIFICATION, MULTILABEL), "The arm opacus", "Leave it out of --arms.")
     if unit_of(images) == "patient":
         raise UsageError(
             "The data names patients, but Opacus's guarantee covers single images. Leave opacus out of --arms: dpsgd "

@@ -114,7 +114,7 @@ def earlier_settings(out: Path) -> dict[str, Any]:
         return {}
     stored = DEFAULTS.fixed_on_resume() | {"outsiders": 0.0, "cohort": None} | _stored(out / SETTINGS, "settings")
     # The first release stored the size as it was typed, which may be a single side.
-    return stored | {"size": stored["size"] and [stored["size"][0], stored["size"][-1]]}
+    return stored | {"size": stored["size"] and stored["size"] * (2 if len(stored["size"]) == 1 else 1)}
 
 
 def deliver(run_folder: Path, files: Mapping[str, bytes]) -> None:

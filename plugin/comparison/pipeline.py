@@ -83,7 +83,7 @@ def _embed_once(runs: list[Run], splits: Splits) -> None:
     frozen = [
         run for run in runs if run.settings.starts_from_a_backbone and not run.own_data and run.recipe.tune == "head"
     ]
-    if frozen:
+    if frozen and Preprocessing.of(splits.train).patch is None:
         model = frozen[0].module(splits.train).to(frozen[0].accelerator)
         releases = [Release.load(run.release_folder) for run in frozen if run.release_folder]
         for images in (splits.train, splits.test, *releases):
@@ -110,10 +110,10 @@ def _describe_model(run: Run, result: dict[str, Any], images: ImageSet, *, is_wi
     architecture = (backbone_for(settings.model) if settings.pretrained else settings.model) if is_ours else None
     about = Description(
         images.classes, [], None, architecture, settings.starts_from_a_backbone, run.recipe.tune, result["epsilon"],
-        result["delta"], unit_of(images), statement, images.multilabel,
+        result["delta"], unit_of(images), statement, images.multilabel, target=images.task.key,
     )  # fmt: skip
     of_files = images if run.own_data is None else images_in(run.own_data.train.dataset)
-    described(about, run.preprocessing or Preprocessing(images.image_shape), of_files).write(run.folder)
+    described(about, run.preprocessing or Preprocessing.of(images), of_files).write(run.folder)
     if run.model_folder and not is_withheld:
         copy_model(run.folder, run.model_folder)
 

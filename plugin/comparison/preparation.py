@@ -1,6 +1,7 @@
 """All that comes before a comparison spends: its runs, its images, and the refusal of what cannot work."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,14 @@ from lightning_wgt.comparison import out_folder
 from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.launch import rehearse_each_arm
 from lightning_wgt.comparison.own_module import OwnModule, own_recipe, with_own_trainer
-from lightning_wgt.comparison.recipes import pretrained_recipe, recipes_for
+from lightning_wgt.comparison.recipes import (
+    DEFAULT_ARMS,
+    Recipe,
+    pretrained_recipe,
+    recipe_for_masks,
+    recipe_for_numbers,
+    recipes_for,
+)
 from lightning_wgt.comparison.runs import RESULT, Attempt, Run
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units, with_an_unseen_test_split, with_outsiders, with_val_in_training
@@ -36,7 +44,9 @@ from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.datamodule import PEDataModule
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import digest_of
+from lightning_wgt.synthesis.private.job import require_a_release_is_possible
 from lightning_wgt.synthesis.private.pool_overlap import require_public
+from lightning_wgt.tasks import REGRESSION
 
 _TEST_FRACTION, _OUTSIDERS = 0.2, 0.1
 _FEW_IMAGES = 20_000
@@ -78,6 +88,7 @@ def prepare(settings: Settings) -> Comparison:
     listed, splits = _read(settings, own := _own_data(settings))
     if not isinstance(settings.data, str):  # The ranks get the settings, and have no use for the source.
         settings = replace(settings, data=type(settings.data).__name__, groups=None)
+    runs = _with_possible_releases(runs, method, splits.train)
     preprocessing = _preprocessing(own, settings, is_needed=bool(_not_begun(runs))) if own else None
     runs = [replace(run, settings=settings, own_data=own, preprocessing=preprocessing) for run in runs]
     if _not_begun(runs):
@@ -88,6 +99,7 @@ def prepare(settings: Settings) -> Comparison:
     if (
         not (settings.pretrained or settings.has_own_module)
         and len(splits.train) < _FEW_IMAGES
+        and len(splits.train.image_shape) == 3
         and settings.data != EMBEDDED_DIGITS
     ):
         notify(
@@ -100,8 +112,7 @@ def prepare(settings: Settings) -> Comparison:
         runs = [replace(run, partition="site") for run in runs]
         _check_sites(splits.train, runs)
     runs = _sized(runs, splits.train)
-    if settings.starts_from_a_backbone:
-        runs = [for_a_pretrained_model(run, splits.train) for run in runs]
+    runs = [with_the_model_s_recipe(run, splits.train) for run in runs]
     if runs[0].has_own_code:
         runs = _with_own_recipes(runs, splits.train)
     for run in () if settings.has_own_module else {run.arm.name: run for run in runs}.values():
@@ -114,6 +125,18 @@ def prepare(settings: Settings) -> Comparison:
     if runs[0].has_own_code and (unfinished := [run for run in runs if not run.result_file.exists()]):
         rehearse_each_arm(unfinished, splits)
     return Comparison(settings, runs, method, splits, listed)
+
+
+def _with_possible_releases(runs: list[Run], method: Method, images: ImageSet) -> list[Run]:
+    try:
+        if any(run.arm.synthetic for run in runs):
+            require_a_release_is_possible(method, images)
+    except UsageError as error:
+        if runs[0].settings.arms != DEFAULT_ARMS:
+            raise
+        notify(f"The arm pe_wgt is left out. {error}")
+        return [run for run in runs if not run.arm.synthetic]
+    return runs
 
 
 def _own_data(settings: Settings) -> OwnData | None:
@@ -144,8 +167,8 @@ def _preprocessing(own: OwnData, settings: Settings, *, is_needed: bool) -> Prep
 
 def _with_own_recipes(runs: list[Run], images: ImageSet) -> list[Run]:
     own, settings = runs[0].own_data, runs[0].settings
-    balances = own is not None and own.train.weights is not None
-    if settings.has_own_module and not balances:
+    balances = own is not None and own.train.weights is not None and images.task.gives_classes
+    if settings.has_own_module and not balances and images.task.gives_classes:
         batch = default_collate([made_up_like(images, 1)[0]]) if own is None else own.batch_of([own.black_record()])
         with seeded(0):
             balances = weighs_classes(settings.model(), batch)
@@ -259,10 +282,16 @@ def _plan(settings: Settings) -> list[Run]:
     return runs
 
 
-def for_a_pretrained_model(run: Run, images: ImageSet) -> Run:
+def with_the_model_s_recipe(run: Run, images: ImageSet) -> Run:
+    is_pretrained = run.settings.starts_from_a_backbone
+    recipe: Callable[..., Recipe] = recipe_for_numbers if images.task == REGRESSION else pretrained_recipe
+    if images.task.has_masks:
+        recipe = partial(recipe_for_masks, is_pretrained=is_pretrained)
+    elif not is_pretrained:
+        return run
     mu = gaussian_mu(run.budget) if run.budget and run.arm.dpsgd else None
     variance = run.ranks / (run.ranks - 1) if run.arm.pooled else run.ranks
-    default = partial(pretrained_recipe, size=run.size(images), mu=mu, variance=variance)
+    default = partial(recipe, size=run.size(images), mu=mu, variance=variance)
     return replace(run, recipe=recipes_for([run.arm.name], run.settings.recipes, default)[run.arm.name])
 
 
@@ -274,7 +303,9 @@ def _check_data(splits: Splits, runs: list[Run]) -> None:
             f"{ranks} devices. Add images, train on all with --outsiders 0, or lower --devices."
         )
     splits.test.task.check_scorable(splits.test.labels)
-    if len(np.unique(splits.train.labels)) < 2:
+    if runs[0].settings.target_range and splits.train.task != REGRESSION:
+        raise UsageError("--target-range is for regression. Add --task regression, or leave it out.")
+    if splits.train.task.gives_classes and len(np.unique(splits.train.labels)) < 2:
         raise UsageError("Only one class has training images, and a classifier needs at least two. Add another class.")
     for run in runs:
         if run.arm.dpsgd and (patients := count_units(splits.train)) < 8 * run.ranks:
@@ -288,7 +319,7 @@ def _try_the_model(run: Run, images: ImageSet) -> None:
     with seeded(0):
         model = run.module(images)
         try:
-            model(torch.rand(2, *images.image_shape)).sum().backward()
+            model(torch.rand(2, *Preprocessing.of(images).input_shape)).sum().backward()
         except Exception as error:  # A network fails with many unrelated types.
             raise UsageError(
                 f"--model {run.settings.model} cannot train on images of the shape {images.image_shape}: {error!r}. "

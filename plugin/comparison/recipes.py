@@ -84,6 +84,21 @@ def pretrained_recipe(arm: str, size: int, mu: float | None, variance: float) ->
     return Recipe(None, 1, _HEAD_STEPS, batch_size, "momentum", lr, max_grad_norm=1.0)
 
 
+def recipe_for_masks(arm: str, size: int, mu: float | None, variance: float, *, is_pretrained: bool) -> Recipe:
+    """The arguments are those of `pretrained_recipe`. A mask holds so much that a few steps are enough."""
+    if mu is None:
+        return Recipe(None, 4, 600, 8, lr=0.01)
+    signal = mu * size / math.sqrt(variance)
+    lr = min(0.08, 0.002 * math.sqrt(signal)) if is_pretrained else min(0.03, 0.002 * math.sqrt(signal))
+    return Recipe(None, 1, 120 if is_pretrained else 200, min(max(size // 6, 16), 256), lr=lr, averaged_share=0.15)
+
+
+def recipe_for_numbers(arm: str, size: int, mu: float | None, variance: float) -> Recipe:
+    """For the head on a frozen backbone. The absolute error's gradient does not fade, so the rate is lower."""
+    recipe = pretrained_recipe(arm, size, mu, variance)
+    return replace(recipe, lr=min((recipe.lr or 0) * 0.5, 0.3), averaged_share=0.1)
+
+
 def recipes_for(
     arms: list[str], changes: dict[str, Any], default: Callable[[str], Recipe] = RECIPES.__getitem__
 ) -> dict[str, Recipe]:

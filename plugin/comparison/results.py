@@ -12,6 +12,7 @@ from scipy import stats
 from lightning_wgt.audit.verdicts import Findings, membership_attacks
 from lightning_wgt.comparison.arms import ARMS, Arm
 from lightning_wgt.comparison.runs import Run
+from lightning_wgt.comparison.scoring import scores_of_a_constant
 from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.data.images import ImageSet, inferred_settings, unit_of
 from lightning_wgt.data.splits import Splits
@@ -20,7 +21,7 @@ from lightning_wgt.tasks import CLASSIFICATION, Task, task_for
 FORMAT = 1
 MOST_CLASSES_SHOWN = 20
 RunResult = dict[str, Any]
-_WITH_INTERVALS = ("balanced_accuracy", "auroc", "recall", "specificity", "class_auroc")
+_WITH_INTERVALS = ("balanced_accuracy", "auroc", "recall", "specificity", "class_auroc", "dice", "class_dice", "mae")
 _CLASS_SCORES = (*_WITH_INTERVALS, *(f"{score}_interval" for score in _WITH_INTERVALS), "confusion")
 
 
@@ -31,7 +32,7 @@ def collect(runs: list[Run], about_releases: dict[str, Any], splits: Splits, lis
         listing.append({
             "arm": run.arm.name,
             "repeat": run.repeat,
-            "accuracy": own["accuracy"],
+            "accuracy": own.get("accuracy"),
             "epsilon": run.budget and run.budget.epsilon,
             "delta": run.budget and run.budget.delta,
             "seconds": own["seconds"] + (release["seconds"] if release else 0),
@@ -52,6 +53,7 @@ def collect(runs: list[Run], about_releases: dict[str, Any], splits: Splits, lis
         "image_shape": splits.train.image_shape,
         "inferred": inferred_settings(splits.train),
         "multilabel": splits.train.multilabel,
+        "task": splits.train.task.key,
         "hygiene": splits.findings,
     }
     devices = max(run.ranks for run in runs)
@@ -62,7 +64,8 @@ def collect(runs: list[Run], about_releases: dict[str, Any], splits: Splits, lis
         "devices": devices,
         "accelerator": runs[0].accelerator,
     }
-    return {"format": FORMAT, "runs": listing, "data": data, "setup": setup}
+    floor = {} if splits.train.task.gives_classes else {"constant": scores_of_a_constant(splits)}
+    return {"format": FORMAT, "runs": listing, "data": data, "setup": setup} | floor
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Row:
     runs: list[RunResult]
     test_images: int
     task: Task = CLASSIFICATION
+    floor: float | None = None
+    """The score of one constant answer, for a task that has no fixed score by chance."""
 
     @property
     def arm(self) -> str:
@@ -146,8 +151,14 @@ def percent(row: Row, score: str, *name: str) -> str:
 def table_of_classes(outcome: dict[str, Any], score: str) -> list[list[str]]:
     """The header, then a line for each class."""
     measured = [row for row in rows(outcome) if row.values(score)]
-    lines = [[name, *(percent(row, score, name) for row in measured)] for name in outcome["data"]["classes"]]
-    title = {"recall": "Recall %", "specificity": "Specificity %", "class_auroc": "AUROC %"}[score]
+    names = outcome["data"]["classes"][task_in(outcome).has_masks :]
+    lines = [[name, *(percent(row, score, name) for row in measured)] for name in names]
+    title = {
+        "recall": "Recall %",
+        "specificity": "Specificity %",
+        "class_auroc": "AUROC %",
+        "class_dice": "Dice %",
+    }.get(score, "")
     return [[title, *(row.label for row in measured)], *lines] if measured else []
 
 
@@ -164,11 +175,17 @@ def rows(outcome: dict[str, Any]) -> list[Row]:
     grouped: dict[tuple[str, float | None], list[RunResult]] = {}
     for run in outcome["runs"]:
         grouped.setdefault((run["arm"], run["epsilon"]), []).append(run)
-    return [Row(runs, outcome["data"]["test_images"], task_in(outcome)) for runs in grouped.values()]
+    task = task_in(outcome)
+    floor = outcome.get("constant", {}).get(task.headline.key)
+    return [Row(runs, outcome["data"]["test_images"], task, floor) for runs in grouped.values()]
+
+
+def inverts(outcome: dict[str, Any]) -> bool:
+    return all(run["leakage"].get("inverts", True) for run in outcome["runs"])
 
 
 def task_in(outcome: dict[str, Any]) -> Task:
-    return task_for(outcome["data"].get("multilabel"))
+    return task_for(outcome["data"].get("multilabel"), outcome["data"].get("task"))
 
 
 def number(value: float | None, digits: int = 1) -> str:
@@ -204,7 +221,14 @@ def table(outcome: dict[str, Any]) -> list[list[str]]:
     if task_in(outcome).headline.key == "auroc":
         del columns["Accuracy %"]
         columns["AUROC"] = lambda row: f"{row.score:.3f} ± {row.margin:.3f}"
-    return [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
+    floor, measure = rows(outcome)[0].floor, task_in(outcome).headline
+    if floor is not None:
+        title = measure.title[0].upper() + measure.title[1:]
+        first = {"Arm": columns["Arm"], title: lambda row: f"{measure.shown(row.score)} ± {measure.shown(row.margin)}"}
+        columns = first | dict(list(columns.items())[4:])
+    columns = {name: cell for name, cell in columns.items() if inverts(outcome) or "dB" not in name}
+    lines = [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
+    return lines if floor is None else [*lines, ["a constant", measure.shown(floor), *["–"] * (len(columns) - 2)]]
 
 
 def table_of_sites(outcome: dict[str, Any]) -> list[list[str]]:
@@ -214,6 +238,7 @@ def table_of_sites(outcome: dict[str, Any]) -> list[list[str]]:
             row.mean("leakage", "inversion_as_trained", "scale_free", "worst_psnr")
         )
     }
+    columns = {name: cell for name, cell in columns.items() if inverts(outcome) or "dB" not in name}
     several = [sites for sites in map(Row.by_site, rows(outcome)) if len(sites) > 1]
     lines = [
         [site.label, str(rank), *(cell(site) for cell in columns.values())]
@@ -243,8 +268,11 @@ def as_text(outcome: dict[str, Any]) -> str:
     classes = table_of_classes(outcome, task.class_score) if has_few else []
     body = [*_aligned(table(outcome)), *[""] * bool(classes), *_aligned(classes)]
     legend = (
-        f"{task.legend} Intervals are at 95%.\n"
-        "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance.\n"
-        "dB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
+        (
+            f"{task.legend} Intervals are at 95%.\n"
+            "AUC: membership attacks, by loss and by likelihood ratio; 0.5 is chance."
+        )
+        + "\ndB: PSNR of images rebuilt from one step at batch size 1. Control: the same against held-out images."
+        * inverts(outcome)
     )
     return "\n".join(["", *body, "", legend, *outcome["left_out"]])

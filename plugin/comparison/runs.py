@@ -17,12 +17,13 @@ from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.dpsgd.plan import Epoch, Sampling, Size, counted
 from lightning_wgt.errors import UsageError
 from lightning_wgt.files import make_folder, write_file
-from lightning_wgt.models import Classifier
+from lightning_wgt.models.for_tasks import module_for
 from lightning_wgt.peers.sites import Sites
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED
 from lightning_wgt.publishing.preprocessing import Preprocessing
+from lightning_wgt.tasks import REGRESSION
 
 FORMAT = 1
 UNFINISHED, RESULT, _FILE = "unfinished", "result.json", "attempt.json"
@@ -166,8 +167,9 @@ class Run:
         if self.settings.has_own_module:
             return self.settings.model()
         recipe = self.recipe
-        return Classifier(
+        more: Any = {"target_range": self.settings.target_range} if images.task == REGRESSION else {}
+        return module_for(images.task)(
             self.settings.model, num_classes=len(images.classes), image_shape=images.image_shape,
             optimizer=recipe.optimizer, lr=recipe.lr, label_smoothing=recipe.label_smoothing, group_norm=True,
-            pretrained=self.settings.pretrained, tune=recipe.tune, multilabel=images.multilabel,
+            pretrained=self.settings.pretrained, tune=recipe.tune, multilabel=images.multilabel, **more,
         )  # fmt: skip

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MAY_CHANGE_ON_RESUME = {"arms", "epsilon", "repeats", "resume", "out", "accelerator"}
 # The digests of the images show whether these have changed anything.
-_MAY_CHANGE_ON_RESUME |= {"classes", "channels", "old_reading", "purpose", "framing", "groups"}
+_MAY_CHANGE_ON_RESUME |= {"classes", "channels", "old_reading", "purpose", "framing", "joins_channels", "groups"}
 _MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_root", "pixel_cache", "cohort", "dry_run"}
 
 
@@ -81,6 +81,12 @@ class Settings(FromFlags):
     recipes: Annotated[dict[str, Any], flag('training settings, such as \'{"dpsgd": {"epochs": 30}}\'', type=dict)] = (
         field(default_factory=dict)
     )
+    target_range: Annotated[
+        list[float] | None,
+        flag(
+            "for regression, the lowest and highest value to expect (default: measured with noise)", type=float, nargs=2
+        ),
+    ] = None
     fid_features: Annotated[str, flag("auto, inception, a timm name, or none")] = "auto"
     fid_weights: Annotated[str | None, flag("a local file with the weights of --fid-features")] = None
     fid_images: Annotated[int, flag("the most images on each side of FID", type=int)] = 2000

@@ -16,12 +16,13 @@ from lightning_wgt.comparison.callbacks import StoreWeights
 from lightning_wgt.comparison.fitting import budget_of, fit_arm, set_up, trainer_for, with_few_units
 from lightning_wgt.comparison.out_folder import deliver
 from lightning_wgt.comparison.runs import RESULT, Run
-from lightning_wgt.comparison.scoring import scores_of_the_arm
+from lightning_wgt.comparison.scoring import picture_of_masks, scores_of_the_arm
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.pictures import as_png
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.dpsgd.module_setup import pretrained_in, statistics_held
 from lightning_wgt.dpsgd.plan import Size
+from lightning_wgt.logits import Logits
 from lightning_wgt.peers.distributed import joined_processes
 from lightning_wgt.peers.sites import together
 from lightning_wgt.privacy.statements import GIVEN
@@ -41,9 +42,10 @@ def train(run: Run, splits: Splits) -> None:
     as_trained = _leakage(run, 2 * run.settings.attack_seconds)
     audits = [*[StoreWeights(run.folder)] * (not run.local_rank), as_trained]
     model, result = fit_arm(run, splits, release, audits, resumable=True)
-    exposed = _attack_batches_of_one(run, splits, release)
+    inverts = splits.train.task.gives_classes and len(splits.train.image_shape) == 3
+    exposed = _attack_batches_of_one(run, splits, release) if inverts else _leakage(run, 1.0)
     inversions = {"inversion": exposed.results["inversion"], "inversion_as_trained": as_trained.results["inversion"]}
-    found = as_trained.results | inversions
+    found = as_trained.results | inversions | ({} if inverts else {"inverts": False})
     # The sites are processes of this machine, so they may share what the attacks found.
     if run.sites is not None:
         first, *others = together(run.sites, "gathering results", lambda sites: sites.all_gather(found))
@@ -58,19 +60,25 @@ def train(run: Run, splits: Splits) -> None:
         for prefix, leakage in (("exposed", exposed), ("as_trained", as_trained))
         for attack, picture in leakage.pictures.items()
     }
+    files |= {"masks.png": picture_of_masks(model.trainer, splits.test)} if splits.test.task.has_masks else {}
     files |= {WEIGHTS: weights_of(model)} | _exports(run, model.trainer, splits.test)
     deliver(run.folder, files | {RESULT: json.dumps(result, allow_nan=False).encode()})
 
 
 def _exports(run: Run, trainer: Any, images: ImageSet) -> dict[str, bytes]:
     """Only a model that may be published is worth the time that ONNX takes."""
-    preprocessing = run.preprocessing or Preprocessing(images.image_shape)
+    preprocessing, module = run.preprocessing or Preprocessing.of(images), trainer.lightning_module
     if run.settings.has_own_module or run.own_data:
-        batch = next(trainer.datamodule.evaluation_batches(images.subset([0])))
-        network = network_for_files(trainer, batch, preprocessing, len(images.classes))
+        data = trainer.datamodule
+        batch = data.form_of_a_batch() if images.task.has_masks else next(data.evaluation_batches(images.subset([0])))
+        network = network_for_files(trainer, batch, preprocessing, images.task, len(images.classes))
     else:
-        network = trainer.lightning_module.network
-    return exported(network, preprocessing.shape, with_onnx=run.budget is not None)
+        network = (
+            module.network
+            if images.task.gives_classes
+            else Logits(module, trainer.datamodule.form_of_a_batch(), task=images.task)
+        )
+    return exported(network, preprocessing.input_shape, with_onnx=run.budget is not None)
 
 
 def _attack_batches_of_one(run: Run, splits: Splits, release: Release | None) -> Leakage:

@@ -25,10 +25,11 @@ from lightning_wgt.data.images import (
 from lightning_wgt.data.options import ColumnNames, ReadOptions
 from lightning_wgt.data.own_data import OwnData, is_ready_for_a_module
 from lightning_wgt.data.partition import SiteSampler, check_partition, split_across_sites
-from lightning_wgt.data.readers.own_records import Loaded
+from lightning_wgt.data.patches import patch_of, random_patch
+from lightning_wgt.data.readers.own_records import OwnLoader
 from lightning_wgt.data.readers.random_datasets import UNREPEATABLE
 from lightning_wgt.data.reading import PatientNames, Source
-from lightning_wgt.data.records import RecordForm, Scale, image_and_label, places_in, with_fields
+from lightning_wgt.data.records import RecordForm, Scale, blank, first_of, image_and_label, places_in, with_fields
 from lightning_wgt.data.release_files import MANIFEST
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.errors import UsageError, check_fraction, require_count
@@ -38,7 +39,7 @@ from lightning_wgt.weights import EndOfAFit, checksum_of_weights, forget_earlier
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 AsItem = Callable[[torch.Tensor, Any], Any]
-_BATCH_SIZE = 64
+_BATCH_SIZE, _PIXELS_EVALUATED = 64, 2**20
 
 
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -56,8 +57,9 @@ class _Transformed(Dataset[Any]):
         labels: torch.Tensor | None = None,
         form: RecordForm | None = None,
         records: Dataset[Any] | None = None,
+        patch: Sequence[int] | None = None,
     ) -> None:
-        self.dataset = images
+        self.dataset, self._patch = images, patch
         self._transform, self._as_item, self._labels = transform, as_item, labels
         self._form, self._records = form, None if places_of(images) is None else records
 
@@ -70,10 +72,29 @@ class _Transformed(Dataset[Any]):
         else:
             image, label = self.dataset[index]
             label = label if self._labels is None else self._labels[index]
+            image, label = (image, label) if self._patch is None else random_patch(image, label, self._patch)
             record = (image, label) if self._form is None else self._form.record(image, label)
-        if self._transform is not None:
+        if self._transform is not None and self.dataset.task.has_masks:
+            record = with_fields(
+                record,
+                dict(zip(places_in(record), _with_its_mask(self._transform, *image_and_label(record)), strict=True)),
+            )
+        elif self._transform is not None:
             record = with_fields(record, {(place := places_in(record)[0]): self._transform(record[place])})
-        return record if self._as_item is None else self._as_item(*image_and_label(record))
+        return record if self._as_item is None else self._as_item(*image_and_label(first_of(record)))
+
+
+def _with_its_mask(transform: Any, image: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A flip of the image alone would leave the mask in the wrong place. torchvision's v2 transforms move both."""
+    from torchvision import tv_tensors
+
+    try:
+        image, mask = transform(image, tv_tensors.Mask(mask))
+    except TypeError as error:
+        raise UsageError(
+            f"For segmentation, a transform takes the image and its mask, and gives both. Yours failed with {error!r}."
+        ) from error
+    return image, mask.as_subclass(torch.Tensor)
 
 
 def loaders_of(module: Any, trainer: Any = None) -> tuple[dict[str, Any], Any]:
@@ -120,6 +141,8 @@ class ImageDataModule(L.LightningDataModule):
         as_item: Makes a batch item of an image and its label, for a module that takes other batches than pairs.
         soft_labels: For a release: a training label is a vector with the probability of each class. Validation and
             test labels stay as they are.
+        task: As in `read_images`. With masks, a transform takes the image and its mask, and gives both. An image of
+            over a million pixels is then trained on in patches, with one from each image in an epoch.
     """
 
     _soft_labels = _is_own_data_known = _keeps_a_dataset_s_form = False
@@ -154,6 +177,7 @@ class ImageDataModule(L.LightningDataModule):
         eval_transform: Transform | None = None,
         as_item: AsItem | None = None,
         soft_labels: bool = False,
+        task: str | None = None,
     ) -> None:
         super().__init__()
         require_count("batch_size", batch_size)
@@ -260,7 +284,7 @@ class ImageDataModule(L.LightningDataModule):
         sites, rank = self._sites(images)
         own, images = self.own_data, sites[rank]
         labels = torch.tensor(probabilities_of(images)) if self._soft_labels else None
-        dataset, length = self._items(images, self._train_transform, labels), max(map(len, sites))
+        dataset, length = self._items(images, self._train_transform, labels, patch_of(images)), max(map(len, sites))
         chances = own.chances(images, places_of(images)) if own else None
         order: dict[str, Any] = {"shuffle": True}
         if len(sites) > 1:
@@ -277,10 +301,10 @@ class ImageDataModule(L.LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         images = self._validation_images()
-        return self._loader(self.as_evaluated(images)) if len(images) else []
+        return self._evaluation_loader(images) if len(images) else []
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.as_evaluated(self.private_images_for_audit("test")))
+        return self._evaluation_loader(self.private_images_for_audit("test"))
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self.test_dataloader()
@@ -321,14 +345,27 @@ class ImageDataModule(L.LightningDataModule):
 
     def evaluation_batches(self, images: ImageSet) -> Iterator[Any]:
         """In their order, and before the batch hooks."""
-        return iter(self._loader(self.as_evaluated(images), generator=torch.Generator()))
+        return iter(self._evaluation_loader(images, generator=torch.Generator()))
+
+    def form_of_a_batch(self) -> Any:
+        """A blank one of one record, as training has it. Where images are segmented in patches, that is a patch."""
+        images = self.training_images()
+        with seeded(0):
+            return blank(self.batch_of([self._items(images, self._train_transform, None, patch_of(images))[0]]), 0)
+
+    def _evaluation_loader(self, images: ImageSet, **order: Any) -> DataLoader[Any]:
+        """Whole volumes may be far larger than the patches of a training batch, and a user's may differ in size."""
+        if images.task.has_masks or len(images.image_shape) > 3:
+            most = 1 if self.own_data else max(_PIXELS_EVALUATED // math.prod(images.image_shape), 1)
+            order["batch_size"] = min(self.batch_size, most)
+        return self._loader(self.as_evaluated(images), **order)
 
     def real_splits(self) -> Splits:
         if self._splits is None:
             own, source, seed = self.own_data, self._source, self._insecure_seed
             # A Dataset in a known range is read like any other source, and stored caches know its images that way.
             is_plain = own and own.module is None and (self._options.intensity_range or own.form.scale == Scale())
-            if own is None or (is_plain and not own.skips_a_label):
+            if own is None or (is_plain and not own.skips_a_label and not own.task.has_masks):
                 splits = Splits.read(source, self._options, *self._fractions, self._groups, seed)  # type: ignore[arg-type]
             else:
                 splits = own.splits(*self._fractions, seed)
@@ -359,15 +396,21 @@ class ImageDataModule(L.LightningDataModule):
             )
         return sites, self.trainer.global_rank
 
-    def _items(self, images: ImageSet, transform: Transform | None, labels: torch.Tensor | None = None) -> Dataset[Any]:
+    def _items(
+        self,
+        images: ImageSet,
+        transform: Transform | None,
+        labels: torch.Tensor | None = None,
+        patch: Sequence[int] | None = None,
+    ) -> Dataset[Any]:
         if (own := self.own_data) is not None:
             return _Transformed(images, transform, self._as_item, labels, own.form, own.records)
-        is_plain = transform is None and self._as_item is None and labels is None
-        return images if is_plain else _Transformed(images, transform, self._as_item, labels)
+        is_plain = transform is None and self._as_item is None and labels is None and patch is None
+        return images if is_plain else _Transformed(images, transform, self._as_item, labels, patch=patch)
 
-    def _loader(self, dataset: Dataset[Any], like: Loaded | None = None, **order: Any) -> DataLoader[Any]:
+    def _loader(self, dataset: Dataset[Any], like: OwnLoader | None = None, **order: Any) -> DataLoader[Any]:
         options: Any = {"num_workers": self._num_workers, "persistent_workers": self._num_workers > 0}
         if (own := self.own_data) is not None:
             options = (like or own.evaluated).options | (options if self._num_workers else {})
         # Lightning rebuilds a loader for prediction, which fails if the batch size was not given by name.
-        return DataLoader(dataset, batch_size=self.batch_size, **options, **order)
+        return DataLoader(dataset, **{"batch_size": self.batch_size} | options | order)

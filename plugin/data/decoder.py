@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from lightning_wgt.errors import UsageError, notify
 
 
 class Facts(NamedTuple):
-    """The pixel cache stores these in this order, so a change needs a new `cache_folders.FORMAT`."""
+    """The pixel cache stores these in order. Any change but a last field with a default needs a new format there."""
 
     channels: int
     height: int
@@ -32,14 +32,19 @@ class Facts(NamedTuple):
     is_deep: bool
     """Whether it is stored in more than 8 bits."""
     look: str
+    depth: int = 0
+    """The third side of a volume."""
+    values: Sequence[Any] = ()
+    """Of a mask: those that its file holds. Its pixels are places in this list."""
 
     @property
     def shape(self) -> Shape:
-        return self.channels, self.height, self.width
+        return self.channels, self.height, self.width, *[self.depth] * bool(self.depth)
 
     @property
     def form(self) -> str:
-        return f"{self.height}×{self.width} {'grey' if self.channels == 1 else 'colour'}"
+        colour = "grey" if self.channels == 1 else f"in {self.channels} channels" if self.depth else "colour"
+        return f"{'×'.join(map(str, self.shape[1:]))} {colour}"
 
 
 @dataclass(frozen=True)
@@ -61,17 +66,19 @@ class Decoder:
         except _UnusableError as error:
             return error.args[0], None
         floats, kept, values = as_floats(exact), self._as_kept(exact, stored), stored.values
-        channels, height, width = kept.shape
+        channels, height, width, *depth = kept.shape
         return Facts(
             channels, height, width, kept.itemsize,
             was_rounded=kept is not exact and not np.array_equal(as_floats(kept), floats),
             fingerprint=fingerprint(floats),
             patient=stored.patient,
             has_more_frames=stored.frames > 1,
-            is_translucent=len(values) in (2, 4) and bool(values[-1].min() < values[-1].max()),
-            stored_channels=1 if len(values) < 3 else 3,
+            is_translucent=not depth and len(values) in (2, 4) and bool(values[-1].min() < values[-1].max()),
+            stored_channels=len(values) if depth else 1 if len(values) < 3 else 3,
             is_deep=values.itemsize > 1 or stored.lost_depth,
             look=look_under(stored, self.options),
+            depth=sum(depth),
+            values=stored.mask_values or (),
         ), kept  # fmt: skip
 
     def _load(self, index: int) -> tuple[Pixels, Stored]:

@@ -33,7 +33,7 @@ Outcome = tuple[Facts | Problem, Pixels | CachedImage | None]
 class _Job(NamedTuple):
     decoder: Decoder
     indices: Sequence[int]
-    sides: tuple[int, int] | None
+    sides: tuple[int, ...] | None
     """Only images of this height and width are kept, so a few huge ones among small ones take no room."""
     cache: PixelCache | None
     keys: Sequence[str]
@@ -66,7 +66,7 @@ def decode_each(
     cache, keys, wanted = None, dict[int, str](), range(index, count)
     if isinstance(records, FileRecords) and origin is not None:
         cache = PixelCache.open(*origin, decoder.options, records.paths, sample.nbytes)
-        keys = {index: key_of(records.paths[index]) for index in wanted} if cache else {}
+        keys = {index: key_of(records.files_of(index)) for index in wanted} if cache else {}
     is_kept = cache is not None or (in_memory and count * sample.nbytes <= BYTES_KEPT_IN_MEMORY)
     with cache.locked() if cache else nullcontext():
         stored = cache.entries(list(keys.values())) if cache else {}
@@ -74,7 +74,7 @@ def decode_each(
         missing = [index for index in wanted if keys.get(index) not in stored]
         step = min(max(len(missing) // (_JOBS_FOR_EACH_CORE * cores()), _FEWEST_IN_A_JOB), _MOST_IN_A_JOB)
         step = max(min(step, _BYTES_IN_A_JOB // sample.nbytes), 1)
-        sides = (sample.shape[1], sample.shape[2]) if is_kept else None
+        sides = sample.shape[1:] if is_kept else None
         jobs = [
             _Job(*_only(decoder, part), sides, cache, [keys.get(index, "") for index in part])
             for part in (missing[start : start + step] for start in range(0, len(missing), step))
@@ -88,7 +88,7 @@ def _only(decoder: Decoder, indices: list[int]) -> tuple[Decoder, Sequence[int]]
     """A job may travel to another process, so it carries the paths of its own files alone."""
     if not isinstance(records := decoder.records, FileRecords):
         return decoder, indices
-    return replace(decoder, records=FileRecords([records.paths[index] for index in indices])), range(len(indices))
+    return replace(decoder, records=records.part(indices)), range(len(indices))
 
 
 def _flat(results: Iterator[list[Outcome]]) -> Iterator[Outcome]:
@@ -116,7 +116,8 @@ def decode_all(
                 raise UsageError(f"Cannot use {found} `lightning-wgt inspect` lists all such faults.")
             if not facts:
                 first_index, first = index, found
-            if found.shape[1:] != first.shape[1:] or (found.channels != first.channels and options.size is None):
+            is_fixed = options.size is None or first.depth
+            if found.shape[1:] != first.shape[1:] or (found.channels != first.channels and is_fixed):
                 raise UsageError(
                     f"{records.describe(index)} is {found.form}, but {records.describe(first_index)} is {first.form}. "
                     "Give all images one form with size= and channels= (--size, --channels)."

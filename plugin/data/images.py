@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,9 +17,10 @@ from torch.utils.data import Dataset
 
 from lightning_wgt.console import progress
 from lightning_wgt.errors import UsageError
-from lightning_wgt.tasks import MULTILABEL, Task, task_for, task_of
+from lightning_wgt.tasks import MULTILABEL, SEGMENTATION, Task, task_for
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
+"""The channels, and then the two sides of a picture or the three of a volume."""
 Pixels = NDArray[np.uint8] | NDArray[np.uint16] | NDArray[np.float32]
 """Channels first. Integers run over the whole range of their type, and floats from 0 to 1."""
 
@@ -59,6 +61,37 @@ class Annotations(NamedTuple):
         return Annotations(self.families[indices], None if self.probabilities is None else self.probabilities[indices])
 
 
+class MaskSource(ABC):
+    """Gives masks as tensors of bytes, with a class's number at each pixel."""
+
+    written: Sequence[int] = ()
+    """The value that stands for each class in the source's files, if that is not its number."""
+
+    @abstractmethod
+    def at(self, index: int) -> torch.Tensor:
+        """At the size of the images."""
+
+    def as_saved(self, index: int) -> torch.Tensor:
+        """At the size of its file."""
+        return self.at(index)
+
+
+class MaskArray(MaskSource):
+    def __init__(self, masks: NDArray[np.uint8]) -> None:
+        self._masks = masks
+
+    def at(self, index: int) -> torch.Tensor:
+        return torch.tensor(self._masks[index])
+
+
+@dataclass(frozen=True)
+class Mask:
+    source: MaskSource
+    index: int
+    key: int
+    """A hash of its content."""
+
+
 def fingerprint(content: Pixels | str) -> int:
     raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content.tobytes()
     return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest(), "little")
@@ -81,7 +114,7 @@ class RoundedPixels(LazyPixels):
     def __init__(
         self, held: Pixels | LazyPixels, was_rounded: NDArray[np.bool_], load: Callable[[int], Pixels]
     ) -> None:
-        super().__init__(load, held.shape[0], (held.shape[1], held.shape[2], held.shape[3]))
+        super().__init__(load, held.shape[0], tuple(held.shape[1:]))
         self._held, self._was_rounded = held, was_rounded
 
     def __getitem__(self, rows: NDArray[np.int64]) -> Pixels:
@@ -97,7 +130,8 @@ def as_floats(pixels: Pixels) -> NDArray[np.float32]:
 class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
     """Pairs of a float32 image (channels, height, width) in [0, 1] and an index into `classes`.
 
-    If the set is `multilabel`, a label is instead a float32 vector with a 0 or a 1 for each class.
+    If the set is `multilabel`, a label is instead a float32 vector with a 0 or a 1 for each class. For regression it
+    is a float32 number, and for segmentation an int64 mask of the image's sides. A volume has a third side.
 
     A source with a random transform gives other pixels at each read. `twins` then holds each record as it is under a
     fixed seed, and serves only to recognise the record in a later read. `repeatable` is False if nothing can.
@@ -105,6 +139,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
 
     _annotations: Annotations | None = None
     _places: NDArray[np.int64] | None = None
+    _masks: NDArray[np.object_] | None = None
 
     def __init__(
         self,
@@ -125,11 +160,12 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         provenance: Provenance | None = None,
         annotations: Annotations | None = None,
         places: NDArray[np.int64] | None = None,
+        masks: Sequence[Mask] | NDArray[np.object_] | None = None,
     ) -> None:
-        self.task = task or task_of(labels)
+        self.task = task or task_for(np.ndim(labels) == 2)
         self.labels: NDArray[Any] = np.asarray(labels, dtype=self.task.dtype)
         self.classes = list(classes)
-        self.image_shape: Shape = (pixels.shape[1], pixels.shape[2], pixels.shape[3])
+        self.image_shape: Shape = tuple(pixels.shape[1:])
         self._inferred = tuple(inferred)
         self._intensity_range = intensity_range
         self._pixels = pixels
@@ -143,6 +179,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         self._provenance = provenance or Provenance()
         self._annotations = annotations
         self._places = places
+        self._masks = None if masks is None else np.array(masks, object)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrate a set, such as a release, that an earlier version stored among a checkpoint's hyper-parameters."""
@@ -162,8 +199,17 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, Any]]:
-        labels = self.labels[np.asarray(indices, dtype=np.int64)]
-        return list(zip(self.take(indices), self.task.as_items(labels), strict=True))
+        targets = self.targets(indices)
+        items = targets if self.task.has_masks else self.task.as_items(targets.numpy())
+        return list(zip(self.take(indices), items, strict=True))
+
+    def targets(self, indices: ArrayLike) -> torch.Tensor:
+        """The labels at `indices`, or their masks, as one tensor."""
+        chosen = np.asarray(indices, dtype=np.int64)
+        if self._masks is None:
+            return torch.from_numpy(self.labels[chosen])
+        masks = [mask.source.at(mask.index).long() for mask in self._masks[chosen]]
+        return torch.stack(masks) if masks else torch.empty(0, *self.image_shape[1:], dtype=torch.int64)
 
     def take(self, indices: ArrayLike) -> torch.Tensor:
         """The images at `indices`, as one tensor."""
@@ -176,7 +222,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
     def some(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Up to `count` images from all over the set, the same each time, and their labels."""
         chosen = np.random.default_rng(0).permutation(len(self))[:count]
-        return self.take(chosen), torch.from_numpy(self.labels[chosen])
+        return self.take(chosen), self.targets(chosen)
 
     def batches(self) -> Iterator[torch.Tensor]:
         """All images in order, a few megabytes at a time."""
@@ -207,6 +253,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
             provenance=self._provenance,
             annotations=self._annotations and self._annotations.of(chosen),
             places=None if self._places is None else self._places[chosen],
+            masks=None if self._masks is None else self._masks[chosen],
         )
 
 
@@ -296,6 +343,7 @@ def joined(first: ImageSet, second: ImageSet) -> ImageSet:
         sites=both(first._sites, second._sites),
         provenance=replace(first._provenance, objections=objections),
         places=both(first._places, second._places),
+        masks=both(first._masks, second._masks),
     )
 
 
@@ -343,7 +391,9 @@ def pixel_hashes(images: ImageSet) -> NDArray[np.uint64]:
 
 def label_keys(images: ImageSet) -> NDArray[np.uint64]:
     """A number for each image that is equal where their labels are."""
-    if images.labels.ndim == 1:
+    if images._masks is not None:
+        return np.array([mask.key for mask in images._masks], dtype=np.uint64)
+    if images.labels.dtype.kind == "i":
         return images.labels.astype(np.uint64)
     return np.array([fingerprint(row) for row in images.labels], dtype=np.uint64)
 
@@ -398,6 +448,24 @@ def places_of(images: ImageSet) -> NDArray[np.int64] | None:
     return images._places
 
 
+def masks_of(images: ImageSet) -> Sequence[Mask]:
+    return () if images._masks is None else images._masks.tolist()
+
+
+def with_masks(pixels: Pixels, masks: NDArray[np.uint8], classes: Sequence[str], **more: Any) -> ImageSet:
+    """A set for segmentation that is held in memory."""
+    labels, source = SEGMENTATION.encoded([np.unique(mask).tolist() for mask in masks], len(classes)), MaskArray(masks)
+    own = [Mask(source, index, fingerprint(mask)) for index, mask in enumerate(masks)]
+    return ImageSet(pixels, labels, classes, task=SEGMENTATION, masks=own, **more)
+
+
+def task_in(data: Any) -> Task | None:
+    """That of an `ImageSet` or of one of this package's data modules, also inside a loader or a wrapper."""
+    if isinstance(data, ImageSet | ImageProvider):
+        return data.task if isinstance(data, ImageSet) else data.training_images().task
+    return next(filter(None, map(task_in, wrapped_by(data))), None)
+
+
 def has_patients(dataset: Any) -> bool:
     """Whether patients were given for an `ImageSet`, or for one inside torch's or our own wrappers."""
     if isinstance(dataset, ImageSet):
@@ -443,5 +511,7 @@ def made_up_like(images: ImageSet, count: int) -> ImageSet:
     """Noise of the same shape, with each class in turn."""
     pixels = np.random.default_rng(0).integers(256, size=(count, *images.image_shape), dtype=np.uint8)
     pixels[..., 0, 0], pixels[..., -1, -1], classes = 0, 255, np.arange(len(images.classes))
+    if images.task.has_masks:
+        return with_masks(pixels, (pixels[:, 0].astype(int) * len(classes) // 256).astype(np.uint8), images.classes)
     labels = images.task.encoded(np.resize(classes[::-1], (count, 1)).tolist(), len(classes))
     return ImageSet(pixels, labels, images.classes, task=images.task)

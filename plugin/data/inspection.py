@@ -3,9 +3,10 @@
 import io
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,12 @@ from lightning_wgt.data.decoder import Decoder, Facts, report
 from lightning_wgt.data.decoding import decode_each
 from lightning_wgt.data.images import ImageSet, LazyPixels, as_floats, class_sizes, in_class
 from lightning_wgt.data.options import OLD_READING, ReadOptions
-from lightning_wgt.data.pictures import contact_sheet
+from lightning_wgt.data.pictures import contact_sheet, flat, outlined
 from lightning_wgt.data.pixels import Stored, standardize
 from lightning_wgt.data.problems import EXAMPLES_SHOWN, Problem, by_cause, some_of
 from lightning_wgt.data.reading import Reader, Source
+from lightning_wgt.data.structures import Structures, witnesses_of
+from lightning_wgt.errors import UsageError
 from lightning_wgt.files import make_folder, write_file
 
 SHEET, LIST = "PRIVATE-contact-sheet.png", "PRIVATE-problems.txt"
@@ -30,7 +33,7 @@ _CURES = {
     "size": "set --size",
     "channels": "set --channels",
     "intensity_range": "set an --intensity-range that suits the images",
-    "frames": "save each frame as a file",
+    "frames": "give --size three sides, or save each frame as a file",
     "layout": "move the skipped folders into train",
     "repeats": f"unset {OLD_READING}",
 }
@@ -47,6 +50,7 @@ class Inspection:
         self._patients: dict[str, set[str]] = {}
         self._splits_in_colour: set[str] = set()
         self._has_overlaps = False
+        self._structures: Structures | None = None
         self._objections: dict[str, str] = {}
         self._examples = defaultdict[str, list[torch.Tensor]](list)
 
@@ -79,7 +83,7 @@ class Inspection:
         # With a size, one colour image makes its whole split colour, so only whole splits can still differ.
         if len(self._forms) > 1 and (options.size is None or 0 < len(self._splits_in_colour) < len(reader.splits)):
             cures.append("give all images one form with --size and --channels")
-        if options.labelled and len(options.classes or reader.catalog.classes) < 2:
+        if options.labelled and options.target.gives_classes and len(options.classes or reader.catalog.classes) < 2:
             cures.append("add a second class")
         if "train" not in reader.splits:
             cures.append("add a train split")
@@ -91,8 +95,12 @@ class Inspection:
         reader = self._reader
         records = reader.catalog.splits[split]()
         facts = self._facts(decoder := Decoder(records, reader.options), split)
-        classes, labels = reader.labels_of(records)
-        named, objections, _ = reader.examine(split, records, facts)
+        has_masks, witnesses, masks = reader.options.target.has_masks and records.masks is None, dict[Any, Any](), None
+        if has_masks:
+            classes, labels, witnesses, masks = self._masks(split, facts)
+        else:
+            classes, labels = reader.labels_of(records)
+        named, objections, _ = reader.examine(split, records, facts, witnesses)
         for name, words in objections.items():
             if facts and (split == "train" or name in ("patients", "intensity_range", "frames")):
                 self._objections.setdefault(name, words)
@@ -106,24 +114,58 @@ class Inspection:
         rows = np.array(sorted(facts), dtype=np.int64)
         # The images may differ in form, so this set serves only to count.
         usable = self._usable[split] = ImageSet(
-            LazyPixels(decoder, len(labels), (1, 1, 1)), labels[rows], classes, rows=rows,
+            LazyPixels(decoder, len(labels), (1, 1, 1)), labels[rows], classes, task=reader.options.target, rows=rows,
             fingerprints=np.array([facts[row].fingerprint for row in rows], np.uint64),
         )  # fmt: skip
-        for label, name in enumerate(classes[:_CLASSES_SHOWN]):
+        # The background gets a row only if no structure is known.
+        for label, name in list(enumerate(classes))[has_masks and len(classes) > 1 : _CLASSES_SHOWN]:
             title = f"{label}: {name}"  # The number helps where the font lacks the name's letters.
             for row in rows[in_class(usable, label)][: _EXAMPLES - len(self._examples.get(title, ()))].tolist():
-                thumbnail = standardize(Stored(decoder(row)), _THUMBNAIL)
+                image = torch.from_numpy(as_floats(decoder(row)))
+                image = flat(image[None])[0] if masks is None else outlined(image, masks(row, image.shape[1:]))
+                thumbnail = standardize(Stored(image[: 3 if len(image) == 3 else 1].numpy()), _THUMBNAIL)
                 self._examples[title].append(torch.from_numpy(as_floats(thumbnail)))
         sizes = {"images": len(rows), "patients": len(patients), "sites": len(set(records.sites))}
         extent = ", ".join(f"{number} {name}" for name, number in sizes.items() if number or name == "images")
         lines = [f"{name}: {size}" for name, size in zip(classes, class_sizes(usable), strict=True)]
+        if reader.options.task == "regression" and len(rows):
+            lowest, median, highest = np.percentile(usable.labels, [0, 50, 100])
+            lines = [f"{classes[0]}: from {lowest:g} to {highest:g}, with a median of {median:g}"]
         more = [f"{len(lines) - _CLASSES_SHOWN:,} more classes"] * (len(lines) > _CLASSES_SHOWN)
         return f"{split}: {extent}", lines[:_CLASSES_SHOWN] + more
 
-    def _facts(self, decoder: Decoder, split: str) -> dict[int, Facts]:
+    def _masks(self, split: str, images: dict[int, Facts]) -> tuple[list[str], Any, Any, Any]:
+        """The classes, the labels, the witnesses, and a function that gives a mask. An unusable one leaves `images`."""
+        reader = self._reader
+        records, options, origin = reader.mask_decoder(split, reader.options.size)
+        facts, classes = self._facts(Decoder(records, options), origin[1], only=images), {}
+        if self._structures is None:
+            self._structures = reader.structures_in({records.describe(n): own.values for n, own in facts.items()})
+        for index in list(images):
+            try:
+                classes[index] = self._structures.classes_in(facts[index].values, "it")
+            except (KeyError, UsageError) as error:
+                self._unusable += [Problem(records.describe(index), str(error).partition(": ")[2][:-1])] * (
+                    index in facts
+                )
+                del images[index]
+
+        def mask(index: int, sides: Any) -> torch.Tensor:
+            return torch.tensor(classes[index])[torch.from_numpy(Decoder(records, ReadOptions(sides))(index))[0].long()]
+
+        names, count = self._structures.classes, len(records.paths)
+        labels = reader.options.target.encoded([classes.get(index, []) for index in range(count)], len(names))
+        return (
+            names,
+            labels,
+            witnesses_of(self._structures, classes, records.describe) if split == "train" else {},
+            mask,
+        )
+
+    def _facts(self, decoder: Decoder, split: str, only: Container[int] | None = None) -> dict[int, Facts]:
         """Of the usable images, by their index."""
         with closing(decode_each(decoder, self._reader.origin(split), in_memory=False)) as outcomes:
-            found = {index: own for index, (own, _) in outcomes}
+            found = {index: own for index, (own, _) in outcomes if only is None or index in only}
         self._unusable += [own for own in found.values() if isinstance(own, Problem)]
         return {index: own for index, own in found.items() if isinstance(own, Facts)}
 

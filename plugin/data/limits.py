@@ -7,7 +7,8 @@ from lightning_wgt.errors import UsageError
 
 PIXELS_IN_A_FILE = 80_000_000
 SIDE_AFTER_RESIZING = 4096
-CLASSES = 10_000
+VOXELS_IN_A_FILE, VOXELS_AFTER_RESIZING, CHANNELS_OF_A_VOLUME = 2**29, 2**26, 16
+CLASSES, STRUCTURES = 10_000, 255
 ARRAY_BYTES = 2**35
 TEXT_BYTES = 2**29
 ARRAY_HEADER_BYTES = 10_000
@@ -21,6 +22,14 @@ _HARMLESS_BYTES, _EXPANSION = 2**28, 200
 def check_pixels(height: int, width: int) -> None:
     if height * width > PIXELS_IN_A_FILE:
         raise UsageError(f"it has {height}×{width} pixels, and the limit is {PIXELS_IN_A_FILE:,}. Shrink or tile it")
+
+
+def check_voxels(sides: Sequence[int], channels: int = 1) -> None:
+    if math.prod(sides) * channels > VOXELS_IN_A_FILE or channels > CHANNELS_OF_A_VOLUME or 0 in (*sides, channels):
+        raise UsageError(
+            f"it has {'×'.join(map(str, sides))} voxels in {channels} channels, and the limits are "
+            f"{VOXELS_IN_A_FILE:,} values and {CHANNELS_OF_A_VOLUME} channels. Crop or shrink it"
+        )
 
 
 def check_array(origin: str, shape: Sequence[int], item_size: int, packed: int) -> None:

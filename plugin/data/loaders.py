@@ -53,6 +53,11 @@ def lists_a_record_twice(dataset: Any, indices: NDArray[np.int64]) -> bool:
     return len(np.unique(_origins(dataset)[indices], axis=0)) < len(indices)
 
 
+def only_prefetches(loader: Any) -> bool:
+    """MONAI's `ThreadDataLoader` gives a plain loader's batches, unless it is told to repeat each."""
+    return type(loader).__module__ == "monai.data.thread_buffer" and loader.repeats == 1
+
+
 def is_image_folder(dataset: Any) -> bool:
     return any(kind.__name__ == "DatasetFolder" for kind in type(dataset).__mro__)
 

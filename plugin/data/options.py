@@ -26,6 +26,7 @@ DICOM = "dicom"
 OLD_READING = "LIGHTNING_WGT_OLD_READING"
 """The environment variable that sets `ReadOptions.old_reading` for every source."""
 UNCERTAIN = ("negative", "positive", "drop")
+TASKS = ("classification", "multilabel", "segmentation", "regression")
 ON, OFF = ("true", "yes", "on"), ("false", "no", "off")
 
 ColumnNames = Mapping[str, str | Sequence[str]]
@@ -53,6 +54,7 @@ class Columns:
     label: Annotated[
         tuple[str, ...] | None, flag("its column of labels, or one column for each class", nargs="+", metavar="HEADER")
     ] = None
+    mask: Annotated[str | None, flag("for segmentation, its column of masks", metavar="HEADER")] = None
     patient: Annotated[str | None, flag("its column of patients", metavar="HEADER")] = None
     site: Annotated[str | None, flag("its column of sites", metavar="HEADER")] = None
     split: Annotated[str | None, flag("its column that says train, val or test", metavar="HEADER")] = None
@@ -63,7 +65,13 @@ class ReadOptions(FromFlags):
     """Public settings, checked and brought into one form. `read_images` describes them."""
 
     size: Annotated[
-        tuple[int, int] | None, flag("resize to one side, or to height and width", type=int, nargs="+", metavar="SIDE")
+        tuple[int, ...] | None,
+        flag(
+            "resize to one side, to height and width, or to the three sides of a volume",
+            type=int,
+            nargs="+",
+            metavar="SIDE",
+        ),
     ] = None
     channels: Annotated[int | None, flag("1 for grey, 3 for colour", type=int)] = None
     classes: Annotated[tuple[str, ...] | None, flag("the class names, in label order", nargs="+")] = None
@@ -76,6 +84,7 @@ class ReadOptions(FromFlags):
         str | None, flag("the folder below which a manifest's images lie (default: its own)", metavar="FOLDER")
     ] = None
     multilabel: Annotated[bool, flag("an image may have any number of the classes", action="store_true")] = False
+    task: Annotated[str | None, flag("what a model predicts (default: classification)", choices=TASKS)] = None
     uncertain: Annotated[str | None, flag("what -1 means in a column of findings", choices=UNCERTAIN)] = None
     patients: Annotated[
         str | Literal[False] | None,
@@ -94,12 +103,15 @@ class ReadOptions(FromFlags):
     """Read files as earlier versions did, for the runs that they began and the models that they trained."""
     framing: tuple["FramingStep", ...] = ()
     """For a model's predictions. These steps come before `size`."""
+    joins_channels: bool = False
+    """For a model's predictions: files whose names differ only in a last _0000, _0001 and so on are one volume."""
 
     @property
-    def task(self) -> "Task":
+    def target(self) -> "Task":
+        """Images without labels are read as one class."""
         from lightning_wgt.tasks import task_for
 
-        return task_for(self.multilabel)
+        return task_for(self.multilabel, self.task if self.labelled else None)
 
     def __post_init__(self) -> None:
         if self.channels not in (None, 1, 3):
@@ -109,6 +121,11 @@ class ReadOptions(FromFlags):
         for name in ("multilabel", "drop_overlaps"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.task not in (None, *TASKS) or (self.multilabel and self.task not in (None, "multilabel")):
+            raise UsageError(f"task must be one of {', '.join(TASKS)}, and agree with multilabel. It is {self.task!r}.")
+        # Stored settings know the first two tasks by `multilabel` alone.
+        object.__setattr__(self, "multilabel", self.multilabel or self.task == "multilabel")
+        object.__setattr__(self, "task", self.task if self.task in TASKS[2:] else None)
         if self.multilabel and not self.labelled:
             raise UsageError("Images without labels cannot be multi-label. Leave out one of the two options.")
         for checked in (_size, _classes, _intensity_range, _columns, _image_root, _patients, _pixel_cache):
@@ -116,15 +133,19 @@ class ReadOptions(FromFlags):
                 object.__setattr__(self, name, checked(value))
 
 
-def _size(size: int | Sequence[int]) -> tuple[int, int]:
+def _size(size: int | Sequence[int]) -> tuple[int, ...]:
     sides = list(size) if isinstance(size, Sequence) else [size]
-    if len(sides) not in (1, 2):
-        raise UsageError(f"size must be one side, or (height, width), not {size!r}.")
+    if len(sides) not in (1, 2, 3):
+        raise UsageError(f"size must be one side, (height, width) or the three sides of a volume, not {size!r}.")
     for side in sides:
         require_count("size", side)
         if side > limits.SIDE_AFTER_RESIZING:
             raise UsageError(f"size is {side}, and the limit is {limits.SIDE_AFTER_RESIZING}. Choose a smaller one.")
-    return int(sides[0]), int(sides[-1])
+    if len(sides) == 3 and math.prod(sides) > limits.VOXELS_AFTER_RESIZING:
+        raise UsageError(
+            f"size has more voxels than the limit of {limits.VOXELS_AFTER_RESIZING:,}. Choose a smaller one."
+        )
+    return tuple(map(int, sides * 2 if len(sides) == 1 else sides))
 
 
 def _classes(classes: Sequence[str | int]) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
+from lightning_wgt.data import limits
 from lightning_wgt.data.images import ImageSet, sites_of, wrapped_by
 from lightning_wgt.data.loaders import LISTED_TWICE, for_each_record, lists_a_record_twice
 from lightning_wgt.data.objections import objections_to
@@ -20,17 +21,18 @@ from lightning_wgt.data.patients import hashed
 from lightning_wgt.data.readers.arrays import labels_in, named
 from lightning_wgt.data.readers.catalog import Catalog, opened
 from lightning_wgt.data.readers.datasets import names_by_number
-from lightning_wgt.data.readers.own_records import Loaded, OwnRecords
-from lightning_wgt.data.records import RecordForm, Scale, blank, image_and_label, values_of
+from lightning_wgt.data.readers.own_records import OwnLoader, OwnMasks, OwnRecords
+from lightning_wgt.data.records import RecordForm, Scale, blank, first_of, image_and_label, values_of
 from lightning_wgt.data.splits import Splits
 from lightning_wgt.data.transforms import normalisation_in, transform_of
 from lightning_wgt.data.value_ranges import Extremes
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
-from lightning_wgt.tasks import Task
+from lightning_wgt.tasks import CLASSIFICATION, REGRESSION, SEGMENTATION, Task
 from lightning_wgt.tasks.base import ArrayLabels
 from lightning_wgt.tasks.names import names_in
+from lightning_wgt.tasks.segmentation import BACKGROUND
 
 _LONE_SHAPE = (
     "A single image or patient has another size or other channels than all the rest, and the model's input would give "
@@ -43,8 +45,12 @@ def is_ready_for_a_module(source: Any) -> bool:
     if not isinstance(source, Dataset) or isinstance(source, IterableDataset) or _wraps_images(source):
         return False
     with secretly_seeded(0, generators_in(source)):
-        image, label = image_and_label(source[0]) if len(source) else (None, None)  # type: ignore[arg-type]
-    is_image = torch.is_tensor(image) and image.is_floating_point() and image.ndim == 3 and len(image) in (1, 3)
+        image, label = image_and_label(first_of(source[0])) if len(source) else (None, None)  # type: ignore[arg-type]
+    is_image = (
+        torch.is_tensor(image)
+        and image.is_floating_point()
+        and (image.ndim == 4 or (image.ndim == 3 and len(image) in (1, 3)))
+    )
     return is_image and not isinstance(label, str | bytes)
 
 
@@ -66,7 +72,7 @@ class OwnData:
     ) -> None:
         self._reads_every_split = reads_every_split
         self.module, self._options, self._groups = module, options, groups
-        self.loaded = {split: Loaded(loader, split, options.patients) for split, loader in loaders.items()}
+        self.loaded = {split: OwnLoader(loader, split, options.patients) for split, loader in loaders.items()}
         self.train = next(iter(self.loaded.values()))
         self.evaluated = self.loaded.get("test") or self.loaded.get("val") or self.train
         self.records = ConcatDataset[Any]([own.dataset for own in self.loaded.values()])
@@ -123,6 +129,8 @@ class OwnData:
     def size(self) -> tuple[int, ...]:
         """Where the records' sizes differ, it is the one that the user gives, or that their collation brings."""
         sizes = {look.shape[1:] for look in self.train.looks}
+        if not self._options.size and len(sizes) > 1 and len(next(iter(sizes))) == 3:
+            raise UsageError("The training volumes differ in size. Crop or resize them in the data set.")
         if not self._options.size and len(sizes) > 1:
             batches = (self.batch_of([self.black_record(sides)]) for sides in ((40, 56), (56, 40)))
             sizes = {tuple(image_and_label(batch)[0].shape[2:]) for batch in batches}
@@ -147,7 +155,10 @@ class OwnData:
 
     def made_up(self, image: torch.Tensor, form: RecordForm | None = None) -> Any:
         """A record around an image in [0, 1]."""
-        return (form or self.form).record(image, blank(image_and_label(self.train.example)[1], 0))
+        label = blank(like := image_and_label(self.train.example)[1], 0)
+        if self.task.has_masks:
+            label = torch.zeros(*np.shape(like)[: 1 - image.ndim], *image.shape[1:], dtype=torch.int64)
+        return (form or self.form).record(image, label)
 
     def black_record(self, sides: tuple[int, ...] = ()) -> Any:
         """All its pixels are 0."""
@@ -165,19 +176,33 @@ class OwnData:
     def _numbers(self) -> dict[str, ArrayLabels]:
         found = {}
         for split, own in list(self.loaded.items())[: None if self._reads_every_split else 1]:
+            if self.task.has_masks:
+                found[split] = _classes_in_masks(own)
+                continue
             if len({len(look.label) for look in own.looks}) > 1:
                 raise UsageError(f"The labels of {own.name} differ in length. Give each record one class.")
-            found[split] = labels_in(np.array([look.label for look in own.looks]), own.name, self._options.task)
-            if not all(name.isdecimal() for label in found[split][0] for name in names_in(label)):
-                raise UsageError(f"The labels of {own.name} must be the numbers of the module's outputs, not names.")
+            found[split] = labels_in(np.array([look.label for look in own.looks]), own.name, self._options.target)
+            if self.task.gives_classes and not all(
+                name.isdecimal() for label in found[split][0] for name in names_in(label)
+            ):
+                raise UsageError(
+                    f"The labels of {own.name} must be the numbers of the module's outputs. For other numbers, set "
+                    "task='regression' (--task regression)."
+                )
         return found
 
     @cached_property
     def classes(self) -> list[str]:
         """In the order of their numbers, which is that of the module's outputs."""
+        if fixed := self.task.fixed_classes(""):
+            return list(self._options.classes or fixed)
         labels, columns = zip(*self._numbers.values(), strict=True)
-        count = max(columns) or max(int(label) for own in labels for label in set(own)) + 1
-        if (given := self._options.classes) and len(given) < count:
+        count = max(columns) or max(int(name) for own in labels for label in set(own) for name in names_in(label)) + 1
+        given = self._options.classes
+        if self.task.has_masks:
+            structures = [name for place, name in enumerate(given or ()) if place or name.lower() != BACKGROUND]
+            given = (BACKGROUND, *(structures or map(str, range(1, max(count, 2)))))
+        if given and len(given) < count:
             raise UsageError(f"The labels run up to {count - 1}, and classes= names only {len(given)}. Name them all.")
         listed = (getattr(self.module, name, None) for name in ("classes", "class_names"))
         for names in (given, *listed, _names_in(self.train.dataset)):
@@ -187,18 +212,19 @@ class OwnData:
 
     @property
     def has_class_names(self) -> bool:
-        return self.classes != list(map(str, range(len(self.classes))))
+        return self.classes != list(map(str, range(len(self.classes)))) or not self.task.gives_classes
 
     @property
     def skips_a_label(self) -> bool:
         """Whether some number below the highest label is no record's."""
         labels = {str(look.label[0]).removesuffix(".0") for look in self.train.looks}
-        is_numbered = self.task.one_class_each and not self._options.classes and all(map(str.isdecimal, labels))
+        is_numbered = self.task == CLASSIFICATION and not self._options.classes and all(map(str.isdecimal, labels))
         return is_numbered and max(map(int, labels)) >= len(labels)
 
     @property
     def task(self) -> Task:
-        return self._options.task
+        has_masks = self._options.task is None and self.train.looks[0].mask_key
+        return SEGMENTATION if has_masks else self._options.target
 
     @property
     def has_patients(self) -> bool:
@@ -206,13 +232,15 @@ class OwnData:
 
     def classes_of_one_unit(self) -> list[str]:
         """Those whose names were read off the data, and would give away the single unit that has them."""
+        if self.task == REGRESSION:
+            return []
         patients, units = self._patients(self.train), dict[str, set[Any]]()
         for index, label in enumerate(named(next(iter(self._numbers.values()))[0], self.classes)):
             for name in names_in(label):
                 units.setdefault(name, set()).add(index if patients is None else patients[index])
         return [] if self._options.classes else [name for name, own in units.items() if len(own) < 2]
 
-    def _patients(self, loaded: Loaded) -> NDArray[np.uint64] | None:
+    def _patients(self, loaded: OwnLoader) -> NDArray[np.uint64] | None:
         if self._groups is not None and loaded is self.train:
             return hashed(self._groups, len(loaded.dataset), None)[loaded.indices]
         return None if (names := loaded.patients) is None else hashed(names.tolist(), len(names), None)
@@ -223,12 +251,17 @@ class OwnData:
         self, val_fraction: float, test_fraction: float, seed: int | None = None, *, strict: bool = False
     ) -> Splits:
         if len({look.shape[1:] for look in self.train.looks}) > 1 and not self._options.size:
-            self._options = replace(self._options, size=self.size)  # type: ignore[arg-type]
-        options = replace(self._options, intensity_range=None, patients=None)
+            self._options = replace(self._options, size=self.size)
+        options = replace(self._options, intensity_range=None, patients=None, task=self.task.key)
+        if len(self.size) == 3:  # Or each volume would be scaled once more, by its own values.
+            options = replace(options, intensity_range=(0, 255))
         return Splits.read(self._catalog(NoiseSource(seed)), options, val_fraction, test_fraction, strict=strict)
 
     def _catalog(self, noise: NoiseSource) -> Catalog:
-        labels = {split: named(numbers, self.classes) for split, (numbers, _) in self._numbers.items()}
+        labels = {
+            split: named(numbers, self.classes) if self.task.gives_classes else numbers
+            for split, (numbers, _) in self._numbers.items()
+        }
         splits: dict[str, Callable[[], Any]] = {}
         for (split, own), start in zip(self.loaded.items(), [0, *self.records.cumulative_sizes], strict=False):
             sides = None if own is self.train else (self.channels, *self.size)
@@ -236,6 +269,7 @@ class OwnData:
             patients, sites = self._patients(own), for_each_record(own.dataset, _sites_in)
             records.patients = () if patients is None else list(map(str, patients.tolist()))
             records.sites = () if sites is None else sites[own.indices].tolist()
+            records.masks = OwnMasks(records, self.size).masks() if self.task.has_masks else None
             records.places = start + own.indices
             splits["test" if own is self.evaluated and own is not self.train else split] = opened(records)
         if "val" in self.loaded and "test" not in self.loaded:
@@ -246,7 +280,7 @@ class OwnData:
         return Catalog(
             splits,
             self.classes,
-            spelt={"train": labels["train"]},
+            spelt={} if self.task == REGRESSION else {"train": named(self._numbers["train"].labels, self.classes)},
             objections={name: words for name, words in objections.items() if words},
             inferred=["intensity_range"] * self.is_scale_inferred,
         )
@@ -257,6 +291,16 @@ class OwnData:
             return None
         sizes = Counter(images.labels.tolist()) if places is None else None
         return self.train.weights[places] if sizes is None else np.array([1 / sizes[n] for n in images.labels.tolist()])
+
+
+def _classes_in_masks(loaded: OwnLoader) -> ArrayLabels:
+    numbers = {number for look in loaded.looks for number in look.label}
+    if not all(look.mask_key for look in loaded.looks) or min(numbers) < 0 or max(numbers) >= limits.STRUCTURES:
+        raise UsageError(
+            f"Each record of {loaded.name} needs a mask of its image's size, in which the background is 0 and the "
+            "structures are 1, 2 and so on."
+        )
+    return ArrayLabels([tuple(map(str, look.label)) for look in loaded.looks])
 
 
 def _names_in(dataset: Any) -> list[str] | None:

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet, has_patients, patients_of, wrapped_by
 from lightning_wgt.data.loaders import for_each_record, is_image_folder
+from lightning_wgt.data.records import first_of
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 
@@ -67,4 +68,5 @@ def _has_a_field(dataset: Any, names: Sequence[str]) -> bool:
 
 
 def _field_of(record: Any, names: Sequence[str]) -> Any:
+    record = first_of(record)
     return next((record[name] for name in names if isinstance(record, Mapping) and name in record), None)

@@ -16,6 +16,7 @@ from lightning_wgt.data.problems import Problem, refuse, some_of
 from lightning_wgt.data.readers import dicom
 from lightning_wgt.data.readers.catalog import Catalog, FileRecords, Records
 from lightning_wgt.data.readers.manifest import NO_PATIENT
+from lightning_wgt.data.readers.walking import visible
 from lightning_wgt.errors import UsageError
 from lightning_wgt.tasks.names import spelling_key
 
@@ -111,7 +112,7 @@ class Patients:
         assert isinstance(records, FileRecords)
         if self._option and self._option != DICOM:
             return self._in_path([records.paths[index]], self._option)
-        return _in_header(records.paths[index], dicom.patient_id(records.paths[index]))
+        return _in_header(records.paths[index], _id_in(records.paths[index]))
 
     def _in_path(self, paths: Sequence[Path], pattern: str) -> str | Problem:
         # Folders above the source are no part of it, and one of them might match for every image.
@@ -127,3 +128,7 @@ def _in_header(file: Path, patient_id: str) -> str | Problem:
     if (key := spelling_key(patient_id)) in NO_PATIENT:
         return Problem(str(file), "it has no DICOM PatientID. Remove it, or name the patients in a manifest")
     return key
+
+
+def _id_in(path: Path) -> str:
+    return dicom.patient_id(path) if not path.is_dir() else max(map(dicom.patient_id, visible(path)), default="")

@@ -53,13 +53,14 @@ class CachedImage(NamedTuple):
         return content[self.start : self.end].view(f"<u{self.facts.itemsize}").reshape(self.facts.shape)
 
 
-def key_of(file: Path) -> str:
+def key_of(paths: Sequence[Path]) -> str:
     """The time of the last change to the inode also moves when a copy restores the time of modification."""
     try:
-        status = file.stat()
+        files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+        states = [(file, file.stat()) for file in files]
     except OSError:  # Decoding the file says what is wrong with it.
         return ""
-    text = f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    text = "\n".join(f"{file} {own.st_size} {own.st_mtime_ns} {own.st_ctime_ns} {own.st_ino}" for file, own in states)
     return hashlib.blake2b(os.fsencode(text), digest_size=16).hexdigest()
 
 

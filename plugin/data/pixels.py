@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import adaptive_avg_pool3d, interpolate
 
 from lightning_wgt.data.images import Pixels, as_floats
 from lightning_wgt.data.options import ReadOptions
@@ -17,6 +18,7 @@ FLAT = 0.1
 """A picture that spans less of the way from black to white is flat."""
 _MOSTLY = 0.8
 _FITS = "fine"
+PERCENTILES = (0.5, 99.5)
 Range = tuple[float, float]
 
 
@@ -33,6 +35,8 @@ class Stored(NamedTuple):
     """Whether the file has 16 bits a channel, and `values` only the upper 8."""
     as_before: tuple[tuple[float, float] | None, bool] | None = None
     """`full_range` and `low_is_white` under the old reading, if the file's header now decides them."""
+    mask_values: list[Any] | None = None
+    """Of a mask, whose `values` are places in this list."""
 
     @property
     def states_its_scale(self) -> bool:
@@ -47,6 +51,12 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
     values = stored.values
     if values.dtype.kind not in "buif" or values.size == 0:
         raise UsageError("it holds no numeric pixels")
+    if stored.mask_values is not None:  # The nearest pixel is taken, since a mean of two classes would be a third.
+        return interpolate(torch.from_numpy(values)[None], options.size or values.shape[1:], mode="nearest-exact")[
+            0
+        ].numpy()
+    if values.ndim == 4:
+        return _as_a_volume(values, options)
     has_alpha = len(values) in (2, 4)
     if has_alpha and values.dtype.kind in "iu" and values.itemsize > 1:
         raise UsageError(f"it has {len(values)} deep channels. Only grey and colour are read, so choose one or three")
@@ -66,16 +76,38 @@ def standardize(stored: Stored, options: ReadOptions) -> Pixels:
         pixels = step.applied(torch.from_numpy(as_floats(pixels))).numpy()
     if options.size is not None and pixels.shape[1:] != options.size:
         batch = torch.from_numpy(as_floats(pixels))[None]
-        pixels = torch.nn.functional.interpolate(batch, options.size, mode="bilinear", antialias=True)[0].numpy()
+        pixels = interpolate(batch, options.size, mode="bilinear", antialias=True)[0].numpy()
         pixels = pixels.clip(0, 1)
     if options.channels == 3 and len(pixels) == 1:
         pixels = pixels.repeat(3, axis=0)
     return pixels
 
 
+def _as_a_volume(values: NDArray[Any], options: ReadOptions) -> Pixels:
+    """Its values have no agreed range, so each channel is scaled by its own, without the few that lie far out."""
+    channels = []
+    for own in values.mean(axis=0, keepdims=True) if options.channels == 1 else values:
+        own = (
+            np.nan_to_num(own, nan=float(np.nanmin(own)), posinf=np.inf, neginf=np.inf)
+            if own.dtype.kind == "f"
+            else own
+        )
+        black, white = options.intensity_range or np.percentile(own.flat[:: own.size // 2**22 | 1], PERCENTILES)
+        black, white = (black, white) if white > black else (black, max(float(own.max()), black + 1))
+        volume = torch.from_numpy(as_floats(_scaled(own, (float(black), float(white)))))[None, None]
+        if options.size is not None and volume.shape[2:] != options.size:
+            # Averaging first keeps fine detail from turning into noise where a side shrinks to under a half.
+            halves = [min(old, 2 * new) for old, new in zip(volume.shape[2:], options.size, strict=True)]
+            volume = interpolate(adaptive_avg_pool3d(volume, halves), options.size, mode="trilinear")  # type: ignore[arg-type]
+        channels.append(volume[0, 0].clamp(0, 1).numpy())
+    return np.stack(channels * (3 if options.channels == 3 and len(channels) == 1 else 1))
+
+
 def look_under(stored: Stored, options: ReadOptions) -> str:
     """How the image comes out. Empty if there is no doubt about its scale, as with 8 bits or a file that states one."""
-    values = stored.values[:-1] if len(stored.values) in (2, 4) else stored.values
+    if stored.mask_values is not None:
+        return ""
+    values = stored.values[:-1] if len(stored.values) in (2, 4) and stored.values.ndim == 3 else stored.values
     is_in_doubt = values.dtype.kind in "iu" and values.itemsize > 1 and not stored.states_its_scale
     if options.intensity_range is None and not is_in_doubt and not stored.lost_depth:
         return ""

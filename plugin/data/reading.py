@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from lightning_wgt.console import progress
 from lightning_wgt.data import hygiene, limits, objections, pixels
 from lightning_wgt.data.decoder import Facts, report
 from lightning_wgt.data.decoding import Origin, decode_all
 from lightning_wgt.data.images import (
     Annotations,
     ImageSet,
+    Mask,
     Provenance,
     annotations_of,
     has_patients,
@@ -34,7 +36,11 @@ from lightning_wgt.data.problems import Problem, by_cause, refuse
 from lightning_wgt.data.readers import arrays
 from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, Records, numbered
 from lightning_wgt.data.readers.folders import BESIDE_THE_SPLITS, would_be_read
+from lightning_wgt.data.readers.mask_files import MaskRecords
 from lightning_wgt.data.readers.sources import Source, open_source
+from lightning_wgt.data.readers.volumes import Grid, grid_of, has_frames, is_nifti
+from lightning_wgt.data.structures import MaskFiles, Structures, witnesses_of
+from lightning_wgt.data.volume_sizes import usual_sides
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
 
@@ -54,6 +60,7 @@ def read_images(
     patients: str | Literal[False] | None = None,
     drop_overlaps: bool = False,
     pixel_cache: bool | str | os.PathLike[str] | None = None,
+    task: str | None = None,
 ) -> ImageSet:
     """Read one split of a source as a `Dataset` of (float32 CHW image in [0, 1], label) with `.classes`.
 
@@ -64,7 +71,8 @@ def read_images(
         source: Class folders, a CSV of paths and labels, a `.npz`, a folder of IDX files, a release, or any
             `Dataset`.
         split: `"train"`, `"val"` or `"test"`. A source without splits is all `"train"`.
-        size: Resize to this side or (height, width). Needed when sizes differ.
+        size: Resize to this side or (height, width). Needed when sizes differ. Volumes take three sides, and by
+            default about those that most of them have. Three sides also make each folder of DICOM slices a volume.
         channels: Convert to 1 (grey) or 3 (colour).
         classes: The class names, in label order. By default those of the source, in natural order.
         intensity_range: The stored values that mean black and white. By default those of the file or its type.
@@ -80,6 +88,8 @@ def read_images(
             in `"train"`, and from `"val"` those in `"test"`. Use those two for evaluation only.
         pixel_cache: A folder for the private copy of the decoded files, or False for none. By default a split of 64
             files or more is kept in the user's cache folder.
+        task: `"classification"`, `"multilabel"`, `"regression"` for a number, or `"segmentation"` for a mask. The
+            `classes` of a mask are the background and then its structures.
     """
     reader = Reader(source, ReadOptions.among(locals()))
     if not drop_overlaps:
@@ -107,6 +117,8 @@ class Reader:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the Dataset"
         if options.labelled and is_multilabel(source):
             options = replace(options, multilabel=True)
+        elif options.labelled and isinstance(source, ImageSet):
+            options = replace(options, task=options.task or (None if source.task.gives_classes else source.task.key))
         if options.purpose != "prediction" and os.environ.get(OLD_READING, "").lower() in ("1", *ON):
             options = replace(options, old_reading=True)
         self._named_patients: Callable[[], Any] = lambda: None
@@ -117,7 +129,7 @@ class Reader:
         self.options = options
         # An `ImageSet` that needs no conversion is used as it is, so it still says which settings were inferred.
         plain = replace(options, drop_overlaps=False, pixel_cache=None, old_reading=False)
-        unchanged = isinstance(source, ImageSet) and plain == ReadOptions(multilabel=source.multilabel)
+        unchanged = isinstance(source, ImageSet) and plain == ReadOptions(task=source.task.key)
         self._ready = source if unchanged and isinstance(source, ImageSet) else None
         self._intensity_range = intensity_range_of(source) or options.intensity_range
         self._inherited_annotations = annotations_of(source)
@@ -131,15 +143,43 @@ class Reader:
             require_apart(Path(options.pixel_cache).expanduser(), self.name, options, "pixel_cache")
         noise = None if public else NoiseSource(insecure_seed)
         self.catalog = Catalog({}, []) if self._ready is not None else open_source(source, options, noise)
+        self._sides_are_inferred, self._doubt_about_the_size = False, ""
+        if self._ready is None and (fixed := options.target.fixed_classes(self.catalog.target)):
+            self.catalog = replace(self.catalog, classes=fixed, spelt={}, classes_are_given=True)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
         self.patients = Patients(self.catalog, options)
         self._has_given_classes = isinstance(source, ImageSet) and "classes" not in inferred_settings(source)
         found = objections.objections_to(source).items()
         self._inherited_objections = {name: words for name, words in found if getattr(options, name, None) is None}
+        self._prepare_for_volumes()
+        self._masks: dict[str, tuple[MaskRecords, Any, list[Facts]]] = {}
         if not inspecting:
             refuse(self.catalog.faults)
             if self.catalog.skipped:
                 notify(f"Skipped under {self.name}: {'; '.join(by_cause(self.catalog.skipped))}.")
+
+    def _prepare_for_volumes(self) -> None:
+        """A file with several frames is a volume, unless it is to be read at a flat size or as in earlier versions."""
+        first = self.catalog.splits[self.splits[0]]() if self.catalog.has_files and self.catalog.splits else None
+        if not isinstance(first, FileRecords):
+            return
+        size, path = self.options.size or (), first.paths[0]
+        has_depth = path.is_dir() or is_nifti(path.name)
+        if len(size) < 3 and not has_depth and (size or self.options.old_reading or not has_frames(path)):
+            return
+        for records in (opened() for opened in self.catalog.splits.values()):
+            records.are_volumes = True  # type: ignore[attr-defined]
+        if len(size) == 2 and size[0] != size[1]:
+            raise UsageError(f"{self.name} holds volumes, and size= (--size) has two sides. Give one side, or three.")
+        grids = {} if size else _usable_grids(first)
+        if grids:
+            named = self.patients.named(
+                first, [grids[n].patient if n in grids else "" for n in range(len(first.paths))]
+            )
+            units = [named[n] if named else grid.patient * self.patients.by_default or n for n, grid in grids.items()]
+            sides = [grid.upright_sides for grid in grids.values()]
+            size, self._doubt_about_the_size = usual_sides(sides, units, has_masks=self.options.target.has_masks)
+        self.options, self._sides_are_inferred = replace(self.options, size=(size * 2)[:3] or None), bool(grids)
 
     @property
     def splits(self) -> list[str]:
@@ -156,17 +196,27 @@ class Reader:
             ready = self._ready.subset(np.arange(len(self._ready)))
             return ready if groups is None else objections.with_patients(ready, hashed(groups, len(ready), None))
         records, options = self.catalog.splits[split := SPLITS[split.lower()]](), self.options
-        classes, labels = self.labels_of(records)
+        has_mask_files = options.target.has_masks and records.masks is None
+        if not has_mask_files:  # A wrong class shows before the files are decoded.
+            classes, labels = self.labels_of(records)
         if options.patients:
             require_files(records, groups)
         # A mistake in either shows before the files are decoded.
         _refuse_among(self.patients.named(records))
         groups = self._named_patients() if groups is None else groups
-        given = None if groups is None else hashed(groups, len(labels), records)
+        given = None if groups is None else hashed(groups, len(records.labels), records)
         self.patients.by_default &= given is None
         pixels, facts = decode_all(records, options, self.origin(split))
         report(facts, f"the {split} images of {self.name}", options)
-        named, found, witnesses = self.examine(split, records, dict(enumerate(facts)))
+        masks, in_masks = records.masks, dict[int, list[int]]()
+        if has_mask_files:
+            structures, in_masks, masks = self._masks_of(split, facts[0].shape[1:])
+            classes, labels = (
+                structures.classes,
+                options.target.encoded(list(in_masks.values()), len(structures.classes)),
+            )
+        of_structures = witnesses_of(structures, in_masks, records.describe) if in_masks and split == "train" else {}
+        named, found, witnesses = self.examine(split, records, dict(enumerate(facts)), of_structures)
         _refuse_among(named)
         if options.patients and len(named) > 1 == len(set(named)) and split == "train":
             notify(f"patients= finds one and the same patient, {named[0]!r}, for all {len(named):,} images.")
@@ -178,8 +228,8 @@ class Reader:
             pixels,
             labels,
             classes,
-            task=options.task,
-            inferred=self._inferred(),
+            task=options.target,
+            inferred=self._inferred(has_inferred_structures=has_mask_files and structures.is_inferred),
             intensity_range=self._intensity_range,
             fingerprints=np.array([image.fingerprint for image in identities], np.uint64),
             patients=hashed(named, len(labels), None) if named else self._inherited_patients,
@@ -188,6 +238,7 @@ class Reader:
             repeatable=records.repeatable,
             annotations=self._annotations(records, classes),
             places=records.places,
+            masks=masks,
         )
         keys = objections.record_keys(images)
         provenance = Provenance(
@@ -199,8 +250,33 @@ class Reader:
         images = with_provenance(images, provenance)
         return images if given is None else objections.with_patients(images, given)
 
+    def mask_decoder(self, split: str, sides: Sequence[int] | None) -> tuple[MaskRecords, ReadOptions, Origin]:
+        records = self.catalog.splits[split]()
+        assert isinstance(records, FileRecords)
+        paths = [Path(str(label)) for label in records.labels]
+        masks = MaskRecords(paths, records.labels, are_volumes=records.are_volumes, images=records.paths)
+        options = ReadOptions(
+            tuple(sides) if sides else None, image_root=self.options.image_root, pixel_cache=self.options.pixel_cache
+        )
+        return masks, options, self.origin(f"{split}-masks")
+
+    def structures_in(self, values: Mapping[str, Sequence[Any]]) -> Structures:
+        return Structures.of(values, self.options.classes, self.catalog.structures)
+
+    def _masks_of(self, split: str, sides: Sequence[int]) -> tuple[Structures, dict[int, list[int]], list[Mask]]:
+        """The structures are those of the training masks, so that the splits agree."""
+        for name in {self.splits[0], split} - self._masks.keys():
+            records, options, origin = self.mask_decoder(name, sides)
+            self._masks[name] = records, *decode_all(records, options, origin)
+        records, _, facts = self._masks[self.splits[0]]
+        structures = self.structures_in({records.describe(n): own.values for n, own in enumerate(facts)})
+        records, pixels, facts = self._masks[split]
+        classes = [structures.classes_in(own.values, records.describe(n)) for n, own in enumerate(facts)]
+        files = MaskFiles(records, pixels, classes, [own.fingerprint for own in facts], structures.written)
+        return structures, dict(enumerate(classes)), files.masks()
+
     def examine(
-        self, split: str, records: Records, facts: Mapping[int, Facts]
+        self, split: str, records: Records, facts: Mapping[int, Facts], more: objections.Witnesses | None = None
     ) -> tuple[Sequence[str | Problem], dict[str, str], objections.Witnesses]:
         """A split's patients, the objections to it, and what its settings rest on. `facts` has its usable images."""
         named, doubt = self.patients.of(split, records, {index: own.patient for index, own in facts.items()})
@@ -211,9 +287,10 @@ class Reader:
                 return name, index
             return known[index] if name == split else self.patients.of_one(name, index)
 
-        witnesses = self._witnesses(split, facts)
+        witnesses = self._witnesses(split, facts) | (more or {})
         lone = objections.hanging_on_one_unit(witnesses, split, unit)
         found = {"patients": doubt, **objections.in_words(lone, "patient" if known else "image")}
+        found["size"] = found.get("size") or self._doubt_about_the_size
         if (repeats := self.catalog.repeats) and not self.options.patients:
             found["repeats"] = (
                 f"The old reading takes {repeats:,} repeated entries of {self.name} for images of their own, so ε does "
@@ -225,7 +302,8 @@ class Reader:
             if stacks := [index for index, own in facts.items() if own.has_more_frames]:
                 found["frames"] = (
                     f"{len(stacks):,} files, such as {records.describe(stacks[0])}, have several frames, and all but "
-                    "the first would be lost. Save the frames as files of their own, and name their patients."
+                    "the first would be lost. To read them as volumes, give three sides in size= (--size). Or save the "
+                    "frames as files of their own, and name their patients."
                 )
         return named, {name: words for name, words in found.items() if words}, witnesses
 
@@ -234,10 +312,16 @@ class Reader:
         found = records.annotations or self._inherited_annotations
         return Annotations(found.families) if found and classes != self.catalog.classes else found
 
-    def _inferred(self) -> list[str]:
-        names_classes = self.options.labelled and not self.catalog.classes_are_given
-        settings = ("classes", "size", "channels") if names_classes else ("size", "channels")
-        return [*(name for name in settings if getattr(self.options, name) is None), *self.catalog.inferred]
+    def _inferred(self, *, has_inferred_structures: bool = False) -> list[str]:
+        options = self.options
+        names_classes = options.labelled and not self.catalog.classes_are_given and options.classes is None
+        found = {
+            "classes": has_inferred_structures
+            or (names_classes and (options.target.gives_classes or not self.catalog.has_files)),
+            "size": options.size is None or self._sides_are_inferred,
+            "channels": options.channels is None,
+        }
+        return [*(name for name, is_inferred in found.items() if is_inferred), *self.catalog.inferred]
 
     def _witnesses(self, split: str, facts: Mapping[int, Facts]) -> objections.Witnesses:
         inferred, channels = self._inferred(), max((own.stored_channels for own in facts.values()), default=1)
@@ -259,7 +343,18 @@ class Reader:
         return Path(self.name).expanduser(), split
 
     def labels_of(self, records: Records) -> tuple[list[str], NDArray[Any]]:
+        if self.options.target.has_masks:  # Each label lists the classes that its mask holds.
+            numbers = [[int(name) for name in label] for label in records.labels]
+            return self.catalog.classes, self.options.target.encoded(numbers, len(self.catalog.classes))
         return numbered(records.labels, self.catalog.classes, self.options, self.name)
+
+
+def _usable_grids(records: FileRecords) -> dict[int, Grid]:
+    found = {}
+    for index, path in enumerate(progress(records.paths, "Reading headers")):
+        with suppress(UsageError):  # Decoding the file says what is wrong with it.
+            found[index] = grid_of(path)
+    return found
 
 
 def _refuse_among(patients: Sequence[str | Problem]) -> None:
@@ -272,7 +367,7 @@ def _as_read_before(source: str, options: ReadOptions, split: str) -> ImageSet:
 
 
 def require_classes(images: ImageSet) -> None:
-    if len(images.classes) < 2:
+    if len(images.classes) < 2 and images.task.gives_classes:
         found = f"only the class {images.classes[0]!r}" if images.classes else "no class"
         raise UsageError(
             f"The data has {found}, and a classifier needs at least two. "

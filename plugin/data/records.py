@@ -11,8 +11,9 @@ from PIL import Image
 
 from lightning_wgt.data.pixels import channels_first
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tasks import SEGMENTATION
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values", "x"), ("label", "labels", "target", "y")
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values", "x"), ("label", "labels", "target", "y", "mask", "seg")
 
 
 def places_in(record: Any) -> tuple[Any, Any]:
@@ -36,6 +37,24 @@ def _axes(value: Any) -> int:
 def image_and_label(record: Any) -> tuple[Any, Any]:
     image, label = places_in(record)
     return record[image], record[label]
+
+
+def first_of(record: Any) -> Any:
+    """A MONAI data set that cuts several patches from a volume gives them as a list of records."""
+    return record[0] if isinstance(record, list) and record and isinstance(record[0], Mapping) else record
+
+
+def is_a_mask(label: Any, image: Any) -> bool:
+    sides = values_of(image).shape[1:] if _axes(label) > 1 or isinstance(label, Image.Image) else None
+    return sides is not None and np.shape(label)[-len(sides) :] == sides
+
+
+def mask_of(label: Any, axes: int) -> torch.Tensor:
+    """Of one record, whose image has so many `axes` with its channels."""
+    values = (
+        label.detach().cpu().as_subclass(torch.Tensor) if torch.is_tensor(label) else torch.tensor(np.asarray(label))
+    )
+    return SEGMENTATION.as_targets(values[None], axes)[0]
 
 
 def with_fields(record: Any, fields: Mapping[Any, Any]) -> Any:
@@ -101,8 +120,9 @@ def values_of(image: Any) -> torch.Tensor:
         image = image if image.mode[0] in "LIF" and image.mode != "LA" else image.convert("RGB")
     is_tensor = isinstance(image, torch.Tensor)
     stored = image.detach().cpu().float().as_subclass(torch.Tensor).numpy() if is_tensor else np.asarray(image)
-    values = torch.from_numpy(channels_first(stored, prefer_last=not is_tensor).astype(np.float32))
-    if len(values) not in (1, 3) or not values.isfinite().all():
+    first = stored if stored.ndim == 4 else channels_first(stored, prefer_last=not is_tensor)
+    values = torch.from_numpy(first.astype(np.float32))
+    if (len(values) not in (1, 3) and values.ndim == 3) or not values.isfinite().all():
         raise UsageError(f"it has the shape {stored.shape} or a NaN. An image is grey or colour, with finite values")
     return values
 
@@ -114,17 +134,17 @@ class Scale:
     black: tuple[float, ...] = (0.0,)
     white: tuple[float, ...] = (1.0,)
 
-    def applied(self, images: torch.Tensor) -> torch.Tensor:
-        """To images in [0, 1]."""
-        black, white = self._ends(images)
+    def applied(self, images: torch.Tensor, sides: int | None = None) -> torch.Tensor:
+        """To an image in [0, 1], or to a batch of images with so many `sides`."""
+        black, white = self._ends(images, sides)
         return black + images * (white - black)
 
     def undone(self, images: torch.Tensor) -> torch.Tensor:
         black, white = self._ends(images)
         return ((images - black) / (white - black)).clamp(0, 1)
 
-    def _ends(self, like: torch.Tensor) -> torch.Tensor:
-        return like.new_tensor([self.black, self.white])[..., None, None]
+    def _ends(self, like: torch.Tensor, sides: int | None = None) -> torch.Tensor:
+        return like.new_tensor([self.black, self.white]).view(2, -1, *[1] * (sides or like.ndim - 1))
 
 
 @dataclass(frozen=True)
@@ -154,14 +174,19 @@ class RecordForm:
             return Image.fromarray(_as_type(values.movedim(0, -1).squeeze(-1), kind))
         if like.ndim == 2:
             values = values[0]
-        elif like.shape[-1] <= 4 and (isinstance(like, np.ndarray) or like.shape[0] > 4):
+        elif like.ndim == 3 and like.shape[-1] <= 4 and (isinstance(like, np.ndarray) or like.shape[0] > 4):
             values = values.movedim(0, -1)
         if isinstance(like, np.ndarray):
             return _as_type(values, like.dtype)
         return (values if like.is_floating_point() else values.round()).to(like.dtype)
 
     def _label(self, label: Any) -> Any:
-        like, label = image_and_label(self.example)[1], torch.as_tensor(label)
+        like, label = (
+            image_and_label(self.example)[1],
+            torch.as_tensor(np.asarray(label) if isinstance(label, Image.Image) else label),
+        )
+        if isinstance(like, Image.Image):
+            return Image.fromarray(label.byte().numpy())
         if label.numel() != np.size(like if not torch.is_tensor(like) else like.cpu().numpy()):
             return label  # It has a probability for each class.
         if isinstance(like, torch.Tensor):
@@ -174,6 +199,8 @@ class RecordForm:
 def _in_the_shape(image: torch.Tensor, shape: tuple[int, ...] | None) -> torch.Tensor:
     if shape is None or image.shape == shape:
         return image
+    if image.ndim == 4:
+        return torch.nn.functional.interpolate(image[None], shape[1:], mode="trilinear")[0]
     image = torch.nn.functional.interpolate(image[None], shape[1:], mode="bilinear", antialias=True)[0]
     return image.mean(dim=0, keepdim=True) if shape[0] == 1 else image.expand(shape)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import balance, head_statistics, unfinished
+from lightning_wgt.dpsgd import balance, head_statistics, target_range, unfinished
 from lightning_wgt.dpsgd.plan import COUNT_ENTRY, Plan, Sampling, Size, count_event, counted, spending_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.peers.group import Group
@@ -99,7 +99,8 @@ class Account:
         if self._ledger is None or not self._plans:
             return 0
         entries = sum(
-            name not in (COUNT_ENTRY, balance.ENTRY, *head_statistics.SHARES) for name, _ in self._ledger.entries
+            name not in (COUNT_ENTRY, balance.ENTRY, *head_statistics.SHARES, *target_range.SHARES)
+            for name, _ in self._ledger.entries
         )
         return -(-entries // self._plans[self._place].sampling.samplers)
 
@@ -202,7 +203,7 @@ class Account:
             self._ledger.record(COUNT_ENTRY, count_event(self.options.budget))
 
     def adopt_an_abandoned_run(
-        self, group: Group, sampling: Sampling, steps: int, head_weights: int, balances: bool
+        self, group: Group, sampling: Sampling, steps: int, head_weights: int, balances: bool, measures_targets: bool
     ) -> bool:
         """For sites that start without a checkpoint: go on with the ledger of the same run, if it died. Collective."""
 
@@ -213,8 +214,16 @@ class Account:
             ):
                 return False
             plan, wanted = Plan.from_json(state["plans"][group.rank]), (sampling, steps, head_weights, balances)
-            return (plan.sampling, plan.steps, plan.head_weights, plan.balances, plan.max_grad_norm) == (
+            return (
+                plan.sampling,
+                plan.steps,
+                plan.head_weights,
+                plan.balances,
+                plan.measures_targets,
+                plan.max_grad_norm,
+            ) == (
                 *wanted,
+                measures_targets,
                 self.options.max_grad_norm,
             )
 
@@ -249,7 +258,13 @@ class Account:
         unfinished.remove_marker(self._folder / f"{self._run}.rank{self._place}.jsonl")
 
     def open(
-        self, group: Group, sampling: Sampling, steps: int, head_weights: int, balances: bool = False
+        self,
+        group: Group,
+        sampling: Sampling,
+        steps: int,
+        head_weights: int,
+        balances: bool = False,
+        measures_targets: bool = False,
     ) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         options, is_new = self.options, not self._plans
@@ -261,7 +276,9 @@ class Account:
                     "Another run needs a new DPSGD, and their ε add up."
                 )
             own = (
-                Plan.calibrated(options.budget, sampling, steps, options.max_grad_norm, head_weights, balances)
+                Plan.calibrated(
+                    options.budget, sampling, steps, options.max_grad_norm, head_weights, balances, measures_targets
+                )
                 if is_new
                 else None
             )
@@ -345,8 +362,13 @@ class Account:
         settings = {"method": "DP-SGD", **vars(self.options.budget), "secure": self.options.secure}
         settings |= asdict(plan) | asdict(plan.sampling)
         settings["units"] = sum(self._plans[place].sampling.records for place in places)
-        # A stored ledger holds these terms, and one from before `balances` must still match.
-        own = ("sampling", "records", "source", *["balances"] * (not plan.balances))
+        # A stored ledger holds these terms, and one from before the last two existed must still match.
+        own = (
+            "sampling",
+            "records",
+            "source",
+            *(name for name in ("balances", "measures_targets") if not settings[name]),
+        )
         return group.pool({name: value for name, value in settings.items() if name not in own})
 
     def state(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Batches that hold one unit each, and stacks of them. A unit is one record, or all that was drawn of one patient."""
 
 import copy
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Stack(NamedTuple):
 def collated(units: Iterable[list[Any]], collate: Callable[[list[Any]], Any]) -> list[Stack]:
     """Collate each unit by itself, so that no collate function can mix two of them."""
     by_form: defaultdict[Hashable, list[Any]] = defaultdict(list)
+    if "monai" in sys.modules:  # vmap cannot follow its MetaTensor.
+        units = (map_fields(_without_metadata, records) for records in units)
     if collate is not default_collate:
         for records in units:
             batch = collate(records)
@@ -44,6 +47,10 @@ def collated(units: Iterable[list[Any]], collate: Callable[[list[Any]], Any]) ->
     for records in units:
         by_form[tuple(map(_form, records))].append(records)
     return [_split(collate([r for unit in some for r in unit]), len(some), len(some[0])) for some in by_form.values()]
+
+
+def _without_metadata(value: Any) -> Any:
+    return value.as_tensor() if type(value).__name__ == "MetaTensor" else value
 
 
 def stacked(batches: list[Any], size: int) -> Stack:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lightning_wgt.data.objections import require_fit_for_privacy
 from lightning_wgt.data.records import blank, image_and_label
 from lightning_wgt.devices import sent_to
-from lightning_wgt.dpsgd import balance, head_statistics, loaders, module_setup, trainer_checks
+from lightning_wgt.dpsgd import balance, head_statistics, loaders, module_setup, target_range, trainer_checks
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.batches import fields_of, joined, map_fields
 from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
@@ -26,6 +26,7 @@ from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.logits import Logits
 from lightning_wgt.models.linear_head import LinearHead
+from lightning_wgt.models.regressor import TargetScale, unset_scales_in
 from lightning_wgt.patches import patched
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED, notify_inferred
@@ -134,7 +135,14 @@ class PrivateFit:
         if len(heads) > 1:
             raise UsageError(f"DPSGD measures the statistics of one LinearHead, but this module has {len(heads)}.")
         balances = self._account.options.balance and not head_statistics.heads_in(module)  # Such a head does it too.
-        run = (self._group, self._sampling, int(steps), sum(head.linear.weight.numel() for head in heads), balances)
+        run = (
+            self._group,
+            self._sampling,
+            int(steps),
+            sum(head.linear.weight.numel() for head in heads),
+            balances,
+            bool(unset_scales_in(module)),
+        )
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
         self._plan, self._ledger = self._account.open(*run)
         if self.has_sites:
@@ -159,6 +167,8 @@ class PrivateFit:
     def _before_the_first_batch(self) -> None:
         """By now the module's own hooks have set up whatever its step needs."""
         self._is_first_batch = False
+        if self._plan.measures_targets and (scales := unset_scales_in(self._trainer.lightning_module)):
+            self._measure_the_targets(*scales)
         for head in self._unmeasured:
             self._measure_statistics(head)
         if self._plan.balances:
@@ -173,6 +183,14 @@ class PrivateFit:
         self._account.pay_for_the_count()
         units, device = self._units_to_measure, self._trainer.strategy.root_device
         return head_statistics.privately(events, self._ledger, self._noise, units, self._group, device)
+
+    def _measure_the_targets(self, *scales: TargetScale) -> None:
+        with self._group.failing_together(private=True), self._failure_explained():
+            draws = self._loader.every_unit() if self._units_to_measure else ()
+            targets = target_range.targets_in(stack for stacks in draws for stack in stacks)
+        ends = target_range.measured(targets, self._privately(target_range.events_for(self._ledger.budget)))
+        for scale in scales:
+            scale.set_to(*self._group.broadcast(ends))  # Hosts may round differently.
 
     def _weigh_the_classes(self) -> None:
         """The number of classes is that of the module's outputs, since the labels are private."""
@@ -195,7 +213,7 @@ class PrivateFit:
                 raise UsageError("training_step never calls the module's LinearHead. Call it, or remove it.")
             if head.multilabel and found and all(stack.classes is None for stack in found):
                 raise UsageError("A multi-label LinearHead needs batches of images and a 0 or 1 for each class.")
-        if found and all(stack.classes is None for stack in found):
+        if found and head.task.gives_classes and all(stack.classes is None for stack in found):
             notify("DPSGD finds no class numbers in the batch, so the LinearHead does not balance its classes.")
         head_statistics.set_statistics(head, found, self._privately(head_statistics.events_for(self._ledger.budget)))
         for statistic in (head.centre, head.whitening, head.log_shares):  # Hosts may round differently.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch.utils import data
 
 from lightning_wgt.data.images import ImageSet, inferred_settings
-from lightning_wgt.data.loaders import LISTED_TWICE, drawn_by, is_image_folder, lists_a_record_twice
+from lightning_wgt.data.loaders import LISTED_TWICE, drawn_by, is_image_folder, lists_a_record_twice, only_prefetches
 from lightning_wgt.data.own_patients import patients_in
 from lightning_wgt.data.patients import hashed
 from lightning_wgt.errors import UsageError, notify
@@ -61,7 +61,7 @@ def _indices(loader: Any, balances: bool) -> NDArray[np.int64]:
         raise UsageError(f"DPSGD needs one DataLoader for training, not a {type(loader).__name__}.")
     if isinstance(loader.dataset, data.IterableDataset):
         raise UsageError("DPSGD cannot draw Poisson samples from an IterableDataset. Use a Dataset with an index.")
-    if type(loader).__iter__ is not data.DataLoader.__iter__:
+    if type(loader).__iter__ is not data.DataLoader.__iter__ and not only_prefetches(loader):
         raise UsageError(
             f"DPSGD would bypass what {type(loader).__name__} does to its batches. Use a plain DataLoader."
         )

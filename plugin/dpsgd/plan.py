@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import balance, head_statistics
+from lightning_wgt.dpsgd import balance, head_statistics, target_range
 from lightning_wgt.privacy.accounting import Tally, calibrate_sampled_gaussian, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
@@ -114,6 +114,8 @@ class Plan:
     """The size of the `LinearHead` for whose statistics a part of the budget is kept, if there is one."""
     balances: bool = False
     """Whether a part is kept for the sizes of the classes."""
+    measures_targets: bool = False
+    """Whether a part is kept for the range of a regression's targets."""
 
     @classmethod
     def calibrated(
@@ -124,8 +126,9 @@ class Plan:
         max_grad_norm: float,
         head_weights: int,
         balances: bool = False,
+        measures_targets: bool = False,
     ) -> "Plan":
-        plan = cls(sampling, math.inf, max_grad_norm, steps, head_weights, balances)
+        plan = cls(sampling, math.inf, max_grad_norm, steps, head_weights, balances, measures_targets)
         event = calibrate_sampled_gaussian(
             sampling.rate, steps * sampling.samplers, budget, plan._beside_the_steps(budget)
         )
@@ -146,7 +149,8 @@ class Plan:
     def _beside_the_steps(self, budget: Budget) -> list[GaussianEvent]:
         statistics = head_statistics.events_for(budget).values() if self.head_weights else ()
         count = [count_event(budget)] * (self.sampling.source == COUNTED)
-        return [*count, *statistics, *[balance.event_for(budget)] * self.balances]
+        targets = target_range.events_for(budget).values() if self.measures_targets else ()
+        return [*count, *statistics, *targets, *[balance.event_for(budget)] * self.balances]
 
 
 def spending_of(sites: Sequence[Tally], unit: str, budget: Budget, *, pooled: bool = False) -> Spending:

@@ -13,6 +13,7 @@ from torch.utils import data
 
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.loaders import only_prefetches
 from lightning_wgt.dpsgd.batches import Stack, collated, joined, map_fields
 from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.privacy.noise import NoiseSource
@@ -122,13 +123,15 @@ class PoissonLoader(data.DataLoader[Any]):
         return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the data"))
 
     def _loader_of(self, draws: Any) -> data.DataLoader[Any]:
+        # Workers that are threads would share the global generators, which each draw seeds for itself.
+        kept = () if only_prefetches(self._original) else _KEPT_OPTIONS
         return data.DataLoader(
             self._reader,
             batch_size=None,
             sampler=draws,
             collate_fn=_unchanged,
             worker_init_fn=partial(_start_worker, self._original.worker_init_fn),
-            **{name: getattr(self._original, name) for name in _KEPT_OPTIONS},
+            **{name: getattr(self._original, name) for name in kept},
         )
 
     def _find_generators(self) -> None:

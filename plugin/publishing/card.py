@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from lightning_wgt.data.framing import FramingStep
+from lightning_wgt.data.pixels import PERCENTILES
 from lightning_wgt.privacy.statements import NO_GUARANTEE
 from lightning_wgt.publishing.export import INPUT, ONNX, OUTPUT, PROGRAM
 
@@ -11,25 +12,26 @@ from lightning_wgt.publishing.export import INPUT, ONNX, OUTPUT, PROGRAM
 def model_card(about: Any, fields: str, exports: Collection[str]) -> str:
     """`about` is the model's `Description`, and `fields` the text of its `model.json`."""
     can_predict = about.is_preprocessing_known and (about.architecture or ONNX in exports)
+    is_plain = not about.intensity_range and len(about.image_shape) == 3 and not about.patch
+    out = "masks/" if about.task.has_masks else "predictions.csv"
     return "\n\n".join([
-        "# Image classifier",
-        f"It gives each image {'one' if about.task.one_class_each else 'any number'} of {len(about.classes)} "
-        "classes, which are named under Details. It has not been validated for diagnosis.",
+        f"# Image {'classifier' if about.task.gives_classes else about.task.name}",
+        f"{_purpose(about)} It has not been validated for diagnosis.",
         "## Guarantee",
         about.statement or NO_GUARANTEE,
         "Anything else that is published from the same images, such as another run's model, adds to ε. This card "
         "gives no accuracy, because a figure that is measured on private images lies outside ε. Test the model on "
         "images of your own before you rely on it.",
         "## Use",
-        *["    lightning-wgt predict --model FOLDER --data scans/ --out predictions.csv"] * bool(can_predict),
+        *[f"    lightning-wgt predict --model FOLDER --data scans/ --out {out}"] * bool(can_predict),
         _preprocessing(about) if about.is_preprocessing_known else
         "The model takes images as its module did, after its owner's own preprocessing. That does more than resize, "
         "crop and scale, or could not be followed, so ask the owner for it.",
         *[f"`{ONNX}` maps `{INPUT}`, a float32 batch of any size of such images with their channels first, to "
-          f"`{OUTPUT}`, with one for each class. A {about.task.activation} makes probabilities of them."
+          f"`{OUTPUT}`, {_about_the_output(about)}"
           ] * (ONNX in exports),
         *["This is all that it takes for an 8-bit picture:", _example(about)]
-        * (ONNX in exports and about.is_preprocessing_known and not about.intensity_range),
+        * (ONNX in exports and about.is_preprocessing_known and is_plain),
         *[f'With torch alone, `torch.export.load("{PROGRAM}").module()` maps such a batch to the logits. Loading that '
           "file can run code, so do it only if you trust its source."] * (PROGRAM in exports),
         *["`weights.safetensors` is the `state_dict` of the owner's module."] * (about.architecture is None),
@@ -37,6 +39,31 @@ def model_card(about: Any, fields: str, exports: Collection[str]) -> str:
         # As indented JSON, class names cannot turn into markup.
         _indented(fields) + "\n",
     ])  # fmt: skip
+
+
+def _purpose(about: Any) -> str:
+    if about.task.has_masks:
+        return f"It outlines {len(about.classes) - 1} kinds of structure, which are named under Details."
+    if not about.task.gives_classes:
+        return "It gives each image one number, which is named under Details."
+    count = "one" if about.task.one_class_each else "any number"
+    return f"It gives each image {count} of {len(about.classes)} classes, which are named under Details."
+
+
+def _about_the_output(about: Any) -> str:
+    if not about.task.activation:
+        return "which is the number itself."
+    if not about.task.has_masks:
+        return f"with one for each class. A {about.task.activation} makes probabilities of them."
+    return (
+        "with a map for the background and for each structure. Resize these linearly to the size of the file, and take "
+        "the highest at each pixel."
+    ) + (
+        f" The model takes windows of {'×'.join(map(str, about.patch))}, which overlap by half. Their maps are "
+        "averaged with weights that fall as a sine towards a window's rim."
+        if about.patch
+        else ""
+    )
 
 
 def _indented(text: str) -> str:
@@ -49,6 +76,17 @@ def _steps(about: Any) -> list[FramingStep]:
 
 
 def _preprocessing(about: Any) -> str:
+    if len(about.image_shape) == 4:
+        ends = (
+            "from {:g} to {:g}".format(*about.intensity_range)
+            if about.intensity_range
+            else "from its own percentile {:g} to {:g}".format(*PERCENTILES)
+        )
+        return (
+            f"A volume is turned to the nearest RAS orientation. Each channel is scaled to [0, 1] {ends}, and clipped. "
+            "A side that is over twice as long as the model's is averaged down to twice that. The whole volume is then "
+            f"resized to {'×'.join(map(str, about.image_shape[1:]))} voxels with torch's trilinear filter."
+        )
     inverted = "MONOCHROME1" if about.old_reading else "MONOCHROME1 or the PresentationLUTShape INVERSE"
     colours = "made grey (0.299 R + 0.587 G + 0.114 B)" if about.image_shape[0] == 1 else "made colour"
     return (
@@ -90,9 +128,12 @@ def _example(about: Any) -> str:
         )
         lines.append(f"image = F.{call}.clamp(0, 1)")
     activation = "softmax(dim=1)" if about.task.activation == "softmax" else "sigmoid()"
+    last = (
+        f"probabilities = torch.from_numpy(logits).{activation}" if about.task.activation else "number = logits.item()"
+    )
     lines += [
         "batch = (image[None] * 255).round() / 255",
         f'(logits,) = onnxruntime.InferenceSession("{ONNX}").run(None, {{"{INPUT}": batch.numpy()}})',
-        f"probabilities = torch.from_numpy(logits).{activation}",
+        last,
     ]
     return _indented("\n".join(lines))

@@ -28,7 +28,7 @@ class Scaled(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self._scale != Scale() or images.shape[1] != self._channels:
-            images = self._scale.applied(images.expand(-1, self._channels, -1, -1))
+            images = self._scale.applied(images.expand(-1, self._channels, *images.shape[2:]), images.ndim - 2)
         return self.network((images if self._dtype.is_floating_point else images.round()).to(self._dtype)).float()
 
 

@@ -20,7 +20,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.files import checksum_of, replacing, write_file
 from lightning_wgt.publishing.card import model_card
 from lightning_wgt.publishing.export import ONNX, PROGRAM
-from lightning_wgt.tasks import Task, task_for
+from lightning_wgt.tasks import TASKS, Task, task_for
 
 FORMAT = 3
 DESCRIPTION, CARD, WEIGHTS = "model.json", "MODELCARD.md", "weights.safetensors"
@@ -31,7 +31,7 @@ _CHECKSUMS = {PROGRAM: "program_sha256", ONNX: "onnx_sha256"}
 class Description:
     classes: list[str]
     image_shape: list[int]
-    """Channels, height and width."""
+    """The channels, and then the sides."""
     intensity_range: list[float] | None
     architecture: str | None
     """The name of the `Classifier`'s network. Without one, only the exported files hold the model."""
@@ -48,10 +48,16 @@ class Description:
     """The `FramingStep`s that come before the resize to `image_shape`."""
     is_preprocessing_known: bool = True
     """If not, the exported model takes what the module did, and nothing says how a file becomes that."""
+    target: str | None = None
+    """The key of its task. Earlier formats say it by `multilabel` alone."""
+    patch: Sequence[int] | None = None
+    """The sides of the window that slides over an image, if the model does not take the whole."""
+    mask_values: Sequence[int] = ()
+    """What a predicted mask holds for each class, if that is not its number."""
 
     @property
     def task(self) -> Task:
-        return task_for(self.multilabel)
+        return task_for(self.multilabel, self.target)
 
     @classmethod
     def load(cls, folder: Path) -> "Description":
@@ -65,6 +71,10 @@ class Description:
             known: dict[str, Any] = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
             if not all(FramingStep(*step).is_valid for step in known.get("framing", ())):
                 raise ValueError("its framing is none")
+            if known.get("target") not in (None, *TASKS) or not all(
+                0 < side <= 1024 for side in known.get("patch") or ()
+            ):
+                raise ValueError("its task or its patch is none")
             return cls(**known) if fields["format"] > 1 else cls(**known, old_reading=True)
         except UsageError:
             raise

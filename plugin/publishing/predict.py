@@ -1,4 +1,4 @@
-"""A published model's predictions for new images, as a table."""
+"""A published model's predictions for new images, as a table or as masks."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -19,7 +19,8 @@ from lightning_wgt.data.reading import Reader
 from lightning_wgt.devices import all_32_bits, usable_device
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import as_text, class_columns, make_folder, replacing, write_table
-from lightning_wgt.models import Classifier
+from lightning_wgt.models.for_tasks import module_for
+from lightning_wgt.publishing import masks
 from lightning_wgt.publishing.export import ONNX, runner_of
 from lightning_wgt.publishing.model_folder import WEIGHTS, Description
 
@@ -28,28 +29,45 @@ Network = Callable[[torch.Tensor], torch.Tensor]
 
 
 def predict(folder: Path, source: str, out: Path, reading: ReadOptions, *, device: str = "auto") -> int:
-    """Write a row for each image of `source`, whatever its split, and return their number."""
+    """Write a row or a mask for each image of `source`, whatever its split, and return their number."""
     about, chosen = Description.load(folder), usable_device(device)
     network = _network(folder, about, chosen)
-    header = ["path", "label", *class_columns(about.classes, ("path", "label"))]
-    if out.exists() and (out.is_dir() or _header_of(out) != header):
+    first = ("path", "label") if about.task.gives_classes else ("path",)
+    header = [*first, *class_columns(about.classes, first)]
+    if about.task.has_masks:
+        masks.require_usable(out)
+    elif out.exists() and (out.is_dir() or _header_of(out) != header):
         raise UsageError(f"{out} exists, and does not hold earlier predictions of this model. Choose another --out.")
-    make_folder(out.parent)
+    make_folder(out.absolute().parent)
     channels, *size = about.image_shape
     # Each image is used once, so no second copy of it is left on disk.
-    settings: Any = {"size": size, "channels": channels, "pixel_cache": False, "old_reading": about.old_reading}
+    settings: Any = {
+        "size": size,
+        "channels": channels if len(size) == 2 else None,
+        "pixel_cache": False,
+        "old_reading": about.old_reading,
+    }
+    settings["joins_channels"] = len(size) == 3
     settings["framing"] = tuple(FramingStep(*step) for step in about.framing)
     settings["intensity_range"] = reading.intensity_range or about.intensity_range
     reader = Reader(source, replace(reading, labelled=False, purpose="prediction", **settings))
     splits = {split: reader.read(split) for split in reader.splits or ["train"]}
     for images in splits.values():
+        if images.image_shape[0] != channels:
+            raise UsageError(
+                f"The model takes {channels} channels, and the volumes of {source} have {images.image_shape[0]}."
+            )
         if misfit := objections_to(images).get("intensity_range"):
             # An old model may have learnt from flat images, and then needs them flat.
             if not (about.old_reading and reading.intensity_range):
                 raise UsageError(misfit)
             notify(misfit)
+    if about.task.has_masks:
+        return masks.write(
+            network, about, [(own, reader.catalog.splits[split]()) for split, own in splits.items()], out
+        )
     rows = [
-        [as_text(name), as_text(_label(chances, about)), *(f"{p:.6f}" for p in chances.tolist())]
+        [as_text(name), *_cells(chances, about)]
         for split, images in splits.items()
         for name, chances in _probabilities(network, about, images, reader.catalog.splits[split]())
     ]
@@ -59,9 +77,12 @@ def predict(folder: Path, source: str, out: Path, reading: ReadOptions, *, devic
     return len(rows)
 
 
-def _label(chances: torch.Tensor, about: Description) -> str:
+def _cells(chances: torch.Tensor, about: Description) -> list[str]:
+    if not about.task.gives_classes:
+        return [f"{float(chances):.7g}"]
     label = about.task.decided(chances[None]).numpy()
-    return "|".join(name for number, name in enumerate(about.classes) if about.task.in_class(label, number)[0])
+    names = (name for number, name in enumerate(about.classes) if about.task.in_class(label, number)[0])
+    return [as_text("|".join(names)), *(f"{p:.6f}" for p in chances.tolist())]
 
 
 def _network(folder: Path, about: Description, device: torch.device) -> Network:
@@ -72,7 +93,9 @@ def _network(folder: Path, about: Description, device: torch.device) -> Network:
             "not be followed. Prepare the images as they did, and run the exported model as its card shows."
         )
     if about.architecture is not None:
-        model = Classifier(about.architecture, group_norm=True, pretrained=about.pretrained, tune=about.tune)
+        model = module_for(about.task)(
+            about.architecture, group_norm=True, pretrained=about.pretrained, tune=about.tune
+        )
         model.load_state_dict(load_file(folder / WEIGHTS))
         model.eval().to(device)
         return lambda images: model(images.to(device))
@@ -88,7 +111,9 @@ def _network(folder: Path, about: Description, device: torch.device) -> Network:
 def _probabilities(
     network: Network, about: Description, images: ImageSet, records: Records
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    for indices in progress(torch.arange(len(images)).split(_IMAGES_AT_A_TIME), "Predicting"):
+    for indices in progress(
+        torch.arange(len(images)).split(_IMAGES_AT_A_TIME if len(images.image_shape) == 3 else 1), "Predicting"
+    ):
         with all_32_bits():  # TF32 would show in the six digits of the table.
             chances = about.task.probabilities(network(images.take(indices))).cpu()
         yield from zip(map(records.describe, indices.tolist()), chances, strict=True)

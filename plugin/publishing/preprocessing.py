@@ -14,8 +14,10 @@ import torch
 from PIL import Image
 
 from lightning_wgt.data.framing import FramingStep
+from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.own_data import OwnData
+from lightning_wgt.data.patches import patch_of
 from lightning_wgt.data.pixels import Stored, standardize
 from lightning_wgt.data.records import Scale, image_and_label, places_in, values_of, with_fields
 from lightning_wgt.data.transforms import steps_of, transform_of
@@ -37,6 +39,17 @@ class Preprocessing(NamedTuple):
     """What the exported model applies first. None if it is unknown: the model then takes what the module does."""
     is_inferred: bool = False
     """Whether it follows from the range of the private records' values."""
+    patch: Sequence[int] | None = None
+    """The sides of the window that slides over such an image, if the model does not see the whole."""
+
+    @classmethod
+    def of(cls, images: ImageSet) -> "Preprocessing":
+        """For images that this package has read."""
+        return cls(images.image_shape, patch=patch_of(images))
+
+    @property
+    def input_shape(self) -> Sequence[int]:
+        return self.shape if self.patch is None else (self.shape[0], *self.patch)
 
 
 def preprocessing_of(own: OwnData, *, for_the_module: bool = True) -> Preprocessing:
@@ -48,12 +61,16 @@ def preprocessing_of(own: OwnData, *, for_the_module: bool = True) -> Preprocess
             return image_and_label(own.batch_of([record]))[0][0].float()
         return own.form.unit_image(record, (own.channels, *own.size))
 
+    if len(own.size) == 3:  # Made-up pictures cannot show how a user reads, turns and resamples volumes.
+        return Preprocessing(tuple(ending(plain).shape), (), None)
     transform = transform_of(own.evaluated.dataset)
     framing = [step for step in map(FramingStep.of, steps_of(transform)) if step is not None and step.is_valid]
     pipelines = list(_through(_without_augmentation(transform), own, plain))
     for pipeline, channels in pipelines:
         if found := _fitted(pipeline, channels, ending, framing, own.size):
-            return found
+            is_cropped = own.task.has_masks and any(step.kind == "crop" for step in framing)
+            # The mask of a cropped image would not lie on the whole file.
+            return Preprocessing(tuple(ending(plain).shape), (), None) if is_cropped else found
     is_inferred = not pipelines and own.is_scale_inferred
     is_followed = not pipelines and own.is_scale_exact and (transform is None or own.has_a_given_range)
     if is_followed and (found := _fitted(own.made_up, own.channels, ending, framing, own.size)):
@@ -113,7 +130,7 @@ def _fitted(
             picture = plain
         theirs = scale.undone(ending(pipeline(picture)))
         for read in (channels, 1):  # A pipeline may make a picture grey, and repeat that for three channels.
-            options = ReadOptions(theirs.shape[1:], read, framing=tuple(framing))  # type: ignore[arg-type]
+            options = ReadOptions(theirs.shape[1:], read, framing=tuple(framing))
             ours = torch.from_numpy(standardize(Stored(picture.numpy()), options))
             if len(ours) <= len(theirs) and (ours - theirs).abs().mean() < _TOLERANCE:
                 return Preprocessing(tuple(ours.shape), framing, scale)

@@ -17,22 +17,25 @@ from lightning_wgt.data.images import (
     intensity_range_of,
     is_multilabel,
     made_up_like,
+    masks_of,
     provenance_of,
     wrapped_by,
 )
 from lightning_wgt.data.loaders import indices_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.own_data import OwnData
+from lightning_wgt.data.patches import patch_of
 from lightning_wgt.data.records import Scale, image_and_label
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import make_folder, replacing, write_file
-from lightning_wgt.logits import Logits
+from lightning_wgt.logits import Logits, task_of_a_module
 from lightning_wgt.publishing.export import ONNX, Scaled, exported
 from lightning_wgt.publishing.guarantees import Guarantee, guarantee_of
 from lightning_wgt.publishing.model_folder import WEIGHTS, Description
 from lightning_wgt.publishing.preprocessing import Preprocessing, preprocessing_of
 from lightning_wgt.randomness import seeded
+from lightning_wgt.tasks import Task
 from lightning_wgt.weights import as_the_fit_left_it, weights_of
 
 
@@ -68,23 +71,27 @@ def publish(
     guarantee = guarantee_of(trainer, trainer.datamodule)  # type: ignore[attr-defined]
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder, and nothing was changed. Publish to a new one.")
-    own = _data_of(trainer, data, guarantee, options)
-    preprocessing = preprocessing_of(own)
+    own, read = _data_of(trainer, data, guarantee, options)
+    is_plain = read is not None and (len(read.image_shape) > 3 or patch_of(read))
+    preprocessing = Preprocessing.of(read) if read is not None and is_plain else preprocessing_of(own)
     _require_nothing_private(own, preprocessing, guarantee)
-    module, batch = trainer.lightning_module, own.batch_of([own.black_record()])
+    module, batch = trainer.lightning_module, own.batch_of([own.black_record(tuple(preprocessing.patch or ()))])
+    network_of = partial(network_for_files, trainer, batch, preprocessing, own.task)
     with torch.no_grad():
-        outputs = network_for_files(trainer, batch, preprocessing)(torch.zeros(1, *preprocessing.shape)).shape[1]
+        outputs = network_of(len(own.classes) if own.task.has_masks else None)(
+            torch.zeros(1, *preprocessing.input_shape)
+        ).shape[1]
     names = own.classes if own.has_class_names else list(map(str, range(outputs)))
     if len(names) > outputs:
         raise UsageError(
             f"There are {len(names)} classes, but the module has {outputs} outputs. Name those in classes=."
         )
-    network = network_for_files(trainer, batch, preprocessing, len(names))
-    _require_the_fit_s_function(trainer, network, batch, preprocessing, len(names))
-    files = {WEIGHTS: weights_of(module)} | exported(network, preprocessing.shape, with_onnx=True)
+    network = network_of(len(names))
+    _require_the_same(network, network_of(len(names), as_the_fit_left_it(module)), preprocessing.input_shape)
+    files = {WEIGHTS: weights_of(module)} | exported(network, preprocessing.input_shape, with_onnx=True)
     about = Description(
         names, [], None, None, False, "head", guarantee.budget.epsilon, guarantee.budget.delta, guarantee.unit,
-        guarantee.statement, not own.task.one_class_each,
+        guarantee.statement, not own.task.one_class_each, target=own.task.key,
     )  # fmt: skip
     make_folder(folder.parent)
     with replacing(folder) as scratch:
@@ -97,10 +104,10 @@ def publish(
 
 
 def network_for_files(
-    trainer: Any, batch: Any, preprocessing: Preprocessing, classes: int | None = None, module: Any = None
+    trainer: Any, batch: Any, preprocessing: Preprocessing, task: Task, classes: int | None = None, module: Any = None
 ) -> torch.nn.Module:
     """From the images that `predict` makes of files to the logits of the Trainer's module. `batch` shows its form."""
-    logits = Logits(module or trainer.lightning_module, batch, hooks=trainer, classes=classes).cpu().float()
+    logits = Logits(module or trainer.lightning_module, batch, hooks=trainer, classes=classes, task=task).cpu().float()
     like = image_and_label(batch)[0]
     return Scaled(logits, preprocessing.scale or Scale(), like.float() if like.is_floating_point() else like)
 
@@ -111,6 +118,8 @@ def described(about: Description, preprocessing: Preprocessing, images: ImageSet
         about,
         image_shape=list(preprocessing.shape),
         framing=preprocessing.framing,
+        patch=preprocessing.patch,
+        mask_values=next((list(mask.source.written) for mask in masks_of(images)), []) if images is not None else [],
         is_preprocessing_known=preprocessing.scale is not None,
         intensity_range=list(intensity_range_of(images) or ()) or None,
         old_reading=images is not None and provenance_of(images).old_reading,
@@ -130,18 +139,19 @@ def _images_behind(trainer: Any, own: OwnData) -> ImageSet | None:
     return images_in(own.train.dataset)
 
 
-def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptions) -> OwnData:
+def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptions) -> tuple[OwnData, ImageSet | None]:
+    """And the images, if this package has read them."""
     data = None if isinstance(loader, DataLoader) else trainer.datamodule
     if any(map(is_multilabel, (trainer.lightning_module, data))):
         options = replace(options, multilabel=True)
     if isinstance(data, ImageDataModule):
         if data.own_data is not None and not (options.classes or options.size or options.intensity_range):
-            return data.own_data
+            return data.own_data, None
         if data.own_data is None:
             # These images are known to lie in [0, 1], so made-up ones show all that the transforms do.
             images = made_up_like(data.training_images(), 8)
-            options = replace(options, classes=options.classes or tuple(images.classes))
-            return OwnData({"train": DataLoader(data.as_evaluated(images))}, options)
+            options = replace(options, classes=options.classes or tuple(images.classes), task=images.task.key)
+            return OwnData({"train": DataLoader(data.as_evaluated(images))}, options), data.training_images()
         data = data.source if isinstance(data.source, L.LightningDataModule) else None
     loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop, "test": trainer.test_loop}
     loaders, data = loaders_of(data, trainer) if data is not None else ({}, None)
@@ -158,18 +168,19 @@ def _data_of(trainer: Any, loader: Any, guarantee: Guarantee, options: ReadOptio
     loaders = {split: own for split, own in loaders.items() if split == "train" or indices_of(own) is not None}
     read = partial(OwnData, loaders, groups=groups, module=data, reads_every_split=False)
     own = read(options)
+    with seeded(0):
+        batch = own.train.options["collate_fn"]([own.train.record(int(index)) for index in own.train.indices[:1]])
+    if (task := task_of_a_module(trainer.lightning_module, batch)) is not None:
+        return read(replace(options, task=task.key)), None
     has_vectors = len(own.train.looks[0].label) > 1 and guarantee.release is None
-    return read(replace(options, multilabel=True)) if has_vectors else own
+    return read(replace(options, multilabel=True)) if has_vectors else own, None
 
 
 @torch.no_grad()
-def _require_the_fit_s_function(
-    trainer: Any, network: torch.nn.Module, batch: Any, preprocessing: Preprocessing, classes: int
-) -> None:
+def _require_the_same(network: torch.nn.Module, earlier: torch.nn.Module, shape: Sequence[int]) -> None:
     """The exported model also holds what the module keeps outside its `state_dict`."""
-    earlier = network_for_files(trainer, batch, preprocessing, classes, as_the_fit_left_it(trainer.lightning_module))
     with seeded(0):
-        images = torch.rand(2, *preprocessing.shape)
+        images = torch.rand(2, *shape)
     if not torch.equal(*(seeded(0)(own)(images.clone()) for own in (network, earlier))):
         raise UsageError(
             "The module no longer computes what it did when the private fit ended. A temperature or a threshold that "

@@ -104,6 +104,7 @@ class PEDataModule(ImageDataModule):
         as_item: AsItem | None = None,
         cohort: str | os.PathLike[str] | None = None,
         soft_labels: bool = False,
+        task: str | None = None,
     ) -> None:
         super().__init__(
             source, batch_size, val_fraction=0.0, test_fraction=test_fraction, train_transform=train_transform,

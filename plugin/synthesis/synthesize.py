@@ -60,6 +60,7 @@ def synthesize(
     device: str | torch.device = "cpu",
     insecure_seed: int | None = None,
     cohort: str | os.PathLike[str] | None = None,
+    task: str | None = None,
     **method: Any,
 ) -> Release:
     """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.

@@ -1,24 +1,29 @@
 """What a target is. Each task is one file, which implements `base.Task`, and one line below."""
 
-from typing import Any
-
-import numpy as np
+import torch
 
 from lightning_wgt.tasks.base import Task
 from lightning_wgt.tasks.classification import Classification
 from lightning_wgt.tasks.multilabel import Multilabel
+from lightning_wgt.tasks.regression import Regression
+from lightning_wgt.tasks.segmentation import Segmentation
 
-__all__ = ["CLASSIFICATION", "MULTILABEL", "Task", "task_for", "task_of"]
+__all__ = ["CLASSIFICATION", "MULTILABEL", "REGRESSION", "SEGMENTATION", "TASKS", "Task", "task_for", "task_of"]
 
 CLASSIFICATION = Classification()
 MULTILABEL = Multilabel()
+SEGMENTATION = Segmentation()
+REGRESSION = Regression()
+TASKS = {task.key: task for task in (CLASSIFICATION, MULTILABEL, SEGMENTATION, REGRESSION)}
 
 
-def task_for(multilabel: bool | None) -> Task:
-    """The task that the argument `multilabel=` stands for, and the stored field of that name."""
-    return MULTILABEL if multilabel else CLASSIFICATION
+def task_for(multilabel: bool | None, key: str | None = None) -> Task:
+    """The task that the arguments `multilabel=` and `task=` stand for, and the stored fields of those names."""
+    return TASKS[key] if key else MULTILABEL if multilabel else CLASSIFICATION
 
 
-def task_of(labels: Any) -> Task:
-    """The task of labels that come without one, as those of a user's batch do."""
-    return task_for(np.ndim(labels) == 2)
+def task_of(targets: torch.Tensor) -> Task:
+    """The task whose `as_targets` gives such a tensor."""
+    if targets.ndim > 1:
+        return MULTILABEL if targets.ndim == 2 else SEGMENTATION
+    return REGRESSION if targets.is_floating_point() else CLASSIFICATION

@@ -1,7 +1,7 @@
 """All that the rest of the package needs to know about a kind of target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -24,6 +24,16 @@ class Measure(NamedTuple):
     key: str
     """In `results.json`."""
     title: str
+    form: str = ".1%"
+    lower_is_better: bool = False
+
+    def shown(self, value: float) -> str:
+        return format(value, self.form)
+
+    @property
+    def factor(self) -> int:
+        """On a chart."""
+        return 100 if self.form.endswith("%") else 1
 
 
 @dataclass(frozen=True)
@@ -34,9 +44,15 @@ class Task(ABC):
     the records along the first axis. `logits` are a model's outputs for them.
     """
 
+    key: ClassVar[str]
+    """As `task=` takes it."""
     name: ClassVar[str]
+    gives_classes: ClassVar[bool] = True
+    """Whether a model's answer for a record is its classes."""
+    has_masks: ClassVar[bool] = False
+    """Whether the target is a mask. `labels` then say only which classes each mask holds."""
     one_class_each: ClassVar[bool]
-    """Whether every record is in exactly one class."""
+    """Whether every record, or every pixel of a mask, has exactly one label."""
     dtype: ClassVar[type[np.generic]]
     """Of `labels`."""
 
@@ -91,6 +107,19 @@ class Task(ABC):
     def renumbered(self, labels: NDArray[Any], classes: Sequence[str], wanted: Sequence[str]) -> NDArray[Any]:
         """Labels over `classes`, as labels over the `wanted` ones."""
 
+    def fixed_classes(self, target: str) -> list[str] | None:
+        """The names of a model's outputs, if they do not follow from the labels. `target` is what those are called."""
+        return None
+
+    @abstractmethod
+    def as_targets(self, labels: torch.Tensor, axes: int | None = None) -> torch.Tensor:
+        """The labels of a user's batch, in the type and the shape that `loss` takes. `axes` counts an image's."""
+
+    def as_logits(self, output: torch.Tensor, images: torch.Tensor, classes: int | None) -> torch.Tensor:
+        """A user's output likewise. A single logit z becomes (0, z), whose cross-entropy is the binary one of z."""
+        logits = output.reshape(images.shape[0], -1)
+        return torch.nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits[:, :classes]
+
     # Training
 
     @abstractmethod
@@ -105,30 +134,39 @@ class Task(ABC):
         """The most likely labels."""
 
     @abstractmethod
-    def is_right(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor: ...
+    def score_of_a_batch(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """Its name and its value, for the logs."""
 
-    @abstractmethod
     def classes_of_units(self, labels: torch.Tensor, records: int, classes: int) -> torch.Tensor | None:
         """Whether each record of each unit is in each class. `labels` has a flat row for each unit.
 
         None if they are not labels of this task.
         """
+        return None
 
-    @abstractmethod
     def prior_logits(self, shares: torch.Tensor, least: float) -> torch.Tensor:
         """The logits of a model that knows only the share of the records in each class. No share is below `least`."""
+        return torch.zeros_like(shares)
 
     # Scores
+
+    def outcome(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """What `scores` needs to know of one record."""
+        return logits
 
     @abstractmethod
     def scores(
         self, logits: torch.Tensor, labels: NDArray[Any], classes: Sequence[str], patients: NDArray[Any] | None
     ) -> dict[str, Any]:
-        """The fields of a run in `results.json`."""
+        """The fields of a run in `results.json`. `logits` holds each record's `outcome`."""
 
-    @abstractmethod
-    def chance(self, classes: int) -> float:
-        """The `ranking` score of a model that has learnt nothing."""
+    def chance(self, classes: int) -> float | None:
+        """The `ranking` score of a model that has learnt nothing. None if that of `constant` must be measured."""
+        return None
+
+    def constant(self, targets: Iterable[torch.Tensor], classes: int) -> torch.Tensor:
+        """The logits of one answer for all records, which suits these."""
+        raise NotImplementedError
 
     def check_scorable(self, test_labels: NDArray[Any]) -> None:
         """Refuse test images that would give no score."""
@@ -140,10 +178,13 @@ class Task(ABC):
     def membership_score(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """log(p / (1 − p)) of the true label. It ranks records as the loss does, but does not round to zero."""
 
-    @abstractmethod
     def strata(self, labels: torch.Tensor) -> torch.Tensor:
         """A number for each record. Members and outsiders are compared with an equal mix of these."""
+        return torch.zeros(len(labels), dtype=torch.int64)
 
-    @abstractmethod
     def labels_from_slope(self, slope: torch.Tensor, predicted: torch.Tensor, records: int) -> torch.Tensor:
-        """A batch's labels, from the gradient of the last bias: (mean prediction − share of each class) · a scale."""
+        """A batch's labels, from the gradient of the last bias: (mean prediction − share of each class) · a scale.
+
+        Gradient inversion needs this, and so applies only where the task `gives_classes`.
+        """
+        raise NotImplementedError

@@ -15,7 +15,7 @@ from lightning_wgt.tasks.scores import ClassScores, as_fields
 
 
 class Classification(Task):
-    name, one_class_each, dtype = "classification", True, np.int64
+    key, name, one_class_each, dtype = "classification", "classification", True, np.int64
     headline = Measure("accuracy", "accuracy")
     ranking = Measure("balanced_accuracy", "balanced accuracy")  # Plain accuracy would reward ignoring a rare class.
     class_score, activation = "recall", "softmax"
@@ -64,6 +64,10 @@ class Classification(Task):
     def renumbered(self, labels: NDArray[Any], classes: Sequence[str], wanted: Sequence[str]) -> NDArray[Any]:
         return np.array(list(map(wanted.index, classes)))[labels]
 
+    def as_targets(self, labels: torch.Tensor, axes: int | None = None) -> torch.Tensor:
+        """Probabilities count as the class that they favour."""
+        return labels.argmax(dim=1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.flatten().long()
+
     def loss(self, logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
 
@@ -73,8 +77,8 @@ class Classification(Task):
     def decided(self, probabilities: torch.Tensor) -> torch.Tensor:
         return probabilities.argmax(dim=1)
 
-    def is_right(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return logits.argmax(dim=1) == labels
+    def score_of_a_batch(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[str, torch.Tensor]:
+        return "accuracy", (logits.argmax(dim=1) == labels).float().mean()
 
     def classes_of_units(self, labels: torch.Tensor, records: int, classes: int) -> torch.Tensor | None:
         if labels.shape[1] != records or labels.is_floating_point():

@@ -17,7 +17,7 @@ from lightning_wgt.tasks.scores import ClassScores, as_fields
 
 
 class Multilabel(Task):
-    name, one_class_each, dtype = "multi-label", False, np.float32
+    key, name, one_class_each, dtype = "multilabel", "multi-label", False, np.float32
     # Most findings are rare, so a model that never finds any would have a high accuracy.
     headline, ranking = Measure("auroc", "AUROC"), Measure("auroc", "mean AUROC")
     class_score, activation = "class_auroc", "sigmoid"
@@ -72,6 +72,9 @@ class Multilabel(Task):
             )
         return labels[:, list(map(classes.index, wanted))]
 
+    def as_targets(self, labels: torch.Tensor, axes: int | None = None) -> torch.Tensor:
+        return labels.float().round()
+
     def loss(self, logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
         """Summed over the classes, so a gradient is about as long as in classification and suits the same clipping."""
         if labels.shape != logits.shape:
@@ -85,8 +88,8 @@ class Multilabel(Task):
     def decided(self, probabilities: torch.Tensor) -> torch.Tensor:
         return (probabilities > 0.5).float()
 
-    def is_right(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return (logits > 0) == (labels > 0.5)
+    def score_of_a_batch(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[str, torch.Tensor]:
+        return "accuracy", ((logits > 0) == (labels > 0.5)).float().mean()
 
     def classes_of_units(self, labels: torch.Tensor, records: int, classes: int) -> torch.Tensor | None:
         return labels.unflatten(1, (records, classes)) > 0.5 if labels.shape[1] == records * classes else None

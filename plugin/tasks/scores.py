@@ -1,6 +1,7 @@
 """Scores for each class with their 95% intervals, from which the tasks make theirs."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
+
+_RESAMPLES = 1000
 
 
 class Estimate(NamedTuple):
@@ -75,3 +78,20 @@ def _wilson(share: float, count: float) -> Estimate:
     half_width = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     ends = [(share + weight / 2 + sign * half_width) / (1 + weight) for sign in (-1, 1)]
     return Estimate(share, [max(ends[0], 0.0), min(ends[1], 1.0)])
+
+
+def resampled(rows: NDArray[Any], patients: NDArray[Any] | None) -> list[Estimate | None]:
+    """The mean of each column, and then of those means. The intervals resample patients, and NaN is left out."""
+    units = np.arange(len(rows)) if patients is None else np.unique(patients, return_inverse=True)[1]
+    sums, counts = np.zeros((2, units.max() + 1, rows.shape[1]))
+    np.add.at(sums, units, np.nan_to_num(rows))
+    np.add.at(counts, units, ~np.isnan(rows))
+    draws = np.random.default_rng(0).multinomial(len(sums), [1 / len(sums)] * len(sums), _RESAMPLES)
+    weights = np.vstack([np.ones(len(sums)), draws])
+    with warnings.catch_warnings(action="ignore"):  # A column, or a draw of it, may hold nothing.
+        means = weights @ sums / (weights @ counts)
+        means = np.column_stack([means, np.nanmean(means, axis=1)])
+        intervals = np.nanquantile(means[1:], [0.025, 0.975], axis=0).T.tolist()
+    return [
+        None if math.isnan(own) else Estimate(own, ends) for own, ends in zip(means[0].tolist(), intervals, strict=True)
+    ]

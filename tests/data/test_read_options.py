@@ -7,7 +7,13 @@ import lightning_wgt as lw
 from lightning_wgt.cli import arguments
 from lightning_wgt.data.options import ReadOptions
 
-NAMES = {field.name for field in fields(ReadOptions)} - {"labelled", "purpose", "old_reading"}
+NAMES = {field.name for field in fields(ReadOptions)} - {
+    "labelled",
+    "purpose",
+    "old_reading",
+    "framing",
+    "joins_channels",
+}
 
 
 @pytest.mark.parametrize("name", ["read_images", "ImageDataModule", "PEDataModule", "synthesize"])

@@ -229,6 +229,7 @@ def test_weight_averaging_with_pretrained_batch_norm():
     network = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
     for _ in range(7):
         network(torch.randn(9, 4))
+    nn.init.normal_(network[0].weight)
     mean = network[0].running_mean.clone()
     trainer(max_epochs=3, callbacks=[DPSGD(8.0), EMAWeightAveraging(decay=0.9)]).fit(Net(network), loader())
     torch.testing.assert_close(network[0].running_mean, mean)

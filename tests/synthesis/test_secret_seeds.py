@@ -58,7 +58,7 @@ def test_a_random_flip_ignores_the_global_seed_and_follows_an_insecure_one(draw)
     def flips(name, seed, **options):
         L.seed_everything(seed, verbose=False)
         release = draw(source := Flipped(bars()), cache_dir=name, **options)
-        return source.flips[:80], pixels(release)
+        return source.flips, pixels(release)
 
     assert flips("a", 0)[0] != flips("b", 0)[0]
     assert flips("c", 0, insecure_seed=5) == flips("d", 1, insecure_seed=5)

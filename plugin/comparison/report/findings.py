@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from lightning_wgt.audit import verdicts
-from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND, Findings
+from lightning_wgt.audit.verdicts import COULD_NOT_TELL, DOES_NOT_APPLY, LEAKS, NO_LEAK_FOUND, Findings
 from lightning_wgt.comparison.report.answer import answer, listed, warnings
-from lightning_wgt.comparison.results import Row, rows
+from lightning_wgt.comparison.results import Row, inverts, rows
 
 QUESTIONS = {
     "membership": "Does the result show who was in the data?",
@@ -18,6 +18,8 @@ MEANINGS = {
     "attack might not fail.",
     COULD_NOT_TELL: "The attack did not run, was not shown to work on these data, or had no fair control. This is no "
     "reassurance.",
+    DOES_NOT_APPLY: "Our inversions rebuild only flat images that are sorted into classes. Without a guarantee, "
+    "assume that the messages give images away.",
 }
 
 
@@ -45,6 +47,8 @@ def of_each_arm(outcome: dict[str, Any]) -> list[tuple[Row, Verdicts]]:
     inversion_works = any(_rebuilt(row, "inversion", "inversion_as_trained") for row in everything)
 
     def of_inversion(row: Row) -> str:
+        if not inverts(outcome):
+            return DOES_NOT_APPLY
         if _rebuilt(row, "inversion", "inversion_as_trained"):
             return LEAKS
         has_run = all(found.get("inversion") and found.get("inversion_as_trained") for found in _audits(row))
@@ -137,14 +141,18 @@ def in_words(outcome: dict[str, Any]) -> list[str]:
             )
         ],
         "Some attacks or their controls could not be run against {}, so a leak may have been missed.": [
-            row for row in everything if not _was_fully_attacked(row)
+            row for row in everything if not _was_fully_attacked(row, inverts(outcome))
         ],
     }
     return [*(sentence.format(listed(some)) for sentence, some in cases.items() if some), *about_a_shift(outcome)]
 
 
-def _was_fully_attacked(row: Row) -> bool:
-    attacks = ["membership", "inversion", "inversion_as_trained", *["release"] * row.about.synthetic]
+def _was_fully_attacked(row: Row, has_inversions: bool) -> bool:
+    attacks = [
+        "membership",
+        *["inversion", "inversion_as_trained"] * has_inversions,
+        *["release"] * row.about.synthetic,
+    ]
     return all(all(map(found.get, attacks)) and found["membership"].get("null_control") for found in _audits(row))
 
 

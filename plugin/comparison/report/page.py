@@ -37,7 +37,8 @@ def render(outcome: dict[str, Any], runs: list[Run], private: ImageSet) -> str:
         table=results.table(outcome),
         sites=results.table_of_sites(outcome),
         by_class={
-            score: results.table_of_classes(outcome, score) for score in ("recall", "specificity", "class_auroc")
+            score: results.table_of_classes(outcome, score)
+            for score in ("recall", "specificity", "class_auroc", "class_dice")
         },
         hygiene=hygiene.in_words(outcome["data"]["hygiene"]),
         confusions=[
@@ -51,7 +52,7 @@ def render(outcome: dict[str, Any], runs: list[Run], private: ImageSet) -> str:
         adversaries=ADVERSARIES,
         inferred=inferred_in_words(outcome["data"]["inferred"]),
         by_epsilon=accuracy_against_epsilon(rows) if any(row.epsilon for row in rows) else None,
-        by_leakage=accuracy_against_leakage(rows),
+        by_leakage=accuracy_against_leakage(rows) if results.inverts(outcome) else None,
         rocs={attack: membership_roc(rows, attack) for attack in kinds},
         real=_sheet(private),
         releases=[(row, _sheet(Release.load(run.release_folder))) for row, run in firsts if run.release_folder],
@@ -70,6 +71,11 @@ def _axes(xlabel: str, ylabel: str) -> Axes:
     return axes
 
 
+def _title(rows: list[Row]) -> str:
+    measure = rows[0].task.headline
+    return f"Test {measure.title}" + ", %" * (measure.factor > 1)
+
+
 def _png(axes: Axes) -> bytes:
     axes.legend(fontsize=8, frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     buffer = io.BytesIO()
@@ -78,27 +84,31 @@ def _png(axes: Axes) -> bytes:
 
 
 def accuracy_against_epsilon(rows: list[Row]) -> bytes:
-    axes = _axes("ε (smaller is more private)", f"Test {rows[0].task.headline.title}, %")
+    axes = _axes("ε (smaller is more private)", _title(rows))
+    factor = rows[0].task.headline.factor
     for arm, colour in _COLOURS.items():
         own = sorted((row for row in rows if row.arm == arm), key=lambda row: row.epsilon or 0)
         if own and own[0].epsilon is None:
-            axes.axhline(100 * own[0].score, color=colour, linestyle="--", label=f"{arm} (no guarantee)")
+            axes.axhline(factor * own[0].score, color=colour, linestyle="--", label=f"{arm} (no guarantee)")
         elif own:
             points = (
                 [row.epsilon or 0 for row in own],
-                [100 * row.score for row in own],
-                [100 * row.margin for row in own],
+                [factor * row.score for row in own],
+                [factor * row.margin for row in own],
             )
             axes.errorbar(*points, color=colour, marker="o", capsize=3, label=arm)
+    if rows[0].floor is not None:
+        axes.axhline(rows[0].floor, color="#bbbbbb", linestyle=":", label="a constant")
     epsilons = sorted({row.epsilon for row in rows if row.epsilon})
     axes.set_xscale("log")
     axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
     axes.minorticks_off()
-    return _png(_up_to_100(axes))
+    return _png(_up_to_100(axes) if factor > 1 else axes)
 
 
 def accuracy_against_leakage(rows: list[Row]) -> bytes:
-    axes = _axes("Best inversion above its control, dB", f"Test {rows[0].task.headline.title}, %")
+    axes = _axes("Best inversion above its control, dB", _title(rows))
+    factor = rows[0].task.headline.factor
     axes.axvline(0, color="#bbbbbb", linewidth=1)
     for row in rows:
         attacks = [s for site in row.by_site() for name in ATTACKS for s in site.values("leakage", "inversion", name)]
@@ -106,8 +116,8 @@ def accuracy_against_leakage(rows: list[Row]) -> bytes:
             excess = max(scores["psnr"] - scores["held_out_psnr"] for scores in attacks)
             axes.errorbar(
                 excess,
-                100 * row.score,
-                100 * row.margin,
+                factor * row.score,
+                factor * row.margin,
                 color=_COLOURS[row.arm],
                 fmt="o",
                 capsize=3,

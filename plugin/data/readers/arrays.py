@@ -45,7 +45,7 @@ class ArrayRecords(Records):
 
 
 def labels_in(array: NDArray[Any], origin: str, task: Task) -> ArrayLabels:
-    if len(array) > limits.CLASSES:  # Naming so many labels would take long.
+    if len(array) > limits.CLASSES and task.gives_classes:  # Naming so many labels would take long.
         limits.check_classes(origin, len(np.unique(array)))
     found = task.labels_in_array(array, origin)
     limits.check_classes(origin, found.columns)
@@ -56,14 +56,19 @@ def catalog_of_arrays(
     origin: str, splits: dict[str, tuple[Loader, NDArray[Any]]], options: ReadOptions, classes: Sequence[str] = ()
 ) -> Catalog:
     """`classes` names the numbered labels, if the source does."""
-    found = {split: labels_in(labels, origin, options.task) for split, (_, labels) in splits.items()}
+    found = {split: labels_in(labels, origin, options.target) for split, (_, labels) in splits.items()}
     if len(widths := {own.columns for own in found.values()}) > 1:
         raise UsageError(f"The splits of {origin} have different numbers of classes. Give them the same columns.")
     names, columns = {split: own.labels for split, own in found.items()}, max(widths, default=0)
     in_values = (name for split in names.values() for label in set(split) for name in names_in(label))
     numbers = list(map(str, range(columns))) if columns else in_natural_order(in_values)
     spelt = {} if columns or classes else names
-    if classes and options.labelled and set(numbers) <= set(map(str, range(len(classes)))):
+    if (
+        classes
+        and options.labelled
+        and options.target.gives_classes
+        and set(numbers) <= set(map(str, range(len(classes))))
+    ):
         names = {split: named(own, classes) for split, own in names.items()}
         numbers = list(classes)
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_wgt.data.images import Annotations
+from lightning_wgt.data.images import Annotations, Mask
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.pixels import Stored
 from lightning_wgt.data.problems import Problem, some_of
 from lightning_wgt.data.readers.image_files import decode_file
+from lightning_wgt.data.readers.volumes import read_volume
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.tasks.names import Label, class_name, names_in, spelling_key
 
@@ -44,6 +45,8 @@ class Records:
     """Whether these records can be recognised in another read of the source."""
     annotations: Annotations | None = None
     """Of a release. The probabilities are in the order of the catalog's classes."""
+    masks: Sequence[Mask] | None = None
+    """If they are not in files."""
     places: NDArray[np.int64] | None = None
     """Of a user's data module: each record's index among all of its records."""
 
@@ -63,9 +66,22 @@ class FileRecords(Records):
     sites: list[str] = field(default_factory=list)
     aliases: dict[Path, list[Path]] = field(default_factory=dict)
     """All paths of each file that the source lists more than once."""
+    more_channels: dict[Path, list[Path]] = field(default_factory=dict)
+    """The further files of each volume that has one for each channel."""
+    are_volumes: bool = False
 
     def load(self, index: int) -> Stored:
-        return decode_file(self.paths[index])
+        return read_volume(self.files_of(index)) if self.are_volumes else decode_file(self.paths[index])
+
+    def files_of(self, index: int) -> list[Path]:
+        """All that a record is made from."""
+        return [self.paths[index], *self.more_channels.get(self.paths[index], ())]
+
+    def part(self, indices: list[int]) -> "FileRecords":
+        """It may travel to another process, so it holds what these records need and no more."""
+        paths = [self.paths[index] for index in indices]
+        more = {path: self.more_channels[path] for path in paths if path in self.more_channels}
+        return FileRecords(paths, more_channels=more, are_volumes=self.are_volumes)
 
     def describe(self, index: int) -> str:
         return str(self.paths[index])
@@ -95,6 +111,12 @@ class Catalog:
     """How often a file would count again in one guarantee. Only the old reading lets that happen."""
     objections: Mapping[str, str] = field(default_factory=dict)
     """Why no budget may be spent on it, as far as its reader knows."""
+    has_files: bool = False
+    """Whether its records are `FileRecords`, which are then open already."""
+    target: str = ""
+    """What the source calls its labels."""
+    structures: Mapping[int, str] = field(default_factory=dict)
+    """The names that the source gives to the values of its masks."""
     inferred: Sequence[str] = ()
     """The settings that its reader took from the private records."""
 
@@ -109,6 +131,13 @@ def numbered(
     """The classes, and the labels as an `ImageSet` holds them. `in_source` are the classes of all splits."""
     if not options.labelled:
         return [UNLABELLED], np.zeros(len(labels), np.int64)
+    if not options.target.gives_classes:
+        try:
+            return list(options.classes or in_source), np.array([float(str(label)) for label in labels], np.float32)
+        except ValueError as error:
+            raise UsageError(
+                f"Regression needs a number for each image of {origin} ({error}). List them in a manifest."
+            ) from error
     classes = list(options.classes or in_source)
     exact = {class_name(name): number for number, name in enumerate(classes)}
     if not any(name.isdecimal() for name in exact):
@@ -123,8 +152,8 @@ def numbered(
     numbers = {name: number_of(name) for own in names.values() for name in own}
     if unknown := sorted(name for name, number in numbers.items() if number is None):
         # Some findings may be left out on purpose. A listed class that the source lacks points to a slip instead.
-        if options.task.one_class_each or len(set(map(number_of, in_source)) - {None}) < len(classes):
+        if options.target.one_class_each or len(set(map(number_of, in_source)) - {None}) < len(classes):
             raise UsageError(f"{origin} has the class {unknown[0]!r}, which is not in classes={classes}. Add it.")
         notify(f"These classes of {origin} are not in classes=, and are left out: {some_of(unknown, 20)}.")
     known = {label: [n for name in own if (n := numbers[name]) is not None] for label, own in names.items()}
-    return classes, options.task.encoded([known[label] for label in labels], len(classes))
+    return classes, options.target.encoded([known[label] for label in labels], len(classes))

@@ -4,7 +4,7 @@ import difflib
 import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_wgt.data.options import Columns, ReadOptions
@@ -15,13 +15,14 @@ from lightning_wgt.data.readers.table import Table, likely_table, read_text, tab
 from lightning_wgt.errors import UsageError, notify
 
 # The usual headers, in lower case and letters only. The earlier ones win.
-_SPELLINGS = {
+_SPELLINGS: dict[str, Sequence[str]] = {
     "path": ("path", "filepath", "imagepath", "filename", "imagefile", "file", "image", "imagename"),
     "label": ("label", "class", "classname", "labels", "category", "target"),
     "split": ("split", "subset", "set", "partition"),
     "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "mrn"),
     "site": ("site", "siteid", "hospital", "centre", "center"),
 }
+_OF_MASKS = ("mask", "maskpath", "maskfile", "masks", "segmentation", "seg", "label", "labelpath", "labels")
 _PERSON = "(patient|subject|participant|person|individual|case|pat|pt|subj)s?"
 _NUMBER = "(u?u?ids?|identifier|name|no|nr|num|number|code|barcode|key|ref|index|idx|hash|pseudonym)"
 _MAY_NAME_PATIENTS = re.compile(
@@ -49,16 +50,21 @@ def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[
         for role, headers in vars(options.columns or Columns()).items()
         if headers and role not in unread
     }
+    mask, spellings = named.pop("mask", None), dict(_SPELLINGS)
+    if options.target.has_masks:  # A record's label is then the name of its mask.
+        named, spellings["label"] = named | ({"label": mask} if mask else {}), _OF_MASKS
+    elif mask and options.labelled:
+        raise UsageError("A column of masks needs task='segmentation' (--task segmentation).")
     text, required = read_text(path), {"path", *["label"] * options.labelled}
 
     def is_header(cells: list[str]) -> bool:
-        found = _matches(cells, named)
+        found = _matches(cells, named, spellings)
         return found.keys() >= required and all(all(found[role]) for role in named)
 
     if (table := table_in(path, text, is_header)) is None:
         raise UsageError(_not_recognised(path, likely_table(path, text), named, options, files))
     places: Places = {}
-    for role, candidates in _matches(table.header, named).items():
+    for role, candidates in _matches(table.header, named, spellings).items():
         if role in unread:
             continue
         for own in filter(lambda own: len(own) > 1, candidates):
@@ -82,12 +88,14 @@ def unused_patient_column(header: list[str], places: Places) -> str:
     return next((cell for cell in unused if _MAY_NAME_PATIENTS.fullmatch(re.sub(r"\d", "", _plain(cell)))), "")
 
 
-def _matches(header: list[str], named: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+def _matches(
+    header: list[str], named: dict[str, list[str]], usual: Mapping[str, Sequence[str]] = _SPELLINGS
+) -> dict[str, list[list[int]]]:
     """For each role, and each header that it needs, the positions that fit."""
     found = {role: [_positions(header, name) for name in names] for role, names in named.items()}
     taken = {place for own in found.values() for places in own for place in places}
     letters = ["" if n in taken else "".join(filter(str.isalpha, cell)).lower() for n, cell in enumerate(header)]
-    for role, spellings in _SPELLINGS.items():
+    for role, spellings in usual.items():
         if role not in named and (name := next(filter(letters.__contains__, spellings), None)):
             found[role] = [[place for place, own in enumerate(letters) if own == name]]
     return found
@@ -114,12 +122,18 @@ def _not_recognised(
     for name in (name for names in named.values() for name in names if not _positions(table.header, name)):
         close = "".join(f" Did you mean {one!r}?" for one in difflib.get_close_matches(name, headers, 1))
         return f"{path} has no column called {name!r}. {listing}{close}"
+    if options.target.has_masks:
+        cure = "Name them with columns= (--columns.path, --columns.mask)."
+        return f"{path} has no header line with the columns path and mask. {listing} {cure}"
+    if options.labelled and options.target.gives_classes and "mask" in map(_plain, headers):
+        listing += " If the masks are what you want to predict, set task='segmentation' (--task segmentation)."
     guess = _guess(table, named, options, files)
     if options.purpose == "prediction":
         flag = shlex.join(["--columns.path", *guess["path"]])
         return f"{path} has no header line with the column path. {listing} Say which it is, perhaps with {flag}"
     flags = [word for role, names in guess.items() for word in (f"--columns.{role}", *names)]
     flags += _flags_for(table, guess["label"]) if options.labelled else ["--unlabelled"]
+    flags += ["--task", options.task] if options.task else []
     flags += ["--image-root", options.image_root] if options.image_root else []
     in_python = {role: names if len(names) > 1 else names[0] for role, names in guess.items()}
     return (

@@ -83,7 +83,7 @@ def _converted(record: Any, index: int, options: ReadOptions) -> Record:
         values = _stored_values(image)
     except UsageError as error:
         raise UsageError(f"Cannot use record {index} of the Dataset: {error}.") from error
-    (parsed,), columns = labels_in(np.asarray(label).reshape(1, -1), "the Dataset", options.task)
+    (parsed,), columns = labels_in(np.asarray(label).reshape(1, -1), "the Dataset", options.target)
     return values, (parsed, columns)
 
 

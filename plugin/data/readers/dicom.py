@@ -23,10 +23,10 @@ def is_dicom(path: Path) -> bool:
         start = file.read(132)
     if start[128:] == b"DICM" or path.suffix.lower() in SUFFIXES:
         return True
-    return start.startswith(_FIRST_GROUPS) and "Rows" in _header(path)
+    return start.startswith(_FIRST_GROUPS) and "Rows" in header_of(path)
 
 
-def _header(path: Path) -> Any:
+def header_of(path: Path) -> Any:
     """Empty if the file is damaged."""
     import pydicom
 
@@ -41,7 +41,7 @@ def holds_no_image(path: Path) -> bool:
     """True of reports, plans and indexes. A damaged file is not known to be one, so reading it gives an error."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            header = _header(path)
+            header = header_of(path)
             kind = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
             return "Rows" not in header and "Image Storage" not in kind.name
     except Exception:  # pydicom raises many unrelated types.
@@ -49,17 +49,36 @@ def holds_no_image(path: Path) -> bool:
 
 
 def patient_id(path: Path) -> str:
-    return _patient_in(_header(path))
+    return patient_in(header_of(path))
 
 
-def _patient_in(file: Any) -> str:
+def patient_in(file: Any) -> str:
     return str(file.get("PatientID") or "").strip()
+
+
+def holds_slices(folder: Path) -> bool:
+    return any(file.is_file() and is_dicom(file) for file in folder.iterdir())
+
+
+def check_frames(header: Any, count: int) -> None:
+    limits.check_voxels((header.Columns, header.Rows, count))
+
+
+def all_frames(path: Path) -> list[Any]:
+    """With their channels first, in the modality's units, and with white as the larger value."""
+    file = _opened(path)
+    found = [_frame_of(file, frame) for frame in range(int(file.get("NumberOfFrames") or 1))]
+    return [own.values.astype(np.float32) * (-1 if own.low_is_white else 1) for own in found]
 
 
 def decode_dicom(path: Path) -> Stored:
     """The first frame, in the modality's units."""
+    return _frame_of(_opened(path), 0)
+
+
+def _opened(path: Path) -> Any:
     import pydicom
-    from pydicom import pixels, uid
+    from pydicom import uid
 
     with warnings.catch_warnings(action="ignore"):  # They are about fields that do not bear on the pixels.
         file = pydicom.dcmread(path, force=True, defer_size=2**16)
@@ -70,8 +89,15 @@ def decode_dicom(path: Path) -> Stored:
             implicit, little_endian = file.original_encoding
             explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
             file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return file
+
+
+def _frame_of(file: Any, frame: int) -> Stored:
+    from pydicom import pixels
+
+    with warnings.catch_warnings(action="ignore"):
         try:
-            values = pixels.pixel_array(file, index=0)
+            values = pixels.pixel_array(file, index=frame)
         except RuntimeError as error:
             raise UsageError(
                 f"its pixels ({file.file_meta.TransferSyntaxUID.name}) could not be unpacked. Unless it is damaged, "
@@ -85,7 +111,7 @@ def decode_dicom(path: Path) -> Stored:
             full_range = None
         elif values.ndim == 2:
             shown = ... if (padding := file.get("PixelPaddingValue")) is None else values != padding
-            values, full_range = _rescaled(file, values, full_range)
+            values, full_range = _rescaled(file, values, full_range, frame)
         scale, is_inverted = before = full_range, file.PhotometricInterpretation == "MONOCHROME1"
         if values.ndim == 2:
             scale = _black_and_white(file, values[shown], full_range)
@@ -96,7 +122,7 @@ def decode_dicom(path: Path) -> Stored:
             scale,
             low_is_white=is_inverted,
             frames=int(file.get("NumberOfFrames") or 1),
-            patient=_patient_in(file),
+            patient=patient_in(file),
             as_before=before,
         )
 
@@ -111,7 +137,7 @@ def _black_and_white(file: Any, values: Any, declared: pixels.Range | None) -> p
     # Half of a signed range lies below black, so outside CT it never suits.
     if (is_ct or not is_signed) and pixels.span(values, declared or (0, 1)) >= pixels.FLAT:
         return declared
-    window = _window(_holder_of(file, "FrameVOILUTSequence"))
+    window = _window(holder_of(file, "FrameVOILUTSequence"))
     if window and pixels.span(values, window) >= _USED_OF_A_GOOD_WINDOW and not pixels.is_burnt_out(values, window):
         return window
     return float(values.min()), float(values.max())
@@ -126,11 +152,11 @@ def _window(source: Any) -> pixels.Range | None:
     return (centre - width / 2, centre + width / 2 - 1) if width > 1 else None
 
 
-def _holder_of(file: Any, sequence: str) -> Any:
+def holder_of(file: Any, sequence: str, frame: int = 0) -> Any:
     """Enhanced CT and MR keep in a sequence what other files have at the top."""
-    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        if file.get(groups) and file[groups][0].get(sequence):
-            return file[groups][0][sequence][0]
+    for groups, place in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
+        if file.get(groups) and file[groups][place].get(sequence):
+            return file[groups][place][sequence][0]
     return file
 
 
@@ -139,10 +165,12 @@ def _stored_range(file: Any) -> tuple[float, float]:
     return lowest, lowest + 2**file.BitsStored - 1
 
 
-def _rescaled(file: Any, values: Any, full_range: tuple[float, float] | None) -> tuple[Any, tuple[float, float] | None]:
+def _rescaled(
+    file: Any, values: Any, full_range: tuple[float, float] | None, frame: int
+) -> tuple[Any, tuple[float, float] | None]:
     from pydicom.pixels import apply_modality_lut
 
-    source = _holder_of(file, "PixelValueTransformationSequence")
+    source = holder_of(file, "PixelValueTransformationSequence", frame)
     if source.get("ModalityLUTSequence"):
         return apply_modality_lut(values, source), (0, 2 ** source.ModalityLUTSequence[0].LUTDescriptor[2] - 1)
     if source.get("RescaleSlope") is None and source.get("RescaleIntercept") is None:

@@ -3,16 +3,19 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from lightning_wgt.data import limits
 from lightning_wgt.data.options import OLD_READING, ReadOptions
 from lightning_wgt.data.problems import Problem, by_cause, some_of
+from lightning_wgt.data.readers import dicom
 from lightning_wgt.data.readers.catalog import SPLITS, Catalog
-from lightning_wgt.data.readers.files import files_below, visible
 from lightning_wgt.data.readers.image_files import VOLUME, is_volume, why_not_an_image
 from lightning_wgt.data.readers.listing import ListedFile, Listing
+from lightning_wgt.data.readers.volumes import has_frames, is_nifti
+from lightning_wgt.data.readers.walking import files_below, visible
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.tasks.names import class_name, in_natural_order
 
@@ -42,8 +45,8 @@ def catalog_of_folders(root: Path, options: ReadOptions) -> Catalog:
             label, spelt = (names[entry], class_name(entry.name)) if labelled else ("", "")
             # Only the split that has both `A` and `a` keeps them apart, so only its images bear those names out.
             spelt = spelt if twins.get(spelt.casefold(), split) == split else ""
-            for name in files_below(entry):
-                if reason := why_not_an_image(file := Path(name)):
+            for name in _records_below(entry, options):
+                if reason := None if (file := Path(name)).is_dir() else why_not_an_image(file):
                     skipped.append((file, reason))
                 else:
                     listing.add(ListedFile(name, file, split, label, spelt))
@@ -57,8 +60,17 @@ def catalog_of_folders(root: Path, options: ReadOptions) -> Catalog:
     return replace(catalog, classes=in_natural_order(names.values()), skipped=passed_over)
 
 
+def _records_below(folder: Path, options: ReadOptions) -> Iterable[str]:
+    """With the size of a volume, the single DICOM slices in a folder are one record, which that folder stands for."""
+    names = files_below(folder)
+    if len(options.size or ()) < 3:
+        return names
+    is_slice = {file: file.is_file() and dicom.is_dicom(file) and not has_frames(file) for file in map(Path, names)}
+    return dict.fromkeys(str(file.parent if own else file) for file, own in is_slice.items())
+
+
 def _why_it_has_no_class(file: Path) -> str:
-    return VOLUME if is_volume(file.name) else "not in a class folder"
+    return VOLUME if is_volume(file.name) and not is_nifti(file.name) else "not in a class folder"
 
 
 def _about_tables(root: Path) -> str:

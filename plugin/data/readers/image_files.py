@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from lightning_wgt.data import limits
 from lightning_wgt.data.pixels import Stored, channels_first
 from lightning_wgt.data.readers import dicom
+from lightning_wgt.data.readers.volumes import is_nifti
 from lightning_wgt.errors import UsageError
 
 # Pillow knows these, but runs another program for them or cannot load their pixels.
@@ -20,10 +21,7 @@ _SURE_SIGNATURES = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "JPEG2000")
 _BITS, _PHOTOMETRIC, _MAX_SAMPLE, _SAMPLE_FORMAT = 258, 262, 281, 339
 _SIGNED = 2
 _VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".mgz")
-VOLUME = (
-    "it is a 3-D volume, and only 2-D images are read. Save its slices as 16-bit PNG files, and list them in a "
-    "manifest with a patient column"
-)
+VOLUME = "it is a volume in a format that is not read. Convert it to NIfTI"
 
 
 @cache
@@ -46,7 +44,7 @@ def why_not_an_image(path: Path) -> str | None:
     if path.suffix.lower() in image_suffixes():
         return None
     if is_volume(path.name):
-        return VOLUME
+        return None if is_nifti(path.name) else VOLUME
     if not path.is_file():
         return "not a regular file"
     if dicom.is_dicom(path):
@@ -62,6 +60,8 @@ def why_not_an_image(path: Path) -> str | None:
 
 def decode_file(path: Path) -> Stored:
     try:
+        if path.is_dir() or is_nifti(path.name):
+            raise UsageError("it is a volume, and the other images, or the size, are flat. Keep them apart")
         if not path.is_file():
             raise UsageError("it is not a regular file, or it is a broken link. Repair or remove it")
         if is_volume(path.name):

@@ -45,7 +45,7 @@ class LabelCells:
                 "read as class names. Name at least two in columns= (--columns.label), or leave it out."
             )
         self.counts = Counter[str]()
-        self._headers, self._options, self._task = list(map(tidied, headers)), options, options.task
+        self._headers, self._options, self._task = list(map(tidied, headers)), options, options.target
         self._given = set(map(spelling_key, options.classes or ()))
         self._known: dict[tuple[str, ...], tuple[Label | None, Counter[str]]] = {}
 

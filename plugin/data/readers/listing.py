@@ -55,7 +55,7 @@ class Listing:
     def catalog(self, source: Path, root: Path) -> Catalog:
         """It has no classes yet."""
         splits, spelt = defaultdict[str, FileRecords](FileRecords), defaultdict[str, list[Label]](list)
-        catalog, in_two_splits = Catalog({}, [], root=root, repeats=self._repeats), 0
+        catalog, in_two_splits = Catalog({}, [], root=root, repeats=self._repeats, has_files=True), 0
         for entries in (own for key, own in self._entries.items() if key not in self._left_out):
             first = entries[0]
             records = splits[split := min((entry.split for entry in entries), key=_SPLITS.index)]
@@ -63,7 +63,7 @@ class Listing:
                 catalog.faults += self._conflicts(entries)
                 in_two_splits += any(entry.split != split for entry in entries)
                 records.aliases[first.file] = [entry.file for entry in entries]
-                if not self._options.task.one_class_each:
+                if not self._options.target.one_class_each:
                     labels, as_written = [own.label for own in entries], [own.spelt for own in entries]
                     first = first._replace(label=_joined(labels), spelt=_joined(as_written))
             records.paths.append(first.file)
@@ -73,7 +73,8 @@ class Listing:
             spelt[split].append(first.spelt)
         if in_two_splits:
             notify(f"{source} lists {in_two_splits:,} files in two splits. Each stays in train, or else in test.")
-        catalog.splits, catalog.spelt = {split: opened(records) for split, records in splits.items()}, dict(spelt)
+        catalog.splits = {split: opened(records) for split, records in splits.items()}
+        catalog.spelt = dict(spelt) if self._options.target.gives_classes else {}
         return catalog
 
     def _identity(self, file: Path) -> Hashable:
@@ -87,10 +88,10 @@ class Listing:
 
     def _conflicts(self, entries: list[ListedFile]) -> list[Problem]:
         first, *others = entries
-        roles = ["label"] * self._options.task.one_class_each
+        roles = ["label"] * self._options.target.one_class_each
         roles += ["patient", "site"] * (self._options.purpose == "training")
         cures = {
-            "label": ", or set multilabel=True (--multilabel) if it has both",
+            "label": ", or set multilabel=True (--multilabel) if it has both" * self._options.target.gives_classes,
             "patient": ", or restore a lost file",
         }
         return [

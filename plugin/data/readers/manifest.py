@@ -14,7 +14,7 @@ from lightning_wgt.data.readers.files import FileFinder
 from lightning_wgt.data.readers.label_cells import LabelCells
 from lightning_wgt.data.readers.listing import ListedFile, Listing
 from lightning_wgt.errors import UsageError, notify
-from lightning_wgt.tasks.names import MISSING, RowError, spelling_key
+from lightning_wgt.tasks.names import MISSING, RowError, spelling_key, tidied
 
 # What a spreadsheet leaves of a failed formula or a long number.
 _LOST_VALUE = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|\d[.,]\d+[eE]\+\d+")
@@ -46,6 +46,8 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
                     listing.leave_out(file)
                 continue
             split, file = _split_of(row), _file_of(row["path"], files, root)
+            if options.target.has_masks and (label := str(_file_of(str(label), files, root))) == str(file):
+                raise RowError(f"names {row['path']}", "its mask is the image itself. Give the mask's path")
         except RowError as error:
             shown, cause = error.args
             faults.append(Problem(f"{where} {shown}".strip(), cause))
@@ -55,10 +57,12 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
     catalog = listing.catalog(path, root)
     if options.purpose == "training":
         _report(path, {split: records() for split, records in catalog.splits.items()}, labels, options)
-    classes = labels.classes(path, (label for own in catalog.spelt.values() for label in own))
+    written = (label for own in catalog.spelt.values() for label in own)
+    classes = labels.classes(path, written) if options.target.gives_classes else []
     return replace(
         catalog, classes=classes, faults=faults + catalog.faults, cells=labels.counts,
         classes_are_given=len(label_places) > 1, unused_patient_column=unused,
+        target=tidied(table.header[label_places[0]]) if label_places else "",
     )  # fmt: skip
 
 
@@ -96,7 +100,7 @@ def _file_of(cell: str, files: FileFinder, root: Path) -> Path:
 
 
 def _report(path: Path, splits: dict[str, Records], labels: LabelCells, options: ReadOptions) -> None:
-    if not options.task.one_class_each and (count := labels.counts["empty"]):
+    if not options.target.one_class_each and (count := labels.counts["empty"]):
         notify(f"{count:,} label cells of {path} are empty, and are read as no such finding.")
     if not options.drop_overlaps:
         in_splits = ((patient, split) for split, records in splits.items() for patient in records.patients)

@@ -16,12 +16,21 @@ from numpy.typing import NDArray
 from torch.utils import data
 
 from lightning_wgt.console import progress
-from lightning_wgt.data.images import identifying, watching_for_random_sets
-from lightning_wgt.data.loaders import indices_of
+from lightning_wgt.data.images import Mask, MaskSource, fingerprint, identifying, watching_for_random_sets
+from lightning_wgt.data.loaders import indices_of, only_prefetches
 from lightning_wgt.data.own_patients import patients_in
 from lightning_wgt.data.pixels import Stored
 from lightning_wgt.data.readers.catalog import Records
-from lightning_wgt.data.records import RecordForm, blank, image_and_label, shared_form, values_of
+from lightning_wgt.data.records import (
+    RecordForm,
+    blank,
+    first_of,
+    image_and_label,
+    is_a_mask,
+    mask_of,
+    shared_form,
+    values_of,
+)
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import state_of
@@ -41,9 +50,12 @@ class Look(NamedTuple):
     lowest: list[float]
     highest: list[float]
     label: list[Any]
+    """Of a mask, the numbers that it holds."""
+    mask_key: int
+    """A hash of the mask, or 0 without one."""
 
 
-class Loaded:
+class OwnLoader:
     """One of the user's loaders. `patients` is the option of that name."""
 
     def __init__(self, loader: Any, split: str, patients: Any = None) -> None:
@@ -57,7 +69,7 @@ class Loaded:
         self.dataset, self.indices = loader.dataset, indices
         self.weights = sampler.weights.numpy() if isinstance(sampler, data.WeightedRandomSampler) else None
         self.batch_size, self.drop_last = loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
-        self.options = {name: getattr(loader, name) for name in _KEPT_OPTIONS}
+        self.options = {name: getattr(loader, name) for name in _KEPT_OPTIONS[: 1 if only_prefetches(loader) else None]}
         self._example: Any = None
         self.is_random = False
         """Known once there are `looks`."""
@@ -75,7 +87,7 @@ class Loaded:
         seed = _FIXED_KEY if key is None else key + index
         identity: AbstractContextManager[Any] = identifying() if key is None else nullcontext()
         with secretly_seeded(seed, self._generators), identity:
-            return self.dataset[index]
+            return first_of(self.dataset[index])
 
     @cached_property
     def looks(self) -> list[Look]:
@@ -103,14 +115,18 @@ class Loaded:
     def _looks(self, indices: NDArray[np.int64], read: Callable[[int], Any]) -> list[Look]:
         found: list[Look] = []
         for index in progress(indices.tolist(), "Reading records"):
-            image, label = image_and_label(record := read(index))
+            image, label = image_and_label(record := first_of(read(index)))
             try:
                 values = values_of(image)
             except UsageError as error:
                 raise UsageError(f"Cannot use record {index} of {self.name}: {error}.") from error
             self._example = shared_form(self._example, blank(record)) if found else blank(record)
             lowest, highest = (ends.tolist() for ends in values.flatten(1).aminmax(dim=1))
-            found.append(Look(tuple(values.shape), lowest, highest, np.ravel(label).tolist()))
+            mask = mask_of(label, values.ndim) if is_a_mask(label, image) else None
+            numbers = np.ravel(label).tolist() if mask is None else mask.unique().tolist()
+            found.append(
+                Look(tuple(values.shape), lowest, highest, numbers, mask is not None and fingerprint(mask.numpy()))
+            )
         return found
 
     @property
@@ -124,7 +140,7 @@ class Loaded:
 class OwnRecords(Records):
     """In 8 bits, which is all that a release or a picture needs. A module is given the user's own records."""
 
-    loaded: Loaded
+    loaded: OwnLoader
     labels: Sequence[Label]
     form: RecordForm
     shape: tuple[int, ...] | None
@@ -132,7 +148,7 @@ class OwnRecords(Records):
 
     def load(self, index: int) -> Stored:
         loaded, place = self.loaded, int(self.loaded.indices[index])
-        record = loaded.record(place, self.key) if loaded.is_random else loaded.dataset[place]
+        record = loaded.record(place, self.key) if loaded.is_random else first_of(loaded.dataset[place])
         return Stored((self.form.unit_image(record, self.shape) * 255).round().byte().numpy())
 
     def describe(self, index: int) -> str:
@@ -143,3 +159,22 @@ class OwnRecords(Records):
         found = replace(self, key=key)
         found.twins, found.repeatable = self if self.loaded.is_random else None, self.loaded.is_repeatable
         return found
+
+
+class OwnMasks(MaskSource):
+    """`sides` are those at which the images are read."""
+
+    def __init__(self, records: OwnRecords, sides: Sequence[int]) -> None:
+        self._loaded, self._key, self._sides = records.loaded, records.key, tuple(sides)
+
+    def masks(self) -> list[Mask]:
+        return [Mask(self, index, look.mask_key) for index, look in enumerate(self._loaded.looks)]
+
+    def as_saved(self, index: int) -> torch.Tensor:
+        record = self._loaded.record(int(self._loaded.indices[index]), self._key)
+        return mask_of(image_and_label(record)[1], len(self._sides) + 1).byte()
+
+    def at(self, index: int) -> torch.Tensor:
+        return torch.nn.functional.interpolate(self.as_saved(index)[None, None], self._sides, mode="nearest-exact")[
+            0, 0
+        ]

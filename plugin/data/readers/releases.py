@@ -37,7 +37,7 @@ def catalog_of_release(path: Path, options: ReadOptions) -> Catalog | None:
         written = list(map(tidied, headers)) or [class_name(own["folder"]) for own in listed]
     if (arrays := folder / stored.EXPORTED_ARRAYS).exists():
         return _annotated(catalog_of_npz(arrays, options, classes), lambda _: _stored_in(arrays))
-    if headers and options.labelled and options.task.one_class_each:
+    if headers and options.labelled and options.target.one_class_each:
         raise UsageError(f"{folder} holds multi-label images. Set multilabel=True (--multilabel).")
     if headers and path.name in _SPLITS:
         return None  # Without the table, its files have no labels.

@@ -11,11 +11,13 @@ from lightning_wgt.data.readers import arrays
 from lightning_wgt.data.readers.catalog import Catalog
 from lightning_wgt.data.readers.datasets import catalog_of_dataset
 from lightning_wgt.data.readers.folders import catalog_of_folders
-from lightning_wgt.data.readers.image_files import VOLUME, is_volume
+from lightning_wgt.data.readers.image_files import is_volume
 from lightning_wgt.data.readers.manifest import catalog_of_manifest
+from lightning_wgt.data.readers.mask_folders import catalog_of_pairs, pairs_in
 from lightning_wgt.data.readers.releases import catalog_of_release
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.tasks.segmentation import SOURCES
 
 Source = str | os.PathLike[str] | Dataset[Any]
 _TABLES = (".csv", ".tsv", ".txt")
@@ -47,12 +49,21 @@ def _open_path(path: Path, options: ReadOptions) -> Catalog:
     if not path.is_dir() and path.suffix.lower() in _TABLES:
         return catalog_of_manifest(path, options)
     _require_no_manifest_options(str(path), options)
+    pairs = pairs_in(path) if path.is_dir() else []
+    if path.is_dir() and not pairs and options.joins_channels:
+        pairs = [("train", path, None)]
+    if pairs and (options.target.has_masks or not options.labelled):
+        return catalog_of_pairs(path, pairs, options)
+    if options.target.has_masks:
+        raise UsageError(f"No masks were found in {path}. {SOURCES}")
+    if pairs and not options.classes:
+        raise UsageError(f"{path} holds images and their masks. Set task='segmentation' (--task segmentation).")
     if path.is_dir():
         return arrays.catalog_of_idx(path, options) if arrays.idx_files(path) else catalog_of_folders(path, options)
     if path.suffix.lower() == ".npz":
         return arrays.catalog_of_npz(path, options)
     if is_volume(path.name):
-        raise UsageError(f"Cannot use {path}: {VOLUME}.")
+        raise UsageError(f"{path} is a single volume. Give the folder that holds it, or a manifest that lists it.")
     raise UsageError(
         f"{path} is not a data source. Give a folder of class folders or IDX files, a .npz, or a table saved as .csv."
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.grad import conv3d_weight
 from torch.nn.modules.utils import _pair
 
 from lightning_wgt.dpsgd.clipping import Factored
@@ -14,6 +15,7 @@ from lightning_wgt.dpsgd.clipping import Factored
 ARGUMENTS: dict[Any, tuple[str, ...]] = {
     functional.linear: ("input", "weight", "bias"),
     functional.conv2d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    functional.conv3d: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     functional.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
 }
 _PATCH_VALUES_IN_THE_CACHE = 2**18
@@ -30,9 +32,9 @@ class LayerCall:
 
     @property
     def has_formula(self) -> bool:
-        if self._func is functional.conv2d:
+        if self._func in (functional.conv2d, functional.conv3d):
             is_plain = self._options.get("groups", 1) == 1 and not isinstance(self._options.get("padding"), str)
-            return is_plain and self.input.ndim == 4
+            return is_plain and self.input.ndim == self.weight.ndim
         return self.weight.ndim == 2 if self._func is functional.linear else self.input.dtype == torch.float32
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -61,12 +63,18 @@ class LayerCall:
         if self.input._version != self._version:
             raise TypeError("it changes a layer's input in place")
         channels, inputs = len(self.weight), self.input.float()
-        backprops = backprops.float().movedim(1, -1).reshape(len(inputs), -1, channels)
+        as_given, backprops = backprops, backprops.float().movedim(1, -1).reshape(len(inputs), -1, channels)
         of_bias = backprops.sum(dim=1)
         if self._func is functional.group_norm:
             mean, scale = (moment.repeat_interleave(channels // moment.shape[1], dim=1) for moment in self._moments)
             paired = (backprops * inputs.movedim(1, -1).reshape(backprops.shape)).sum(dim=1)
             of_weight: Any = ((paired - mean * of_bias) * scale).view(self._units, -1, channels).sum(dim=1)
+        elif self._func is functional.conv3d:
+            # A volume's patches would take 27 times its memory, and one unit alone keeps the kernel busy.
+            pairs = zip(inputs.chunk(self._units), as_given.float().chunk(self._units), strict=True)
+            of_weight = torch.stack(
+                [conv3d_weight(own, self.weight.shape, back, **self._options) for own, back in pairs]
+            )
         else:
             patches = inputs if self._func is functional.linear else self._patches(inputs)
             of_weight = self._product(

@@ -76,7 +76,7 @@ DESCRIBING = frozenset(func for func, name in LISTED.items() if name in ("shape"
 _OWN_OPERATOR = "lightning_wgt.frozen_features.default"
 
 OPTIONS = frozenset("""
-    input other dim dims keepdim dtype device non_blocking start_dim end_dim min max alpha beta p ord correction
+    input other index dim dims keepdim dtype device non_blocking start_dim end_dim min max alpha beta p ord correction
     unbiased descending k largest shifts diagonal size fill_value nan posinf neginf rounding_mode
     weight bias stride padding dilation groups kernel_size output_padding ceil_mode count_include_pad num_classes
     norm_type running_mean running_var training use_input_stats momentum eps mode value scale_factor align_corners

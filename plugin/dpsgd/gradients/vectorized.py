@@ -6,6 +6,8 @@ Guarantee: whatever differs between units passes only through operations that `o
 over the units. Anything else raises, also if the step catches the exception.
 """
 
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +97,9 @@ class MappedStep(Trace):
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("generator") is not None or self._initial_seeds() != self._seeds:
             raise TypeError("it sets its own seed")  # With a known seed, a unit's draws would depend on its position.
+        if func is torch.zeros and _is_monai_s_one_hot():  # It goes on to write a unit's labels into these.
+            like = func(*args, **kwargs)
+            return self._of_one(like.new_zeros(self._stack.units, *like.shape))
         name = unlisted(func, args, kwargs)
         operands: list[torch.Tensor] = []
         if name is None and func in ARGUMENTS and torch.is_grad_enabled():
@@ -182,6 +187,13 @@ class MappedStep(Trace):
         if isinstance(text := field[0] if is_text(field) else field, _UnknownText):
             text.refuse()
         return self._of_all(field).detach() if isinstance(field, torch.Tensor) else Each([field] * self._stack.units)
+
+
+def _is_monai_s_one_hot() -> bool:
+    callers = itertools.islice(traceback.walk_stack(None), 4)
+    return any(
+        (own.f_globals["__name__"], own.f_code.co_name) == ("monai.networks.utils", "one_hot") for own, _ in callers
+    )
 
 
 def _checked(indices: torch.Tensor, count: int) -> torch.Tensor:

@@ -64,3 +64,10 @@ class Job:
             )
             candidates.smoke_test(guided=method.votes == "guided")
         return candidates
+
+
+def require_a_release_is_possible(method: Method, images: ImageSet) -> None:
+    if len(images.image_shape) > 3:
+        raise UsageError("Private Evolution makes flat images, and these are volumes. Train with DP-SGD instead.")
+    if not images.task.gives_classes:
+        raise UsageError(f"Private Evolution cannot make images for {images.task.name}. Train with DP-SGD instead.")

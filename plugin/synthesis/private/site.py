@@ -23,7 +23,7 @@ from lightning_wgt.synthesis.classes import evolving_classes
 from lightning_wgt.synthesis.loop import evolve
 from lightning_wgt.synthesis.noisy_queries import Answer, NoisyQueries
 from lightning_wgt.synthesis.private.cache import Cache
-from lightning_wgt.synthesis.private.job import Facts, Job
+from lightning_wgt.synthesis.private.job import Facts, Job, require_a_release_is_possible
 from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.voters import Voters
 from lightning_wgt.synthesis.release.combine import Contribution, common_unit
@@ -41,6 +41,7 @@ class Site:
         sites: int = 1,
         noise_pool: pooled_noise.NoisePool | None = None,
     ) -> None:
+        require_a_release_is_possible(job.method, images)
         self._job, self._images, self._sites, self._noise_pool = job, images, sites, noise_pool
         key = {"sites": sites, "pooled": noise_pool and noise_pool.terms.roster}
         key = key if folder is None else job.settings_for(images) | key
