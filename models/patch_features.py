@@ -10,24 +10,20 @@ from torch.nn import functional
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models.backbone import Backbone
+from lightning_wgt.models.pretrained import Pretrained
 
 _FEATURE_NORM, _KERNEL, _HIDDEN = 8.0, 5, 4
 
 
 class PatchBackbone(Backbone):
-    """Its features are a map of the shape `grid`, made flat. Each patch's are taken less the mean of its own image.
-
-    What all patches of an image share would take most of a clipped gradient, and tells no patch from another.
-    """
+    """Its features are a map of the shape `grid`, made flat while they are remembered."""
 
     def __init__(
         self, name: str, weights: bool | str | os.PathLike[str], image_shape: Sequence[int], tune: str
     ) -> None:
         super().__init__(name, weights, image_shape, tune)
-        if not hasattr(self.network, "forward_intermediates"):
-            raise UsageError(f"timm's {name} gives no features for an image's patches. Choose another model.")
         with torch.no_grad():
-            self.grid = tuple(self._map(torch.zeros(1, *image_shape)).shape[1:])
+            self.grid = tuple(patch_features(self, torch.zeros(1, *image_shape)).shape[1:])
         self.projections, self.width = nn.ParameterDict(), self.grid[0] * self.grid[1] * self.grid[2]
 
     @property
@@ -38,14 +34,26 @@ class PatchBackbone(Backbone):
         return super().forward(images).unflatten(1, self.grid)
 
     def embed(self, images: torch.Tensor) -> torch.Tensor:
-        features = self._map(images)
-        return _FEATURE_NORM * functional.normalize(features - features.mean(dim=(2, 3), keepdim=True)).flatten(1)
+        return patch_features(self, images).flatten(1)
 
-    def _map(self, images: torch.Tensor) -> torch.Tensor:
-        # The last stage of a convolutional network is too coarse for an outline.
-        layer = len(self.network.feature_info) - (1 if hasattr(self.network, "pos_embed") else 2)
-        images = self.prepared(images, self.side)
-        return self.network.eval().forward_intermediates(images, indices=[layer], norm=True, intermediates_only=True)[0]
+
+def patch_features(pretrained: Pretrained, images: torch.Tensor) -> torch.Tensor:
+    """A map for each image. Each patch's features are taken less the mean of its own image.
+
+    What all patches of an image share would take most of a clipped gradient, and tells no patch from another.
+    """
+    network = pretrained.network.eval()
+    if not hasattr(network, "forward_intermediates"):
+        raise UsageError(f"timm's {pretrained.name} gives no features for an image's patches. Choose another model.")
+    # The last stage of a convolutional network is too coarse for an outline. A transformer's blocks can be added up.
+    depth = len(network.feature_info)
+    layers = (
+        sorted({max(depth - 3, 0), depth - 1}) if hasattr(network, "pos_embed") and depth > 5 else [max(depth - 2, 0)]
+    )
+    prepared = pretrained.prepared(images, pretrained.side)
+    maps = network.forward_intermediates(prepared, indices=layers, norm=True, intermediates_only=True)
+    centred = torch.stack([functional.normalize(own - own.mean(dim=(2, 3), keepdim=True)) for own in maps])
+    return _FEATURE_NORM * functional.normalize(centred.sum(dim=0))
 
 
 class PatchHead(nn.Module):

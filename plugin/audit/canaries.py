@@ -26,7 +26,17 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.synthesis.classes import evolving_classes
 from lightning_wgt.synthesis.noisy_queries import NoisyQueries
 from lightning_wgt.synthesis.private.voters import Voters
-from lightning_wgt.synthesis.queries import FINDINGS, ErrorVotes, GuidedVotes, Query, SecondMoments, Votes
+from lightning_wgt.synthesis.queries import (
+    FINDINGS,
+    ErrorVotes,
+    GuidedVotes,
+    Query,
+    SecondMoments,
+    SlopeVotes,
+    TargetVotes,
+    Votes,
+)
+from lightning_wgt.tasks import REGRESSION
 
 Run = Callable[[NDArray[np.bool_]], NDArray[np.floating]]
 """Runs the mechanism with the marked canaries, and scores all of them from its output alone. Higher means in."""
@@ -110,6 +120,25 @@ def _findings(budget: Budget, seed: int | None, included: Included) -> NDArray[n
     return (pairs[first, second] + pairs[second, first]).numpy()
 
 
+def _slopes(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """Each canary lies along an axis of its own, and the head puts its number far too low."""
+    pixels = np.eye(CANARIES, dtype=np.uint8)[included].reshape(-1, 1, _SIDE, _SIDE)
+    images = ImageSet(pixels, np.ones(len(pixels)), ["value"], task=REGRESSION)
+    clips, head = [1 / _TIMES_THE_CLIP_NORM], torch.zeros(1, 2 * CANARIES + 1)
+    query = SlopeVotes("", [torch.zeros(1, CANARIES + 1)], True, clips, head=head)
+    return _summed_answers(images, query, budget, seed)[0, 2:-1].numpy()
+
+
+def _targets(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
+    """Each canary's number has a bin of its own."""
+    numbers = torch.arange(float(CANARIES))
+    images = ImageSet(
+        np.zeros((included.sum(), 1, 1, 1), np.uint8), numbers.numpy()[included], ["value"], task=REGRESSION
+    )
+    query = TargetVotes("nothing", [numbers[:, None]], True, edges=numbers[None, 1:] - 0.5)
+    return _summed_answers(images, query, budget, seed).numpy()
+
+
 def _summed_answers(images: ImageSet, query: Query, budget: Budget, seed: int | None) -> torch.Tensor:
     voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
     queries = NoisyQueries(voters.answer, budget, "gaussian", len(evolving_classes(images)))
@@ -171,6 +200,8 @@ MECHANISMS: dict[str, Callable[..., Any]] = {
     "error votes": partial(_error_votes, None),
     "whitened errors": partial(_error_votes, torch.full((CANARIES, 1), 1 / _SIDE)),
     "findings": _findings,
+    "slope votes": _slopes,
+    "target votes": _targets,
     "DP-SGD": partial(_dpsgd, 1),
     "DP-SGD, patients": partial(_dpsgd, 6),
 }

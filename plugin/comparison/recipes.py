@@ -89,7 +89,7 @@ def recipe_for_masks(arm: str, size: int, mu: float | None, variance: float, *, 
     if mu is None:
         return Recipe(None, 4, 600, 8, lr=0.01)
     signal = mu * size / math.sqrt(variance)
-    lr = min(0.08, 0.002 * math.sqrt(signal)) if is_pretrained else min(0.03, 0.002 * math.sqrt(signal))
+    lr = min(0.0017 * math.sqrt(signal), 0.03)
     return Recipe(None, 1, 120 if is_pretrained else 200, min(max(size // 6, 16), 256), lr=lr, averaged_share=0.15)
 
 

@@ -14,6 +14,7 @@ from safetensors.numpy import load
 
 from lightning_wgt.data.images import Annotations, fingerprint
 from lightning_wgt.errors import UsageError
+from lightning_wgt.tasks import CLASSIFICATION, Task, task_for
 
 FORMAT, _FIRST_WITH_FAMILIES = 3, 3
 MANIFEST, IMAGES, LEDGER = "release.json", "images.safetensors", "ledger.jsonl"
@@ -29,6 +30,7 @@ class Content(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     ledger: str
     annotations: Annotations
+    task: Task
 
 
 @contextmanager
@@ -64,7 +66,11 @@ def content_of(files: Mapping[str, Path | bytes], origin: str) -> Content:
             raise ValueError("its guarantee is not that of its ledger")
         arrays, classes = load(content[IMAGES]), facts.pop("classes")
         labels = arrays["labels"]
-        if labels.shape[1] != len(classes) if labels.ndim == 2 else labels.max() >= len(classes):
+        task = task_for(labels.ndim == 2, facts.pop("task", None))
+        numbers = arrays["masks"] if task.has_masks else labels * (task == CLASSIFICATION)
+        if task.has_masks and numbers.shape != (len(labels), *arrays["images"].shape[2:]):
+            raise ValueError("its masks do not fit its images")
+        if (labels.ndim == 2 and labels.shape[1] != len(classes)) or numbers.max() >= len(classes):
             raise ValueError("it has labels without a class")
         if version < _FIRST_WITH_FAMILIES:
             facts["unknown_families"] = True
@@ -73,7 +79,7 @@ def content_of(files: Mapping[str, Path | bytes], origin: str) -> Content:
             annotations = Annotations(arrays["families"], arrays["probabilities"])
         else:
             raise ValueError("its families or probabilities do not fit its images")
-        return Content(facts, classes, arrays, content[LEDGER].decode(), annotations)
+        return Content(facts, classes, arrays, content[LEDGER].decode(), annotations, task)
 
 
 def family_numbers(ancestors: Iterable[NDArray[Any]]) -> NDArray[np.int64]:

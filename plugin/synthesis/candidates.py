@@ -15,6 +15,7 @@ from lightning_wgt.synthesis.generators import Diffusion, Pool
 from lightning_wgt.synthesis.generators.base import conform
 from lightning_wgt.synthesis.pretrained.descent import Batch, descend
 from lightning_wgt.synthesis.pretrained.targets import DETAIL, FIRST_NETWORK, LAYOUT, LAYOUT_COEFFICIENTS, Target
+from lightning_wgt.synthesis.queries import PATCHES
 from lightning_wgt.synthesis.spaces import pixel_statistics
 from lightning_wgt.synthesis.spaces.bands import SMALLEST_SIDE, Bands
 from lightning_wgt.synthesis.spaces.basis import Basis
@@ -200,6 +201,8 @@ class CandidateSource:
         """The embedding that a query names. `Voters` applies it to the private images, always in its own process."""
         if name in ("embedder", "tones"):
             return self._embedder if name == "embedder" else pixel_statistics.histograms
+        if name == PATCHES and self.networks:
+            return self.networks[FIRST_NETWORK].patches
         if name in self.networks or (name == DETAIL and self.networks):
             return self.networks.get(name, pixel_statistics.detail)
         kind, _, digits = name.partition(" ")

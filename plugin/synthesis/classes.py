@@ -1,4 +1,4 @@
-"""The classes that evolve, for each task that Private Evolution supports.
+"""The classes that evolve, for each task. Images with masks or numbers are all in one.
 
 Of multi-label images they are the findings, and one more for images that have none. They follow from the class names
 alone, so which findings occur together is never treated as public. A private image votes in each class that it has.
@@ -10,21 +10,21 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_wgt.data.images import Annotations, ImageSet, families_of, in_class, probabilities_of, stored_pixels
-from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL, Task
+from lightning_wgt.tasks import Task
 
-SUPPORTED = (CLASSIFICATION, MULTILABEL)
 NO_FINDING = "no finding"
 
 
 def evolving_classes(images: ImageSet) -> list[str]:
-    images.task.require_among(SUPPORTED, "Private Evolution")
+    if not images.task.gives_classes:
+        return ["all"]
     return images.classes if images.task.one_class_each else [*images.classes, NO_FINDING]
 
 
 def memberships(images: ImageSet) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """An image's index and an evolving class, once for each class that the image is in."""
     if images.task.one_class_each:
-        return np.arange(len(images)), images.labels
+        return np.arange(len(images)), images.labels if images.task.gives_classes else np.zeros(len(images), np.int64)
     has = np.column_stack([in_class(images, label) for label in range(len(images.classes))])
     indices, classes = np.column_stack([has, ~has.any(axis=1)]).nonzero()
     return np.ascontiguousarray(indices), np.ascontiguousarray(classes)

@@ -1,6 +1,7 @@
 """A whole run of Private Evolution. It sees noisy answers and nothing else of the private images."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_wgt.synthesis.guided.kmeans import GuidedEngine
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.noisy_queries import COUNTS_SHARE, NoisyQueries
 from lightning_wgt.synthesis.pretrained.engine import PretrainedEngine
+from lightning_wgt.synthesis.pretrained.masks_and_numbers import labelled_pool
 from lightning_wgt.tasks import CLASSIFICATION, Task
 
 ENGINES: dict[str, type[Engine]] = {"guided": GuidedEngine, "counts": CountEngine, "pretrained": PretrainedEngine}
@@ -39,7 +41,12 @@ def evolve(
     queries: NoisyQueries,
     kept: Kept = lambda name, make: make(),
     task: Task = CLASSIFICATION,
+    outputs: Sequence[str] = (),
 ) -> Outcome:
+    """`outputs` names the structures of masks, or the number of a regression."""
+    if not task.gives_classes:
+        images, plan = labelled_pool(method, candidates, queries, task, list(outputs))
+        return Outcome(images, [], plan)
     counts = queries.class_counts()
     # Where every image has a finding, the class of those without one evolves from noise, and must teach nothing.
     fewest = max(3 * queries.noise_std(queries.event(COUNTS_SHARE)), 1.5)

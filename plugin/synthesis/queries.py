@@ -10,7 +10,7 @@ A query may come from a peer, so each one checks its fields when it is made.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ LOG_DISTANCE_CAP = math.log(8)
 
 FINDINGS = "findings"
 """The view in which an image is its labels: a 1 for each class that it is in."""
+PATCHES = "patches"
+"""The view in which an image is the first network's map of features."""
 
 # No run comes near these sizes. They keep a short message from taking all of a site's memory.
 _MOST_COLUMNS, _MOST_ENTRIES = 4096, 2**27
@@ -235,8 +237,49 @@ class ErrorVotes(Query):
         return tuple(self.head.shape)
 
 
+@dataclass(frozen=True)
+class TargetVotes(Votes):
+    """For regression. An image is seen as the number of the bin in which its target lies, and then votes as usual."""
+
+    edges: torch.Tensor = field(default_factory=lambda: torch.zeros(1, 1))
+    """One row, of the edges between the bins."""
+
+    def _check_own_fields(self) -> None:
+        super()._check_own_fields()
+        _require(_is_matrix(self.edges) and self.edges.numel() <= _MOST_COLUMNS, "edges must be a finite matrix")
+
+
+@dataclass(frozen=True)
+class SlopeVotes(GuidedVotes):
+    """An image is seen as the way in which a head should move to fit its mask or number, and then votes as usual.
+
+    That way follows from the image, its target and `head` alone, and it is clipped like any other offset.
+    """
+
+    head: torch.Tensor = field(default_factory=lambda: torch.zeros(1, 1))
+    """One row. For masks it holds a `PatchHead`'s weights. For a number, see `predicted`."""
+    features: int = 1
+    """Of one patch."""
+
+    def _check_own_fields(self) -> None:
+        super()._check_own_fields()
+        _require(_is_matrix(self.head) and len(self.head) == 1, "head must be a finite row")
+        _require(_is_count(self.features, _MOST_COLUMNS), "features must be a whole number of at least 1")
+
+    def require_fit(self, classes: int, columns: int) -> None:
+        """The candidates lie among the head's weights, and not in the view."""
+        _require(len(self.candidates) == classes == 1, "candidates must be for one class")
+
+    def predicted(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a number: what the head makes of each row, and its inputs. It holds a centre, weights and a constant."""
+        centre, weights = self.head[0].tensor_split([rows.shape[1]])
+        inputs = torch.nn.functional.pad(rows - centre, (0, 1), value=1.0)
+        return exact_product(inputs, weights[:, None])[:, 0], inputs
+
+
 _KINDS: dict[str, type[Query]] = {
-    kind.__name__: kind for kind in (Votes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments, ErrorVotes)
+    kind.__name__: kind
+    for kind in (Votes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments, ErrorVotes, TargetVotes, SlopeVotes)
 }
 
 

@@ -24,7 +24,7 @@ from lightning_wgt.synthesis.generators import Pool
 from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.cache import cache_folder
 from lightning_wgt.synthesis.private.default_folders import require_room_early, until_finished
-from lightning_wgt.synthesis.private.job import Job
+from lightning_wgt.synthesis.private.job import Job, require_a_release_is_possible
 from lightning_wgt.synthesis.private.pool_overlap import require_public
 from lightning_wgt.synthesis.private.running import run_alone
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
@@ -137,6 +137,7 @@ class ReleaseFolder:
         require_apart(out, source, options)
         job.require_room(self.cache)
         self.images = _read(source, options)
+        require_a_release_is_possible(job.method, self.images)
 
     def write(self, review: Callable[[Release], None]) -> Release:
         """`review` comes first, so that the same command can still finish if it is cut short."""
@@ -168,6 +169,7 @@ def held_out_splits(source: Source, options: ReadOptions, job: Job, private: Ima
 
     The release is made without them, so any other fault in them is no reason to refuse.
     """
+    require_a_release_is_possible(job.method, private)
     channels, height, width = private.image_shape
     reader = Reader(source, replace(options, size=(height, width), channels=channels, pixel_cache=False))
     found = []

@@ -88,8 +88,8 @@ class Reversed(data.Dataset):
 def test_patients_that_cannot_be_matched_to_records_are_refused(tmp_path):
     images = read_images(manifest(tmp_path))
     for records, groups, words in (
-        (Reversed(images), None, "cannot tell whose"),
-        (images + bars((3, 3)), None, "cannot tell whose"),
+        (Reversed(images), None, "nothing tells whose"),
+        (images + bars((3, 3)), None, "nothing tells whose"),
         (images, [1, 2], "has 120"),
     ):
         with pytest.raises(UsageError, match=words):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_wgt.data import release_files as stored
-from lightning_wgt.data.images import Annotations
+from lightning_wgt.data.images import Annotations, masks_of, with_masks
 from lightning_wgt.data.options import Columns, ReadOptions
 from lightning_wgt.data.readers.arrays import catalog_of_arrays, catalog_of_npz
 from lightning_wgt.data.readers.catalog import Catalog, Records
@@ -65,10 +65,30 @@ def _is_export(folder: Path) -> bool:
 def _of_a_saved_one(folder: Path, options: ReadOptions) -> Catalog:
     content = stored.content_of(stored.files_in(folder), str(folder))
     images, labels = content.arrays["images"], content.arrays["labels"]
+    if (
+        options.labelled
+        and options.target != content.task
+        and not (options.target.gives_classes and content.task.gives_classes)
+    ):
+        raise UsageError(f"{folder} is a release for {content.task.name}. Set task={content.task.key!r} (--task).")
+    if options.labelled and content.task.has_masks:
+        return _with_masks(str(folder), content, options)
     labels = labels if options.labelled else labels.reshape(len(labels), -1)[:, 0] * 0
     # Readers of arrays take the last axis for the channels where both ends could be.
     splits = {"train": (lambda: images.transpose(0, 2, 3, 1), labels)}
     return _annotated(catalog_of_arrays(str(folder), splits, options, content.classes), lambda _: content.annotations)
+
+
+def _with_masks(origin: str, content: stored.Content, options: ReadOptions) -> Catalog:
+    images = content.arrays["images"]
+    if options.size not in (None, images.shape[2:]):
+        raise UsageError(f"{origin} holds masks of {images.shape[2]}×{images.shape[3]} pixels. Leave out size=.")
+    splits = {"train": (lambda: images.transpose(0, 2, 3, 1), np.zeros(len(images), np.int64))}
+    records = catalog_of_arrays(origin, splits, replace(options, task=None)).splits["train"]()
+    records.masks = masks_of(with_masks(images, content.arrays["masks"], content.classes))
+    records.labels = [tuple(map(str, row.nonzero()[0])) for row in content.arrays["labels"]]
+    records.annotations = content.annotations
+    return Catalog({"train": lambda: records}, content.classes, classes_are_given=True)
 
 
 def _stored_in(file: Path) -> Annotations | None:

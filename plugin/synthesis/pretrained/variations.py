@@ -12,7 +12,14 @@ _STRENGTH, _KNOTS, _TRIES = 0.65, 5, 6
 
 
 def warped(images: torch.Tensor, strength: float) -> torch.Tensor:
-    """Each image turned, zoomed, shifted and bent, and with other tones, as another scan of its patient might be."""
+    return with_maps(images, images[:, :0], strength)[0]
+
+
+def with_maps(images: torch.Tensor, maps: torch.Tensor, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each image turned, zoomed, shifted and bent, and with other tones, as another scan of its patient might be.
+
+    Its `maps`, which may be coarser or have no channel, are moved with it.
+    """
     count, _, height, width = images.shape
     own = _STRENGTH * strength * (0.3 + torch.rand(count))
     turn, zoom, stretch, right, down, gamma, gain = own * torch.randn(7, count)
@@ -27,7 +34,8 @@ def warped(images: torch.Tensor, strength: float) -> torch.Tensor:
     bend = smooth_fields(own.view(-1, 1, 1, 1) * torch.randn(count, 2, _KNOTS, _KNOTS), [height, width])
     grid = grid + _BEND * bend.permute(0, 2, 3, 1)
     moved = functional.grid_sample(images, grid, mode="bicubic", padding_mode="border", align_corners=False)
-    return toned(moved, (_TONE * gamma).exp().view(-1, 1, 1, 1), (_TONE * gain).exp().view(-1, 1, 1, 1))
+    maps = functional.grid_sample(maps, grid, padding_mode="border", align_corners=False) if maps.numel() else maps
+    return toned(moved, (_TONE * gamma).exp().view(-1, 1, 1, 1), (_TONE * gain).exp().view(-1, 1, 1, 1)), maps
 
 
 def toned(images: torch.Tensor, gamma: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:

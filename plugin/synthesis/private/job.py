@@ -68,6 +68,9 @@ class Job:
 
 def require_a_release_is_possible(method: Method, images: ImageSet) -> None:
     if len(images.image_shape) > 3:
-        raise UsageError("Private Evolution makes flat images, and these are volumes. Train with DP-SGD instead.")
-    if not images.task.gives_classes:
-        raise UsageError(f"Private Evolution cannot make images for {images.task.name}. Train with DP-SGD instead.")
+        raise UsageError("Private Evolution makes flat images, and these are volumes. Train on them with DP-SGD.")
+    if not images.task.gives_classes and not (isinstance(method.generator, Pool) and method.moves_by_gradients):
+        raise UsageError(
+            f"A release for {images.task.name} is a pool of public images, which a private model labels. Give one with "
+            "generator=Pool(SOURCE) and pretrained=True (--generator pool:SOURCE --pretrained), or train with DP-SGD."
+        )

@@ -162,8 +162,11 @@ def _require_same_settings(job: Job, group: Group) -> None:
 
 
 def _require_same_form(sites: list[Facts]) -> None:
-    if len({site["task"] for site in sites}) > 1:
-        raise UsageError("Only some sites read their images as multi-label. Give all the same multilabel=.")
+    if len(tasks := {str(site["task"]) for site in sites}) > 1:
+        raise UsageError(
+            f"The sites read their images for {' and for '.join(sorted(tasks))}. Give all the same multilabel=, task= "
+            "and classes=."
+        )
     if len(ranges := {str(site["intensity_range"]) for site in sites}) > 1:
         raise UsageError(f"The sites have different settings: intensity_range= is {' and '.join(sorted(ranges))}.")
     for rank, site in enumerate(sites):

@@ -55,7 +55,7 @@ class Site:
         return {
             "classes": evolving_classes(images),
             "shape": images.image_shape,
-            "task": images.task.name,
+            "task": images.task.name + f" of {images.classes}" * (not images.task.gives_classes),
             "one_class_each": images.task.one_class_each,
             "intensity_range": intensity_range_of(images),
             "inferred": inferred_settings(images),
@@ -105,7 +105,7 @@ class Site:
             answer, budget, method.noise, len(candidates.classes), variance, clips_patients, self.cache.has_earlier_plan
         )
         with seeded(self.cache.seed), torch.no_grad():
-            outcome = evolve(method, candidates, queries, self.cache.kept, self._images.task)
+            outcome = evolve(method, candidates, queries, self.cache.kept, self._images.task, self._images.classes)
         facts = {
             **guarantee,
             "method": method.public_description(),

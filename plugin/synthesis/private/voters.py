@@ -16,6 +16,7 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.classes import evolving_classes, memberships
+from lightning_wgt.synthesis.private.slopes import as_seen_by, require_fit_for_the_targets
 from lightning_wgt.synthesis.private.sums import Sums
 from lightning_wgt.synthesis.queries import FINDINGS, Query
 from lightning_wgt.synthesis.spaces.embedders import Embedder, OwnEmbedder
@@ -78,6 +79,7 @@ class Voters:
             raise UsageError("Every image votes, so the event cannot claim sampling.")
         mechanism = Mechanism(event, query.sensitivity(l1=l1), self._ledger, self._noise)
         query.require_fit(len(evolving_classes(self._images)), self._columns_of(query.view))
+        require_fit_for_the_targets(query, self._images, self._columns_of(query.view))
         if self._ledger.result(name) is None and not self._fits(event):
             raise BudgetExceededError(
                 f"{name!r} would take the run past its budget of epsilon={self._ledger.budget.epsilon:g}. Nothing was "
@@ -93,7 +95,7 @@ class Voters:
         return 1 / event.noise_multiplier <= 1.001 * most and self._ledger.fits(event)
 
     def _exact_sums(self, query: Query, *, l1: bool = False) -> torch.Tensor:
-        sums = Sums(query, self._rows(query.view), self._labels)
+        sums = Sums(query, as_seen_by(query, self._rows(query.view), self._images), self._labels)
         if self._owners is None:
             return sums.weighted(torch.ones(len(self._labels), dtype=torch.float64))
         if self._average_patients:

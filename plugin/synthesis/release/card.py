@@ -42,6 +42,13 @@ def loading(form: str, images: ImageSet, *, has_val: bool = False) -> str:
     splits = ["train", "val"][: 1 + has_val]
     if form != "png":
         return _as_code(_SAVED if form == "saved" else _ARRAYS)
+    if not images.task.gives_classes:
+        target = (
+            "mask, which holds each pixel's place among the classes under Details"
+            if images.task.has_masks
+            else "number"
+        )
+        return f"`labels.csv` lists each file of `images/` with its split, its family and its {target}."
     if images.task.one_class_each:
         code = _FOLDERS.format(grey="transforms.Grayscale(), " * (images.image_shape[0] == 1))
         lines = [f'{split} = datasets.ImageFolder("{split}", as_tensor, allow_empty=True)' for split in splits]
@@ -56,15 +63,16 @@ def data_card(facts: Mapping[str, Any], images: ImageSet, loading: str) -> str:
     parts = single_parts(facts)
     from_a_pool = facts.get("public_pools") or any(part["method"]["generator"] == "Pool" for part in parts)
     has_single_findings = not images.task.one_class_each and images.labels.sum(axis=1).max() <= 1
+    purpose = f"in {len(images.classes)} classes" if images.task.gives_classes else f"for {images.task.name}"
     # As indented JSON, names cannot turn into markup.
     described = {name: facts[name] for name in ("method", "plan", "parts") if name in facts}
     details = json.dumps({"classes": images.classes, **described}, indent=2, ensure_ascii=False)
     return "\n\n".join(
         [
             "# Synthetic images",
-            f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels in "
-            f"{len(images.classes)} classes, made by Private Evolution with lightning-wgt.",
-            "**These images are not for diagnosis.** They are made to train classifiers. Do not rely on their anatomy "
+            f"{len(images)} {'grey' if channels == 1 else 'colour'} images of {height}×{width} pixels "
+            f"{purpose}, made by Private Evolution with lightning-wgt.",
+            "**These images are not for diagnosis.** They are made to train models. Do not rely on their anatomy "
             "or findings, or on their numbers for how common a class is."
             + " **Pictures of a public pool are in this release**, as copies or variations, so the pool's licence "
             "applies to it. No expert chose their labels."
@@ -72,7 +80,8 @@ def data_card(facts: Mapping[str, Any], images: ImageSet, loading: str) -> str:
             + " They are multi-label, but none has more than one finding." * bool(has_single_findings),
             "## Samples",
             f"![Some of the synthetic images]({SAMPLES})",
-            "Each row is one class, in the order under Details. At most 20 classes are shown.",
+            *["Each row is one class, in the order under Details. At most 20 classes are shown."]
+            * images.task.gives_classes,
             "## Loading",
             "In this folder:",
             loading,

@@ -38,7 +38,9 @@ def write(release: Any, folder: Path, format: str, is_val: NDArray[np.bool_], do
     kind, written = ("folder", names) if in_folders else ("column", [as_text(f"has {name}") for name in names])
     with replacing(folder) as scratch:
         scratch.mkdir()
-        if format == "npz":
+        if not release.task.gives_classes:
+            _write_with_targets(release, pixels, scratch, np.where(is_val, "val", "train").tolist())
+        elif format == "npz":
             labels = release.labels.astype(np.int64).reshape(len(release), -1)
             beside = {"families": release.families, "probabilities": release.probabilities}
             np.savez_compressed(scratch / EXPORTED_ARRAYS, train_images=pixels, train_labels=labels, **beside)
@@ -47,8 +49,24 @@ def write(release: Any, folder: Path, format: str, is_val: NDArray[np.bool_], do
             files = _write_pictures(release, pixels, scratch, splits, names if in_folders else [])
             write_table(scratch / EXPORTED_LABELS, _table(release, files, [] if in_folders else written))
         classes = [{"name": name, kind: safe} for name, safe in zip(release.classes, written, strict=True)]
-        for name, content in (documents | {EXPORTED_CLASSES: json.dumps(classes, indent=1).encode()}).items():
+        listed = {EXPORTED_CLASSES: json.dumps(classes, indent=1).encode()} if release.task.gives_classes else {}
+        for name, content in (documents | listed).items():
             (scratch / name).write_bytes(content)
+
+
+def _write_with_targets(release: Any, pixels: NDArray[Any], folder: Path, splits: list[str]) -> None:
+    """`labels.csv` is a manifest, with each file's mask or number."""
+    rows = [["path", "mask" if release.task.has_masks else "label", "split", "family"]]
+    for name in ("images", "masks")[: 1 + release.task.has_masks]:
+        (folder / name).mkdir()
+    for index, picture in enumerate(progress(pixels, "Writing PNG files")):
+        name, target = f"{release.families[index]}-{index:06}.png", release.targets([index])[0]
+        Image.fromarray(picture).save(folder / "images" / name)
+        if release.task.has_masks:
+            Image.fromarray(target.byte().numpy()).save(folder / "masks" / name)
+        cell = f"masks/{name}" if release.task.has_masks else f"{float(target):.8e}"
+        rows.append([f"images/{name}", cell, splits[index], str(release.families[index])])
+    write_table(folder / EXPORTED_LABELS, rows)
 
 
 def _write_pictures(

@@ -17,8 +17,10 @@ from lightning_wgt.data.images import (
     annotations_of,
     families_of,
     made_up_like,
+    masks_of,
     probabilities_of,
     stored_pixels,
+    with_masks,
 )
 from lightning_wgt.data.pictures import as_png, contact_sheet, examples_by_class
 from lightning_wgt.data.release_files import (
@@ -36,6 +38,7 @@ from lightning_wgt.files import make_folder, write_file, write_folder
 from lightning_wgt.privacy import statements
 from lightning_wgt.synthesis.release import card, export
 from lightning_wgt.synthesis.release.combine import Part, combined, single_parts
+from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL
 
 _CARD = "DATACARD.md"
 _SAMPLES_SHOWN = 8
@@ -52,7 +55,14 @@ class Release(ImageSet):
     """
 
     def __init__(self, images: ImageSet, rounds: Sequence[ImageSet], facts: Mapping[str, Any], ledger: str) -> None:
-        super().__init__(stored_pixels(images), images.labels, images.classes, annotations=annotations_of(images))
+        super().__init__(
+            stored_pixels(images),
+            images.labels,
+            images.classes,
+            task=images.task,
+            annotations=annotations_of(images),
+            masks=masks_of(images) or None,
+        )
         self._annotations = self._annotations or unrelated_and_certain(
             stored_pixels(self), self.labels, len(self.classes)
         )
@@ -96,6 +106,8 @@ class Release(ImageSet):
         if format not in ("png", "npz"):
             raise UsageError(f"format must be 'png' or 'npz', not {format!r}.")
         check_fraction("val_fraction", val_fraction)
+        if format == "npz" and not self.task.gives_classes:
+            raise UsageError(f"A release for {self.task.name} is exported as PNG files. Leave out format=.")
         if val_fraction and format == "npz":
             raise UsageError("val_fraction is for PNG files. An .npz holds `families`, by which you can split it.")
         if Path(folder).exists() and (not Path(folder).is_dir() or any(Path(folder).iterdir())):
@@ -129,6 +141,8 @@ class Release(ImageSet):
             raise UsageError(f"disjoint must be True or False, not {disjoint!r}.")
         if len(given) == 1:
             return given[0]
+        for release in given:
+            release.task.require_among((CLASSIFICATION, MULTILABEL), "combine", "Train on a ConcatDataset of them.")
         images, facts, ledger = combined([Part(one, one._facts, one._ledger) for one in given], disjoint=disjoint)
         _notify_of_unmatched_classes(given, images.classes)
         return cls(images, [], facts, ledger)
@@ -164,18 +178,26 @@ def files_of(release: Release) -> dict[str, bytes]:
     arrays: dict[str, np.ndarray] = {"probabilities": release.probabilities, "families": release.families}
     for prefix, images in {"": release, **{f"round{number}_": r for number, r in enumerate(release.rounds)}}.items():
         arrays |= {f"{prefix}images": stored_pixels(images), f"{prefix}labels": images.labels}
+    if release.task.has_masks:
+        arrays["masks"] = np.stack([mask.source.at(mask.index).numpy() for mask in masks_of(release)])
     files = {IMAGES: save(arrays), **_documents(release, card.loading("saved", release))}
     manifest = {"format": FORMAT, "classes": release.classes, "rounds_stored": len(release.rounds), **release._facts}
+    manifest |= {} if release.task.gives_classes else {"task": release.task.key}
     manifest["crc32"] = {name: zlib.crc32(files[name]) for name in (IMAGES, LEDGER)}
     return files | {MANIFEST: json.dumps(manifest, indent=1).encode()}
 
 
 def release_in(files: Mapping[str, Path | bytes], origin: str) -> Release:
-    facts, classes, arrays, ledger, annotations = content_of(files, origin)
+    facts, classes, arrays, ledger, annotations, task = content_of(files, origin)
     with damage_explained(origin):
         prefixes = [f"round{number}_" for number in range(facts.pop("rounds_stored"))]
         rounds = [ImageSet(arrays[f"{prefix}images"], arrays[f"{prefix}labels"], classes) for prefix in prefixes]
-        images = ImageSet(arrays["images"], arrays["labels"], classes, annotations=annotations)
+        images = ImageSet(arrays["images"], arrays["labels"], classes, task=task, annotations=annotations)
+        images = (
+            with_masks(arrays["images"], arrays["masks"], classes, annotations=annotations)
+            if task.has_masks
+            else images
+        )
         return Release(images, rounds, facts, ledger)
 
 

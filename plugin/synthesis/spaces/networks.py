@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.nn.functional import normalize, pad
 from lightning_wgt.devices import all_32_bits
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models.layer_features import fitted_side, layer_features
+from lightning_wgt.models.patch_features import patch_features
 from lightning_wgt.models.pretrained import DEFAULT_BACKBONE, Pretrained, load_timm
 
 DEFAULT_NETWORKS = (DEFAULT_BACKBONE, "resnet18.a1_in1k")
@@ -55,14 +56,21 @@ class PublicNetwork(Pretrained):
         self.side, self._device = fitted_side(self.network, self.side, max(shape[1:]), every_stage=True), device
         self.requires_grad_(False).to(device)
 
-    @torch.no_grad()
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """For private images. Rounding depends on a batch's size, so all batches have one size, and 32 bits."""
+        return self._for_private_images(images, lambda batch: self._features(self.network, batch))
+
+    def patches(self, images: torch.Tensor) -> torch.Tensor:
+        """A square map of features for each image, made flat."""
+        return self._for_private_images(images, lambda batch: patch_features(self, batch.to(self._device)).flatten(1))
+
+    @torch.no_grad()
+    def _for_private_images(self, images: torch.Tensor, embed: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """Rounding depends on a batch's size, so all batches have one size, and 32 bits."""
         rows = []
         with torch.autocast(self._device.type, enabled=False), all_32_bits():
             for part in images.split(_IMAGES_AT_A_TIME):
                 filled = pad(part, (0, 0, 0, 0, 0, 0, 0, _IMAGES_AT_A_TIME - len(part)))
-                rows.append(self._features(self.network, filled)[: len(part)].cpu())
+                rows.append(embed(filled)[: len(part)].cpu())
         return torch.cat(rows)
 
     def quickly(self, images: torch.Tensor) -> torch.Tensor:
