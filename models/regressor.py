@@ -13,6 +13,7 @@ from lightning_wgt.models.classifier import RATES, Classifier, training_loader
 from lightning_wgt.randomness import seeded
 from lightning_wgt.tasks import REGRESSION, Task
 from lightning_wgt.tasks.regression import checked_range
+from lightning_wgt.weights import was_trained
 
 _BATCHES_MEASURED = 32
 
@@ -20,17 +21,21 @@ _BATCHES_MEASURED = 32
 class TargetScale(nn.Module):
     """Turns a network's output, which is near 0 and spreads by about 1, into the target's own unit."""
 
+    is_measured = False
+    """Whether it was set from the data of a fit in this process."""
+
     def __init__(self) -> None:
         super().__init__()
         # These are frozen parameters and not buffers, because WGT sends buffers to its neighbours at every step.
         self.centre, self.spread, self.is_set = (nn.Parameter(torch.tensor([own]), False) for own in (0.0, 1.0, 0.0))
 
     @torch.no_grad()
-    def set_to(self, low: float, high: float) -> None:
+    def set_to(self, low: float, high: float, *, is_measured: bool = True) -> None:
         """Nearly all targets lie between these."""
         self.centre.fill_((low + high) / 2)
         self.spread.fill_((high - low) / 4 or 1.0)
         self.is_set.fill_(1)
+        self.is_measured = is_measured
 
     def forward(self, output: torch.Tensor) -> torch.Tensor:
         return self.centre + self.spread * output.float()
@@ -60,7 +65,7 @@ class Regressor(Classifier):
         self.save_hyperparameters({"target_range": target_range})
         self.scale = TargetScale()
         if target_range is not None:
-            self.scale.set_to(*target_range)
+            self.scale.set_to(*target_range, is_measured=False)
 
     @property
     def task(self) -> Task:
@@ -71,6 +76,8 @@ class Regressor(Classifier):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        if stage == "fit" and self.scale.is_measured and not was_trained(self):
+            self.scale = TargetScale()  # A fit that took no step has left it, and this fit's ε would not cover it.
         is_private = any(hasattr(callback, "dpsgd_options") for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         if stage == "fit" and unset_scales_in(self) and not is_private:
             self.scale.set_to(*self._training_targets().quantile(torch.tensor([0.02, 0.98])).tolist())

@@ -19,7 +19,7 @@ from lightning_wgt.tasks import SEGMENTATION, Task
 from lightning_wgt.tasks.segmentation import at_sides
 
 _FINEST_LOSS = 4
-"""Beyond this many pixels of the mask for each of the logits', along a side, the loss costs time and learns no more."""
+"""The loss looks at this many of the mask's pixels along the side of a backbone's patch. More would only cost time."""
 
 
 class Segmenter(Classifier):
@@ -54,7 +54,8 @@ class Segmenter(Classifier):
 
     def _training_loss(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits = super().forward(images)
-        sides = [min(side, _FINEST_LOSS * own) for side, own in zip(labels.shape[1:], logits.shape[2:], strict=True)]
+        finest = _FINEST_LOSS if self.hparams["pretrained"] else 1
+        sides = [min(side, finest * own) for side, own in zip(labels.shape[1:], logits.shape[2:], strict=True)]
         if sides != list(labels.shape[1:]):
             labels = interpolate(labels[:, None].float(), sides, mode="nearest-exact")[:, 0].long()
         return self.task.loss(logits, labels)

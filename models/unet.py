@@ -10,14 +10,17 @@ from torch.nn import functional
 from lightning_wgt.tasks.segmentation import at_sides
 
 _WIDTH, _COARSEST_SIDE = 8, 6
+_MAP_SIDE, _MAP_GAIN = 8, 10.0
+"""Each of the map's weights serves few pixels, so without the gain it would learn far more slowly than the others."""
 _MOST_PIXELS = {2: 2**13, 3: 2**15}
 """At the finest level, for pictures and for volumes."""
 
 
 class UNet(nn.Module):
-    """Its logits have at most half the sides of the image. Every level has one width, and skips are added.
+    """Every level has one width, and skips are added. A large image is shrunk first, and its logits are as small.
 
-    Each pixel's place is an input too, as anatomy keeps to its place in most scans.
+    Anatomy keeps to its place in most scans, so each pixel's place is an input, and a coarse map of logits is learnt
+    too. The levels begin at half the size, and a last layer sharpens their outlines by each pixel's brightness.
     """
 
     def __init__(self, image_shape: Sequence[int], classes: int) -> None:
@@ -35,7 +38,10 @@ class UNet(nn.Module):
         self.stem = level(2 * channels + len(sides), 2)
         self.down, self.up = (nn.ModuleList(level(width, stride) for _ in range(levels)) for stride in (2, 1))
         self.out = convolution(width, classes, 1)
+        self.map = nn.Parameter(torch.zeros(1, classes, *[_MAP_SIDE] * len(sides)))
+        self.sharpen = nn.Sequential(nn.Linear(channels, 4), nn.SiLU(), nn.Linear(4, 1, bias=False))
         with torch.no_grad():
+            self.sharpen[2].weight.zero_()  # type: ignore[operator]
             self.out.bias[0] = 2.0  # type: ignore[index]  # Most pixels are background.
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -55,4 +61,5 @@ class UNet(nn.Module):
             maps = layer(maps)
         for layer, skip in zip(self.up, skips[::-1], strict=True):
             maps = layer(at_sides(maps, skip.shape[2:]) + skip)
-        return self.out(maps)
+        logits = at_sides(self.out(maps) + _MAP_GAIN * at_sides(self.map, maps.shape[2:]), images.shape[2:])
+        return torch.cat([logits[:, :1] + self.sharpen(standardised.movedim(1, -1)).movedim(-1, 1), logits[:, 1:]], 1)

@@ -19,6 +19,7 @@ from torchmetrics import Metric
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.user_objects import copy_of
 
+_BATCHES = "_batches_seen_before_the_copy"
 _optimizers: Any = WeakIdKeyDictionary()
 """A mark for each optimiser that has taken a step."""
 _marks: Any = WeakIdKeyDictionary()
@@ -41,7 +42,13 @@ def _copy_with_its_marks(parameter: nn.Parameter, memo: dict[int, Any]) -> nn.Pa
     return twin
 
 
+def _state_with_its_batches(layer: _NormBase) -> dict[str, Any]:
+    count = layers_that_saw_batches(layer).get(layer)
+    return nn.Module.__getstate__(layer) | ({_BATCHES: count} if count else {})
+
+
 register_optimizer_step_post_hook(_note_step)
+_NormBase.__getstate__ = _state_with_its_batches  # type: ignore[method-assign, assignment]
 # A copy of a trained module is trained too, and torch copies nothing of a parameter but its values.
 _plain_copy = nn.Parameter.__deepcopy__
 nn.Parameter.__deepcopy__ = _copy_with_its_marks  # type: ignore[method-assign, assignment]
@@ -61,7 +68,11 @@ def layers_that_saw_batches(module: nn.Module) -> dict[_NormBase, int]:
     """
     layers = (own for own in module.modules() if isinstance(own, _NormBase))
     pairs = {own: (own.num_batches_tracked, own.running_mean) for own in layers}
-    counts = {own: a._version - b._version for own, (a, b) in pairs.items() if a is not None and b is not None}
+    counts = {
+        own: a._version - b._version + vars(own).get(_BATCHES, 0)
+        for own, (a, b) in pairs.items()
+        if a is not None and b is not None
+    }
     return {layer: count for layer, count in counts.items() if count > 0}
 
 
@@ -72,6 +83,7 @@ def forget_earlier_batches(module: nn.Module) -> bool:
         if layer.num_batches_tracked == count and layer.affine and len(layer.weight.unique()) == 1:
             notify("BatchNorm had seen batches before this private fit, and ε would not cover them. It is now reset.")
             layer.reset_running_stats()
+            vars(layer).pop(_BATCHES, None)
             layer._buffers.update({name: own.clone() for name, own in layer.named_buffers()})
     return not layers_that_saw_batches(module)
 

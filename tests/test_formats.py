@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shapes
 import torch
+from PIL import Image
 from support import Net, bars, flat, loader, on_ranks, trainer, weights_of
 
 from lightning_wgt import Cohort, ImageDataModule, Pool, Release, UsageError, read_images, synthesize
@@ -229,3 +231,12 @@ def test_a_release_and_a_cache_of_format_3():
     source = Path(__file__).with_name("formats") / "version2/unfinished/findings.npz"
     assert len(synthesize(source, 4, images=8, rounds=2, multilabel=True, cache_dir=folder / "findings")) == 8
     assert ("findings together" in ledger, (folder / "findings/ledger.jsonl").read_text()) == (True, ledger)
+
+
+def test_a_release_and_a_model_with_masks():
+    stored = Path(__file__).with_name("formats") / "version3-masks"
+    release = Release.load(stored / "release")
+    assert (release.classes, release.targets(range(6)).shape) == (["background", "ball"], (6, 24, 24))
+    assert main(["predict", "--model", str(stored / "model"), "--data", str(stored / "scans"), "--out", "masks"]) == 0
+    found, true = np.asarray(Image.open("masks/scan.png")), shapes.ball((24, 24), 999)[1]
+    assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.8

@@ -88,9 +88,12 @@ def recipe_for_masks(arm: str, size: int, mu: float | None, variance: float, *, 
     """The arguments are those of `pretrained_recipe`. A mask holds so much that a few steps are enough."""
     if mu is None:
         return Recipe(None, 4, 600, 8, lr=0.01)
-    signal = mu * size / math.sqrt(variance)
-    lr = min(0.0017 * math.sqrt(signal), 0.03)
-    return Recipe(None, 1, 120 if is_pretrained else 200, min(max(size // 6, 16), 256), lr=lr, averaged_share=0.15)
+    root = math.sqrt(mu * size / math.sqrt(variance))
+    shared = Recipe(default_epochs=1, batch_size=min(max(size // 6, 16), 256), averaged_share=0.15)
+    if is_pretrained:
+        return replace(shared, fewest_steps=120, lr=min(0.0017 * root, 0.03))
+    # Adam would take as long a step in a weight that gets only noise as in any other.
+    return replace(shared, fewest_steps=300, optimizer="momentum", lr=min(0.1 * root, 3.0))
 
 
 def recipe_for_numbers(arm: str, size: int, mu: float | None, variance: float) -> Recipe:

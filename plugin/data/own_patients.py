@@ -17,6 +17,7 @@ from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 
 _FIELDS = ("patient", "patient_id", "patients", "patient_ids")
+_SPOT_CHECKS = 16
 
 
 def patients_in(dataset: Any, option: Any = None) -> NDArray[Any] | None:
@@ -64,7 +65,10 @@ def _list_in(dataset: Any, names: Sequence[str]) -> Any:
 
 def _has_a_field(dataset: Any, names: Sequence[str]) -> bool:
     with secretly_seeded(0, generators_in(dataset)):
-        return len(dataset) > 0 and _field_of(dataset[0], names) is not None
+        if not len(dataset) or not isinstance(first_of(dataset[0]), Mapping):
+            return False
+        spots = range(0, len(dataset), -(-len(dataset) // _SPOT_CHECKS))
+        return any(_field_of(dataset[index], names) is not None for index in spots)
 
 
 def _field_of(record: Any, names: Sequence[str]) -> Any:

@@ -143,7 +143,7 @@ class Reader:
             require_apart(Path(options.pixel_cache).expanduser(), self.name, options, "pixel_cache")
         noise = None if public else NoiseSource(insecure_seed)
         self.catalog = Catalog({}, []) if self._ready is not None else open_source(source, options, noise)
-        self._sides_are_inferred, self._doubt_about_the_size = False, ""
+        self._sides_are_inferred, self._doubt_about_the_size, self._sides_differ = False, "", False
         if self._ready is None and (fixed := options.target.fixed_classes(self.catalog.target)):
             self.catalog = replace(self.catalog, classes=fixed, spelt={}, classes_are_given=True)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
@@ -172,12 +172,18 @@ class Reader:
         if len(size) == 2 and size[0] != size[1]:
             raise UsageError(f"{self.name} holds volumes, and size= (--size) has two sides. Give one side, or three.")
         grids = {} if size else _usable_grids(first)
+        if not has_depth and (flat := [n for n, grid in grids.items() if grid.sides[2] == 1]):
+            raise UsageError(
+                f"{path} has several frames, and {first.paths[flat[0]]} has one. Keep one kind, or say which they are "
+                "with two or three sides in size= (--size)."
+            )
         if grids:
             named = self.patients.named(
                 first, [grids[n].patient if n in grids else "" for n in range(len(first.paths))]
             )
             units = [named[n] if named else grid.patient * self.patients.by_default or n for n, grid in grids.items()]
             sides = [grid.upright_sides for grid in grids.values()]
+            self._sides_differ = len(set(sides)) > 1
             size, self._doubt_about_the_size = usual_sides(sides, units, has_masks=self.options.target.has_masks)
         self.options, self._sides_are_inferred = replace(self.options, size=(size * 2)[:3] or None), bool(grids)
 
@@ -241,6 +247,10 @@ class Reader:
             masks=masks,
         )
         keys = objections.record_keys(images)
+        if (
+            self._sides_differ
+        ):  # Patients that are named later had no say in the size, so nothing bears it out for them.
+            witnesses["size", "The size of the volumes, for all that is known,"] = {}
         provenance = Provenance(
             {**self._inherited_objections, **self.catalog.objections, **found},
             {claim: keys[own.get(split, [])] for claim, own in witnesses.items()},

@@ -35,9 +35,10 @@ class Structures:
         names = [
             name for place, name in enumerate(given or ()) if place or name.lower() not in _NAMES_OF_THE_BACKGROUND
         ]
-        found = _found_in(masks)
+        lists_values = bool(names) and all(re.fullmatch(r"\d+|#[0-9a-fA-F]{6}", name) for name in names)
+        found = _found_in(masks, [] if not lists_values else names)
         are_numbers = all(isinstance(value, int) and value != WHITE for value in found.values())
-        if names and all(re.fullmatch(r"\d+|#[0-9a-fA-F]{6}", name) for name in names):
+        if lists_values:
             listed: list[Value] = [int(name) if name.isdecimal() else name.lower() for name in names]
         elif not names and named:
             listed, names = [*sorted(named)], [named[value] for value in sorted(named)]
@@ -79,15 +80,29 @@ def _colour_of(value: Value) -> Value:
     return value.rpartition(" ")[2] if isinstance(value, str) else value
 
 
-def _found_in(masks: Mapping[str, Sequence[Value]]) -> dict[Value, Value]:
-    """Each value that is no background, and what it means. A colour means its place in the palettes, if all agree."""
+def _found_in(masks: Mapping[str, Sequence[Value]], listed: Sequence[str]) -> dict[Value, Value]:
+    """Each value that is no background, and what it means. A palette's colour means its place there.
+
+    No mask may change what another one means, so masks that disagree are refused, unless their values are `listed`.
+    """
     places: dict[Value, set[str]] = {}
     for value in {value for values in masks.values() for value in values} - {0}:
         places.setdefault(_colour_of(value), set()).add(str(value).rpartition(" ")[0])
     numbers = [next(iter(own)) for own in places.values() if len(own) == 1]
-    if len(set(numbers) - {"", "0"}) == len(places):
+    if any(name.startswith("#") for name in listed):
+        return {value: value for value in places}
+    if any(own != {""} for own in places.values()):
+        if len(set(numbers) - {"", "0"}) != len(places):
+            raise UsageError(
+                "Some masks have a palette, and others have none or another. Save them all alike, or list the colours "
+                f"of the structures in classes= (--classes). They hold {', '.join(sorted(map(str, places))[:20])}."
+            )
         return dict(zip(places, map(int, numbers), strict=True))
-    is_one_structure = places.keys() == {1, WHITE} and not any({1, WHITE} <= set(own) for own in masks.values())
+    is_one_structure = places.keys() == {1, WHITE} and len(listed) < 2
+    if is_one_structure and (both := [name for name, own in masks.items() if {1, WHITE} <= set(own)]):
+        raise UsageError(
+            f"{both[0]} has both 1 and 255. If those are two structures, set classes=[1, 255] (--classes)."
+        )
     return {value: 1 if is_one_structure else value for value in places}
 
 

@@ -43,7 +43,7 @@ def model_card(about: Any, fields: str, exports: Collection[str]) -> str:
 
 def _purpose(about: Any) -> str:
     if about.task.has_masks:
-        return f"It outlines {len(about.classes) - 1} kinds of structure, which are named under Details."
+        return "It outlines the structures that are named under Details."
     if not about.task.gives_classes:
         return "It gives each image one number, which is named under Details."
     count = "one" if about.task.one_class_each else "any number"

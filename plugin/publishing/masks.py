@@ -69,5 +69,7 @@ def _save_picture(mask: np.ndarray, file: Path) -> None:
     """A palette makes small numbers visible in a viewer, and a program still reads the numbers."""
     picture = Image.fromarray(mask)
     if picture.mode == "L":
-        picture.putpalette([0, 0, 0, *((number * step + 128) % 256 for number in range(255) for step in (97, 59, 151))])
+        picture.putpalette(
+            [0, 0, 0, *((number * step + 128) % 256 for number in range(1, 256) for step in (97, 59, 151))]
+        )
     picture.save(file)

@@ -47,7 +47,7 @@ def predict(folder: Path, source: str, out: Path, reading: ReadOptions, *, devic
         "pixel_cache": False,
         "old_reading": about.old_reading,
     }
-    settings["joins_channels"] = len(size) == 3
+    settings["joins_channels"] = len(size) == 3 and channels > 1
     settings["framing"] = tuple(FramingStep(*step) for step in about.framing)
     settings["intensity_range"] = reading.intensity_range or about.intensity_range
     reader = Reader(source, replace(reading, labelled=False, purpose="prediction", **settings))

@@ -26,6 +26,7 @@ from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.own_data import OwnData
 from lightning_wgt.data.patches import patch_of
 from lightning_wgt.data.records import Scale, image_and_label
+from lightning_wgt.data.transforms import transform_of
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.files import make_folder, replacing, write_file
@@ -74,6 +75,8 @@ def publish(
     own, read = _data_of(trainer, data, guarantee, options)
     is_plain = read is not None and (len(read.image_shape) > 3 or patch_of(read))
     preprocessing = Preprocessing.of(read) if read is not None and is_plain else preprocessing_of(own)
+    if is_plain and transform_of(own.train.dataset) is not None:
+        preprocessing = preprocessing._replace(scale=None)
     _require_nothing_private(own, preprocessing, guarantee)
     module, batch = trainer.lightning_module, own.batch_of([own.black_record(tuple(preprocessing.patch or ()))])
     network_of = partial(network_for_files, trainer, batch, preprocessing, own.task)

@@ -70,7 +70,7 @@ def test_clipping_each_image_of_a_patient_alone_is_caught(monkeypatch):
 def test_the_command_fails_when_a_bound_passes_the_claim(monkeypatch, capsys):
     assert main(["audit", "--epsilon", "8"]) == 2, "a claim that no result could refute"
     assert main(["audit", "--confidence", "0.9999", "--delta", "1e-8"]) == 0
-    assert capsys.readouterr().out.count("within the claim") == 8
+    assert capsys.readouterr().out.count("within the claim") == 10
     quarter_the_noise(monkeypatch)
     monkeypatch.setattr(canaries, "MECHANISMS", {"count votes": canaries.MECHANISMS["count votes"]})
     assert main(["audit"]) == 1

@@ -62,7 +62,7 @@ def test_pictures_with_patients_at_two_sites():
 
 @pytest.mark.slow
 def test_numbers():
-    options = {"columns": {"label": "radius"}, "arms": ["dpsgd"], "recipes": {"dpsgd": {"epochs": 12}}}
+    options = {"columns": {"label": "radius"}, "arms": ["dpsgd"], "recipes": {"dpsgd": {"epochs": 20}}}
     outcome = lw.compare(None, shapes.pictures("data", 400, patients=False), task="regression", **options, **QUICK)
     assert outcome["runs"][0]["mae"] < 0.7 * outcome["constant"]["mae"]
     assert "Its mean error is" in Path("out/report.html").read_text()

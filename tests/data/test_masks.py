@@ -13,6 +13,7 @@ from lightning_wgt import ImageDataModule, UsageError, read_images
 from lightning_wgt.cli.main import main
 from lightning_wgt.data.objections import objections_to
 from lightning_wgt.data.patches import by_windows, random_patch
+from lightning_wgt.publishing.masks import _save_picture
 
 COLOURS = np.array([[0, 0, 0], [0, 200, 0], [200, 0, 0]], np.uint8)
 
@@ -120,3 +121,24 @@ def test_a_patch_keeps_its_mask():
     for _ in range(20):
         part, mask = random_patch(image, (image[0] > 0.99).long(), (8, 8, 10))
         assert (part.shape, torch.equal(part[0] > 0.99, mask.bool())) == ((1, 8, 8, 10), True)
+
+
+@pytest.mark.parametrize("odd", ["no palette", "both values"])
+def test_one_mask_cannot_change_what_the_others_mean(manifest, odd):
+    for n in range(8):
+        ball = shapes.ball((24, 32), n)[1]
+        (
+            with_palette(two_structures(n)) if odd == "no palette" else Image.fromarray(ball * (255 if n % 2 else 1))
+        ).save(f"data/masks/{n}.png")
+    assert len(read_images(manifest, task="segmentation").classes) == 2 + (odd == "no palette")
+    last = COLOURS[two_structures(7)] if odd == "no palette" else np.array([0, 1, 255], np.uint8)[two_structures(7)]
+    Image.fromarray(last).save("data/masks/7.png")
+    with pytest.raises(UsageError, match="--classes"):
+        read_images(manifest, task="segmentation")
+
+
+def test_predicted_masks_read_back_as_they_were_written(manifest):
+    wanted = [two_structures(n) if n % 2 else shapes.ball((24, 32), n)[1] for n in range(8)]
+    for n, mask in enumerate(wanted):
+        _save_picture(mask, Path(f"data/masks/{n}.png"))
+    assert np.array_equal(read_images(manifest, task="segmentation").targets(range(8)), wanted)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lightning_wgt import UsageError, read_images
+from lightning_wgt.data.objections import require_fit_for_privacy
 from lightning_wgt.data.readers.volumes import grid_of, read_volume, write_mask
 from lightning_wgt.data.volume_sizes import usual_sides
 
@@ -106,3 +107,20 @@ def test_no_accepted_source_has_a_size_that_one_volume_decides(sides):
     found, objection = usual_sides(sides, range(len(sides)), has_masks=True)
     rests = ([*sides[:n], *sides[n + 1 :]] for n in range(len(sides)))
     assert objection or all(usual_sides(rest, range(len(rest)), has_masks=True)[0] == found for rest in rests)
+
+
+def test_patients_that_are_named_later_need_a_size_if_the_volumes_differ():
+    for n in range(10):
+        shapes.save_volume(f"data/{'ab'[n % 2]}/{n}.nii.gz", shapes.ball((9, 11, 13) if n < 8 else (8, 8, 8), n)[0])
+    require_fit_for_privacy(images := read_images("data"))
+    with pytest.raises(UsageError, match="Set size="):
+        require_fit_for_privacy(images, np.arange(10) // 2)
+
+
+def test_the_first_file_does_not_make_volumes_of_flat_ones():
+    for n in range(4):
+        Path(f"data/{'ab'[n % 2]}").mkdir(parents=True, exist_ok=True)
+        page = Image.fromarray(VALUES[..., n].astype(np.uint8))
+        page.save(f"data/{'ab'[n % 2]}/{n}.tif", save_all=True, append_images=[page] * (n == 0))
+    with pytest.raises(UsageError, match="has several frames, and"):
+        read_images("data")

@@ -25,7 +25,7 @@ def noisily(units, deviation):
     return lambda _, counts: ((counts + deviation * torch.randn(counts.shape)) / units, deviation / units)
 
 
-@pytest.mark.parametrize(("centre", "spread"), [(60, 15), (0, 1), (-3e5, 5e4), (0.02, 0.004), (3200, 500)])
+@pytest.mark.parametrize(("centre", "spread"), [(60, 15), (0, 1), (-3e5, 5e4), (0.02, 0.004), (3200, 500), (1057, 12)])
 def test_the_range_of_any_target_is_found_under_noise(centre, spread):
     low, high = target_range.measured([centre + spread * torch.randn(600, 1).double()], noisily(600, 22))
     assert abs((low + high) / 2 - centre) < spread
@@ -46,7 +46,7 @@ def test_a_regressor_pays_for_the_range_that_it_measures(public):
     module, private = Regressor(target_range=public, lr=0.003), DPSGD(8, ledger_dir="ledgers")
     trainer(max_epochs=6, callbacks=[private]).fit(module, DataLoader(data, 50))
     ledger = next(Path("ledgers").glob("*.jsonl")).read_text()
-    assert [name in ledger for name in target_range.SHARES] == [public is None] * 2
+    assert [name in ledger for name in target_range.SHARES] == [public is None] * 3
     assert 7.8 < private.spent <= 8
     assert (module(data.tensors[0])[:, 0] - data.tensors[1]).abs().mean() < 15
 
@@ -86,3 +86,18 @@ def test_the_monai_example_publishes_a_model(monkeypatch):
     about = json.loads(Path("published/model.json").read_text())
     assert (about["target"], about["image_shape"], about["epsilon"]) == ("segmentation", [1, 32, 32, 32], 8)
     assert Path("published/model.onnx").exists()
+
+
+def test_an_exact_range_from_a_fit_that_took_no_step_is_measured_again_with_noise():
+    data = DataLoader(TensorDataset(torch.rand(300, 1, 8, 8), 50 + 9 * torch.randn(300)), 50)
+    trainer(max_steps=0).fit(module := Regressor(), data)
+    exact = float(module.scale.centre)
+    trainer(max_steps=1, callbacks=[DPSGD(8, ledger_dir="ledgers")]).fit(module, data)
+    assert (abs(exact - 50) < 5, float(module.scale.centre) != exact) == (True, True)
+    assert "magnitude" in next(Path("ledgers").glob("*.jsonl")).read_text()
+
+
+def test_a_bin_that_is_filled_by_chance_seldom_stretches_the_range():
+    ages = [60 + 12 * torch.randn(300, 1).double()]
+    ranges = torch.tensor([target_range.measured(ages, noisily(300, 22)) for _ in range(1000)])
+    assert ranges.diff().max() < 1000

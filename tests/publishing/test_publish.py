@@ -284,7 +284,7 @@ def test_a_batch_that_batchnorm_saw_before_the_fit_is_not_published(is_loaded):
     if is_loaded:
         module.load_state_dict(module.state_dict() | {"norm.weight": torch.rand(144)})
     module(next(iter(loader))[0])
-    fitting = fitted(module, loader, private())
+    fitting = fitted(copy.deepcopy(module), loader, private())
     with pytest.raises(lw.UsageError, match=r"without eval") if is_loaded else nullcontext():
         lw.publish(fitting, "model")
     assert is_loaded or not load_file("model/weights.safetensors")["norm.running_mean"].any()

@@ -65,20 +65,21 @@ def _picture_at(path: Path, image: Path) -> tuple[NDArray[Any], list[Value]]:
     if len(stored) in (2, 4):  # What is transparent is background, and a black drawing on that is a structure.
         is_drawn = stored[-1] > 127
         stored = stored[:-1] * is_drawn if stored[:-1].any() or is_drawn.all() else WHITE * is_drawn[None]
-    if len(stored) == 3 and np.ptp(stored, axis=0).max() > (_BLUR if is_lossy else 0):
+    if palette is not None or (len(stored) == 3 and np.ptp(stored, axis=0).max() > (_BLUR if is_lossy else 0)):
         if is_lossy:
             raise UsageError(_BLURRED)
-        return _colours(stored, palette)
+        return _colours(stored.repeat(3 // len(stored), axis=0), palette)
     grey = np.where(stored[0] == 2**16 - 1, WHITE, stored[0])
     is_smooth = grey.max() > WHITE - _BLUR and len(np.unique(grey)) > _MOST_GREYS and grey.max() <= WHITE
     return _numbers(_sharpened(grey) if is_lossy or is_smooth else grey)
 
 
 def _about(path: Path) -> tuple[NDArray[Any] | None, bool]:
-    """Each pixel's place in the file's palette if it has one, and whether the file is a JPEG."""
+    """Each pixel's place in the file's palette if it has one in colour, and whether the file is a JPEG."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            places = np.asarray(ImageOps.exif_transpose(file)) if file.mode == "P" else None
+            has_colours = file.mode == "P" and np.ptp(np.reshape(file.getpalette() or (), (-1, 3)), axis=1).any()
+            places = np.asarray(ImageOps.exif_transpose(file)) if has_colours else None
             return places, file.format in ("JPEG", "MPO")
     except OSError:  # It is DICOM.
         return None, False

@@ -64,7 +64,7 @@ def _write_with_targets(release: Any, pixels: NDArray[Any], folder: Path, splits
         Image.fromarray(picture).save(folder / "images" / name)
         if release.task.has_masks:
             Image.fromarray(target.byte().numpy()).save(folder / "masks" / name)
-        cell = f"masks/{name}" if release.task.has_masks else f"{float(target):.8e}"
+        cell = f"masks/{name}" if release.task.has_masks else np.format_float_positional(target.numpy(), trim="-")
         rows.append([f"images/{name}", cell, splits[index], str(release.families[index])])
     write_table(folder / EXPORTED_LABELS, rows)
 
