@@ -32,7 +32,7 @@ def main() -> None:
         if flags.sites:
             options = {"arms": ["nonprivate", "wgt"], "devices": flags.sites, "repeats": flags.repeats}
             outcome = compare(None, flags.data, task=task, epsilon=1, out=folder, attack_seconds=0.01, **options)
-            print(*(f"{row.arm}: {row.score:.4f}" for row in rows(outcome)), sep="\n")
+            print(*(f"{row.arm}: {row.mean(row.task.ranking.key):.4f}" for row in rows(outcome)), sep="\n")
             return
         reading = ReadOptions(task=task, columns=Columns(label=(flags.number,)) if flags.number else None)
         settings = Settings(
@@ -40,7 +40,7 @@ def main() -> None:
             pretrained=flags.pretrained, reading=reading,
         )  # fmt: skip
         _, runs, _, splits, _ = prepare(settings)
-        key = splits.test.task.headline.key
+        key = splits.test.task.ranking.key
         print(f"a constant: {scores_of_a_constant(splits)[key]:.4f}", flush=True)
         found: dict[float, list[float]] = {}
         for run in runs:

@@ -46,6 +46,11 @@ class LinearHead(nn.Module):
     def has_statistics(self) -> bool:
         return bool(self.centre.any())
 
+    def rescale(self, scale: float, offsets: torch.Tensor) -> None:
+        """Multiply the logits by `scale`, and add `offsets`."""
+        weights = self.linear.weight.data.mul_(scale)
+        weights[:, -1] += offsets.to(weights) / _CONSTANT_FEATURE
+
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         centred = normalize(features, dim=-1) - self.centre
         whitened = FEATURE_NORM * normalize(centred @ self.whitening, dim=-1)

@@ -61,3 +61,10 @@ def progress(items: Iterable[Item], title: str, total: int | None = None) -> Ite
         return items
     pause = 0.2 if sys.stderr.isatty() else 5.0
     return tqdm(items, desc=title, total=total, leave=False, delay=1.0, mininterval=pause, dynamic_ncols=True)
+
+
+def aligned(lines: list[list[str]]) -> list[str]:
+    """A table's lines. A name may hold a terminal's control codes."""
+    lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]

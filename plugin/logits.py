@@ -21,10 +21,11 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_wgt.data.datamodule import BATCH_HOOKS
+from lightning_wgt.data.images import is_multilabel
 from lightning_wgt.data.records import blank, image_and_label, mapped, places_in, with_fields
 from lightning_wgt.errors import UsageError
 from lightning_wgt.randomness import seeded, state_of
-from lightning_wgt.tasks import CLASSIFICATION, REGRESSION, SEGMENTATION, Task
+from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, Task
 from lightning_wgt.user_objects import copy_of
 
 Way = Callable[[Any, Any], Any]
@@ -176,6 +177,20 @@ def task_of_a_module(module: nn.Module, batch: Any) -> Task | None:
             has_one_output = _tensor_in(_forward(twin, made_up)).numel() == len(images)
             return REGRESSION if has_one_output and ((labels != 0) & (labels.abs() != 1)).any() else None
     return None
+
+
+def task_of_a_classifier(module: nn.Module, batch: Any, data: Any) -> Task:
+    """Vectors of labels may also be the probabilities of one class each, so the module's loss is asked."""
+    if is_multilabel(module) or is_multilabel(data):
+        return MULTILABEL
+    if image_and_label(batch)[1][0].numel() == 1:
+        return CLASSIFICATION
+    with suppress(Exception), seeded(0), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        twin = copy_of(module, shares_parameters=True).eval()
+        vars(twin)["log"] = _ignored
+        _call_of_the_loss("training_step", twin, batch, {functional.cross_entropy: lambda logits: logits})
+        return CLASSIFICATION
+    return MULTILABEL
 
 
 def after_batch_hooks(module: Any, trainer: Any, batch: Any, device: torch.device) -> Any:

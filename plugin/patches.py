@@ -18,6 +18,7 @@ PATCHES = {
     "ModelCheckpoint.save_on_exception": "A save needs all ranks, and after one has failed the others will not come.",
     "OnExceptionCheckpoint.on_exception": "As for ModelCheckpoint.save_on_exception.",
     "_AcceleratorConnector.use_distributed_sampler": "A site with one device has nothing to shard.",
+    "_FitLoop.on_run_end": "Calibration must follow the last step, and precede every hook that ends training.",
     "_FitLoop.run": "A site that is restarted after its last step must still run the hooks that end a fit.",
     "ModelCheckpoint.file_exists": "Sites have their own folders, so whether a name is taken is each one's own matter.",
     # DPSGD and the opacus arm

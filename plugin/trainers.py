@@ -7,6 +7,7 @@ from typing import Any
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
@@ -29,6 +30,15 @@ def group_of(trainer: Any) -> Group:
 def shards_loaders(trainer: Any) -> bool:
     """Whether Lightning deals each loader's records out to the ranks, as `use_distributed_sampler=True` asks."""
     return trainer._accelerator_connector.use_distributed_sampler
+
+
+def running_averages(trainer: Any) -> Iterator[torch.nn.Module]:
+    """The copies of the module in which callbacks average its weights over the steps."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+            yield callback._average_model.module
+        elif isinstance(callback, StochasticWeightAveraging) and callback._average_model is not None:
+            yield callback._average_model
 
 
 def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+VIEWS = [(1200, "screen"), (375, "screen"), (680, "print")]
+
 
 @contextmanager
 def in_a_browser(file, width, media):

@@ -51,7 +51,10 @@ class Controls:
 def audit_step(
     recorded: RecordedStep, network: nn.Module, controls: Controls, seconds: float, max_images: int
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """Returns each adversary's scores, and for the first adversary each attack's originals and reconstructions."""
+    """Returns each adversary's scores, and for the first adversary each attack's picture.
+
+    Its rows are the originals, the reconstructions, and the held-out images that are nearest to those.
+    """
     truth = recorded.images.float()
     low, high = min(0.0, float(truth.min())), max(1.0, float(truth.max()))
     results: dict[str, Any] = {}
@@ -119,13 +122,15 @@ def _score(
     rows, columns = pair_up(found.images, recorded.images.float())
     guesses, originals = unit(found.images[rows]), unit(recorded.images[columns])
     scores = similarity(guesses, originals)
+    others = None
     scores |= dict.fromkeys(("held_out_psnr", "held_out_worst_psnr", "batch_psnr"))
     if controls.private_and_held_out is not None:
         private, held_out = (nearest(guesses, map(unit, batches())) for batches in controls.private_and_held_out)
         scores = similarity(guesses, private) | {"batch_psnr": scores["psnr"]}
-        scores, originals = scores | _as_control(psnr(guesses, held_out)), private
+        scores, originals, others = scores | _as_control(psnr(guesses, held_out)), private, held_out
     elif controls.held_out is not None:
         images, labels = controls.held_out
+        others = nearest(guesses, [unit(images)])
         scores |= _as_control(_against_stand_ins(unit(found.images), unit(images), labels, recorded.labels))
     # Without a transcript, the guess with the least squared error is the mean image.
     mean_image = (
@@ -135,8 +140,8 @@ def _score(
     scores |= {"label_accuracy": label_accuracy(found.labels, recorded.labels), "match": found.match}
     decibels = psnr(guesses, originals)
     scores["rebuilt"] = int((decibels > (decibels_of_success(scores) or math.inf)).sum())
-    worst = decibels.argsort(descending=True)[:_PICTURED]
-    return scores, torch.stack([originals[worst], guesses[worst]])
+    scores["scored"], worst = len(guesses), decibels.argsort(descending=True)[:_PICTURED]
+    return scores, torch.stack([own[worst] for own in (originals, guesses, others) if own is not None])
 
 
 def _as_control(decibels: torch.Tensor) -> dict[str, float]:

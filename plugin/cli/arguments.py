@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from lightning_wgt.cli.class_paths import SECTIONS, split
 from lightning_wgt.cli.config_files import read_config, typed_value
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import OFF, ON, ReadOptions
+from lightning_wgt.data.options import OFF, ON, ReadOptions, share
 from lightning_wgt.errors import UsageError
 
 
@@ -55,6 +55,15 @@ class Parser(argparse.ArgumentParser):
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def count(text: str) -> int:
+    """People group a large number's digits."""
+    return int(re.sub(r"(?<=\d)[,.'\s](?=\d{3}\b)", "", text))
+
+
+def points(text: str) -> float:
+    return float(text.replace(",", ".").removesuffix("%"))
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -143,6 +152,8 @@ def _value(name: str, value: Any, flag: Any) -> Any:
         return _switch(name, value)
     if flag.type is json_object and isinstance(value, dict):
         return value
+    if flag.metavar == "SHARE" and isinstance(value, dict):
+        value = [f"{name}={share}" for name, share in value.items()]
     if name == "epsilon" and isinstance(value, str) and re.search(r"\d,\d", value):
         raise UsageError(f"epsilon: {value} could be one number or two. Write a decimal point, or a space.")
     words, takes_several = list(map(str, value if isinstance(value, list) else [value])), flag.nargs in ("+", 2)
@@ -153,7 +164,7 @@ def _value(name: str, value: Any, flag: Any) -> Any:
     if flag.choices and words[0] not in flag.choices:
         raise UsageError(f"{name} must be one of {', '.join(flag.choices)}, not {value!r}.")
     if not flag.type:
-        return _names(words) if takes_several else words[0]
+        return (words if flag.metavar == "SHARE" else _names(words)) if takes_several else words[0]
     return list(map(flag.type, words)) if takes_several else flag.type(words[0])
 
 
@@ -171,7 +182,9 @@ def _names(words: list[str]) -> list[str]:
 
 class _Names(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, _names(values))
+        has_numbers = self.metavar == "SHARE"  # Its comma is a decimal one.
+        earlier = (getattr(namespace, self.dest) or []) if self.dest == "by" else []
+        setattr(namespace, self.dest, values if has_numbers else [*earlier, *_names(values)])
 
 
 def all_parsers() -> tuple[Parser, dict[str, Parser]]:
@@ -184,6 +197,8 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "synthesize": "write a differentially private release",
         "export": "write a release as folders of PNG files, for training without this package",
         "predict": "give images their classes, numbers or masks with a published model",
+        "evaluate": "score a published model, or a file of predictions, on labelled images",
+        "plan": "forecast what privacy will cost, from numbers that you type; reads no private data",
         "budget": "show what a cohort has spent, or open its account",
         "cache": "list the private copies of decoded images, or delete them",
         "inspect": "show what a source holds; spends no budget",
@@ -192,7 +207,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "fit": "train from a LightningCLI config",
     }
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in descriptions.items()}
-    compare, synthesize, export, predict, budget, cache, inspect, audit, *_ = parsers.values()
+    compare, synthesize, export, predict, evaluate, plan, budget, cache, inspect, audit, *_ = parsers.values()
     compare.add_fields(Settings)
     compare.add(
         "datamodule", metavar="CLASS", help="your own LightningDataModule in place of --data, such as mine.Data"
@@ -202,12 +217,14 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         parser.add("data", required=True, help="the private images")
         parser.add("unlabelled", action="store_true", help="read the images as one class")
     synthesize.add("epsilon", type=float, required=True, help="the budget")
-    synthesize.add_fields(Settings, only=("out", "delta", "cohort", "dry_run"))
+    synthesize.add_fields(Settings, only=("out", "delta", "cohort", "study", "dry_run"))
     synthesize.add(
         "pretrained", nargs="?", const=True, default=False, metavar="NAMES",
         help="make the release with DINOv2-S and ResNet-18, or with these timm models, each NAME or NAME=FILE",
     )  # fmt: skip
     synthesize.add("device", default="cpu", help="where generators and embedders run their models")
+    inspect.add("epsilon", type=float, nargs="+", default=[1.0, 8.0], help="for the forecast (default: 1 and 8)")
+    inspect.add_fields(Settings, only=("delta",))
     inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet and the list of problems")
 
     export.add("release", type=Path, required=True, help="the folder of a release")
@@ -219,8 +236,38 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     )
     predict.add("data", required=True, help="the images, which need no labels")
     predict.add("out", type=Path, required=True, help="the CSV file to write, or a new folder for masks")
-    predict.add("device", default="auto", help="where the model runs, such as cpu or cuda:1; auto prefers a GPU")
-    predict.add_fields(ReadOptions, "reading images", only=("intensity_range", "columns", "image_root"))
+    predict.add("per", choices=("image", "patient", "series"), default="image", help="what a row stands for")
+    predict.add("combine", choices=("mean", "max"), default="mean", help="how the answers for its images are joined")
+    predict.add_fields(ReadOptions, "reading images", only=("intensity_range", "columns", "image_root", "patients"))
+
+    scored = evaluate.add_mutually_exclusive_group(required=True)
+    evaluate.add("model", scored, type=Path, help="a folder that publish wrote, or one under models/ of a comparison")
+    evaluate.add("predictions", scored, type=Path, help="a CSV file or a folder of masks, as predict writes them")
+    evaluate.add("data", required=True, help="the labelled images")
+    evaluate.add("out", type=Path, required=True, help="the folder for report.html and results.json")
+    evaluate.add("by", nargs="+", default=[], metavar="COLUMN", help="also score each subgroup of these columns")
+    evaluate.add("split", choices=("train", "val", "test", "all"), help="default: test if the data has one, else all")
+    evaluate.add("positive", metavar="CLASS", help="of two classes, the one that is looked for (default: the second)")
+    evaluate.add(
+        "prevalence", nargs="+", metavar="SHARE",
+        help="for the predictive values, such as 5%% or pneumonia=0.05 (default: as in the data)",
+    )  # fmt: skip
+    only = ("classes", "intensity_range", "columns", "image_root", "multilabel", "task", "uncertain", "patients")
+    evaluate.add_fields(ReadOptions, "reading images", only=only)
+    for parser in (predict, evaluate):
+        parser.add("device", default="auto", help="where the model runs, such as cpu or cuda:1; auto prefers a GPU")
+
+    plan.add("patients", type=count, required=True, help="how many you would train on; each image, if none are named")
+    plan.add("classes", type=count, required=True, help="how many classes there are")
+    plan.add("epsilon", type=float, required=True, help="the budget")
+    plan.add_fields(Settings, only=("delta",))
+    plan.add("rarest", type=share, metavar="SHARE", help="that of the rarest class, such as 15%% (default: all alike)")
+    plan.add("sites", type=count, default=1, help="among how many hospitals the patients are spread")
+    plan.add("max_loss", type=points, default=5, metavar="POINTS", help="of balanced accuracy, that you could accept")
+    plan.add("images", type=count, help="for the time, how many there are in all (default: one for each patient)")
+    plan.add("size", type=count, metavar="SIDE", help="of an image, for the time (default: 224) and for --like")
+    plan.add("like", metavar="SOURCE", help="rehearse on these public images, which should be like yours")
+    plan.add("json", action="store_true", help="print the forecast as JSON")
 
     cache.add("pixel_cache", metavar="FOLDER", help="the cache's folder, if it is not the default one")
     cache.add("clear", action="store_true", help="delete every copy that no run is using")

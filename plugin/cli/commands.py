@@ -3,6 +3,7 @@
 Each checks its flags first and imports the code that does the work after that, because torch takes seconds to import.
 """
 
+import json
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,8 +11,8 @@ from pathlib import Path
 from lightning_wgt import console
 from lightning_wgt.cli import class_paths
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions
-from lightning_wgt.errors import UsageError
+from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions, shares_by_class
+from lightning_wgt.errors import UsageError, require_positive
 from lightning_wgt.privacy.events import Budget
 
 
@@ -47,9 +48,10 @@ def compare(flags: Namespace) -> None:
     print(f"For a privacy officer: {settings.out / 'summary.html'}")
     clearances = findings.clearances(outcome)
     for run in runs:
-        for folder in (run.release_folder, run.model_folder):
+        for kind, folder in ((findings.RELEASE, run.release_folder), (findings.MODEL, run.model_folder)):
             if run.budget and folder and folder.exists():
-                print(_about_publishing(folder, run.budget.epsilon, *clearances[run.arm.name, run.budget.epsilon]))
+                epsilon = run.budget.epsilon
+                print(_about_publishing(folder, epsilon, *clearances[run.arm.name, epsilon, kind]))
     if outcome["total_epsilon"] is not None:
         print(f"All releases and private models in {settings.out} together have ε = {outcome['total_epsilon']:g}.")
         print(results.about_the_total(outcome), *answer.about_the_choice(outcome))
@@ -76,7 +78,9 @@ def synthesize(flags: Namespace) -> None:
         return
     from lightning_wgt.comparison.release_review import SUMMARY, Review
 
-    release = folder.write(review := Review(flags.out, flags.data, reading, job, folder.images))
+    for line in costs.forecast_of_a_release(folder.images, budget):
+        console.say(line)
+    release = folder.write(review := Review(flags.out, flags.data, reading, job, folder.images, flags.study))
     print(f"Wrote {len(release)} synthetic images to {flags.out}.")
     _say([release.statement, f"Copies: {review.verdict}.", f"For a privacy officer: {review.folder / SUMMARY}"])
     print(_about_publishing(flags.out, budget.epsilon, *review.clearance))
@@ -105,8 +109,39 @@ def predict(flags: Namespace) -> None:
     reading = _reading(flags)
     from lightning_wgt.publishing import predict
 
-    count = predict.predict(flags.model, flags.data, flags.out, reading, device=flags.device)
-    print(f"Wrote the predictions for {count} images to {flags.out}.")
+    options = {name: getattr(flags, name) for name in ("device", "per", "combine")}
+    count = predict.predict(flags.model, flags.data, flags.out, reading, **options)
+    print(f"Wrote the predictions for {count} {flags.per.removesuffix('s')}s to {flags.out}.")
+
+
+def evaluate(flags: Namespace) -> None:
+    reading, prevalence = _reading(flags), shares_by_class(flags.prevalence)
+    from lightning_wgt.evaluation import evaluate, page
+
+    options = {name: getattr(flags, name) for name in ("model", "predictions", "by", "split", "positive", "device")}
+    results = evaluate.evaluate(flags.data, flags.out, reading, prevalence=prevalence, **options)
+    for lines in (page.listing(results), *(page.table(*column, ", ") for column in results["by"].items())):
+        print(*console.aligned(lines), "", sep="\n")
+    _say([*[f"The positive class is {results.get('positive')}."] * bool(results.get("positive")), *results["notes"]])
+    print(f"Report: {flags.out / evaluate.REPORT} (no ε covers its figures)")
+
+
+def plan(flags: Namespace) -> None:
+    from lightning_wgt.forecast import advice, curves
+
+    study = curves.Study(flags.patients, flags.classes, Budget(flags.epsilon, flags.delta), flags.rarest, flags.sites)
+    for name in ("max_loss", "images", "size"):
+        require_positive(f"--{name.replace('_', '-')}", 1 if getattr(flags, name) is None else getattr(flags, name))
+    found = advice.forecast(study, flags.max_loss / 100)
+    if flags.like is not None:
+        from lightning_wgt.comparison import stand_in
+
+        console.quiet_lightning()
+        found["rehearsal"] = stand_in.rehearse(flags.like, ReadOptions(flags.size and (flags.size,)), study)
+    from lightning_wgt.forecast import timing
+
+    found["minutes"] = timing.minutes(flags.images or study.patients, flags.size or 224)
+    print(json.dumps(found, indent=1)) if flags.json else _say(advice.in_words(found))
 
 
 def cache(flags: Namespace) -> None:
@@ -129,15 +164,25 @@ def cache(flags: Namespace) -> None:
 
 
 def inspect(flags: Namespace) -> None:
-    reading = _reading(flags)
+    reading, budgets = _reading(flags), [Budget(epsilon, flags.delta) for epsilon in flags.epsilon]
     from lightning_wgt.data.inspection import Inspection, printable
+    from lightning_wgt.forecast.advice import in_short
+    from lightning_wgt.forecast.curves import is_near_chance
+    from lightning_wgt.forecast.of_images import study_of
 
     inspection = Inspection(flags.data, reading)
     for title, lines in inspection.run(flags.out):
         if lines:
             print(title, *(f"  {printable(line)}" for line in lines), sep="\n")
-    cures = inspection.cures()
-    print(f"Before training, {' and '.join(cures)}." if cures else "Ready for training.", "No budget was spent.")
+    cures, warning = inspection.cures(), ""
+    images, patients = inspection.training
+    if studies := [own for budget in budgets if images and (own := study_of(images, patients or None, budget))]:
+        print("Forecast for DP-SGD with --pretrained")
+        _say(f"  {line}" for own in studies for line in in_short(own, "patient" if patients else "image"))
+        if hopeless := [own.budget.epsilon for own in studies if is_near_chance(own)]:
+            warning = f" But at ε = {max(hopeless):g} a private model may well be near chance."
+    verdict = f"Before training, {' and '.join(cures)}." if cures else "Ready for training."
+    print(verdict + warning, "No budget was spent.")
 
 
 def audit(flags: Namespace) -> int:

@@ -63,12 +63,6 @@ class Arm:
         return self.pooled or (self.dpsgd and self.has_sites)
 
     @property
-    def may_publish(self) -> str:
-        if self.synthetic:
-            return "The release folder, and the model's weights."
-        return "The model's weights." if self.dpsgd else "Nothing."
-
-    @property
     def in_plain_words(self) -> str:
         images = "synthetic images" if self.synthetic else f"real images {'with' if self.dpsgd else 'without'} noise"
         return f"trained on {images}" + ", at several sites" * self.has_sites + ", with pooled noise" * self.pooled

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,15 @@ import lightning as L
 import torch
 
 from lightning_wgt.console import progress
-from lightning_wgt.data.records import image_and_label
+from lightning_wgt.data.images import class_sizes
+from lightning_wgt.data.records import blank, image_and_label
+from lightning_wgt.dpsgd.calibration import OperatingPoint
 from lightning_wgt.dpsgd.head_statistics import heads_in, set_exact_statistics
+from lightning_wgt.dpsgd.last_layer import LastLayer
+from lightning_wgt.errors import UsageError
 from lightning_wgt.files import make_folder, write_file
 from lightning_wgt.logits import Logits
+from lightning_wgt.models.classifier import Classifier
 from lightning_wgt.publishing.model_folder import WEIGHTS
 from lightning_wgt.weights import weights_of
 
@@ -29,7 +35,7 @@ class StoreWeights(L.Callback):
 
 
 class ExactStatistics(L.Callback):
-    """Measures what a `LinearHead` needs. DP-SGD does that with noise instead."""
+    """Measures what a `LinearHead` needs, and the sizes of the classes. DP-SGD does that with noise instead."""
 
     def __init__(self, *, whitens: bool = True) -> None:
         self._whitens = whitens
@@ -49,6 +55,15 @@ class ExactStatistics(L.Callback):
         set_exact_statistics(network, batches, torch.tensor(images.labels))
         for head in () if self._whitens else heads_in(pl_module):
             torch.nn.init.eye_(head.whitening)
+
+    def on_train_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        """DP-SGD's thresholds count all classes equally. Without the same here, privacy would seem to cost less."""
+        images = trainer.datamodule.training_images()
+        if type(pl_module) is Classifier and not heads_in(pl_module) and images.task.one_class_each:
+            shares = torch.tensor(class_sizes(images)).clamp_min(1).log()
+            with suppress(UsageError):  # A few networks end in a convolution.
+                form = blank(next(trainer.datamodule.evaluation_batches(images.subset([0]))), 0)
+                LastLayer(trainer, form, images.task).set_to(OperatingPoint(1.0, shares.mean() - shares))
 
 
 class Clock(L.Callback):

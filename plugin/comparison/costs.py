@@ -1,13 +1,18 @@
 """What a command is going to spend. A cohort is asked for all of it first, and a dry run only prints it."""
 
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_wgt.comparison import out_folder
 from lightning_wgt.comparison.preparation import Comparison
 from lightning_wgt.comparison.runs import Run
-from lightning_wgt.data.images import ImageSet, unit_of
+from lightning_wgt.data.images import ImageSet, patients_of, unit_of
+from lightning_wgt.dpsgd.calibration import shares_for
 from lightning_wgt.dpsgd.plan import Plan, spending_of
+from lightning_wgt.forecast.advice import in_short
+from lightning_wgt.forecast.of_images import study_of
 from lightning_wgt.privacy.accounting import Tally, split_off_mu
 from lightning_wgt.privacy.cohort import Cohort, cohort_for_a_run, entries_of, require_room, room_left
 from lightning_wgt.privacy.events import Budget, GaussianEvent, sets_plan
@@ -45,11 +50,26 @@ def _of_dpsgd(run: Run, budget: Budget, images: ImageSet) -> Spending:
     epochs, head = run.planned_epochs(images), int(run.settings.starts_from_a_backbone and not images.task.has_masks)
     targets = images.task == REGRESSION and not run.settings.has_own_module and run.settings.target_range is None
     steps, balances = run.steps(images, epochs[0].steps), run.recipe.balance and not head and run.arm.check is None
-    plans = [
-        Plan.calibrated(budget, own.sampling, steps, run.recipe.max_grad_norm, head, balances, targets)
-        for own in epochs
-    ]
+    units = run.size(images) / math.sqrt(1 if run.arm.pooled else run.ranks)
+    shares = shares_for(budget, units, len(images.classes), sets_sensitivity=bool(run.settings.sensitivity))
+    beside = head, balances, targets, shares * run.calibrates(images)
+    plans = [Plan.calibrated(budget, own.sampling, steps, run.recipe.max_grad_norm, *beside) for own in epochs]
     return spending_of([plan.events(budget) for plan in plans], unit_of(images), budget, pooled=run.arm.pooled)
+
+
+def forecast_of(comparison: Comparison) -> Iterator[str]:
+    """For the private arm that is likely to do best."""
+    settings, images = comparison.settings, comparison.splits.train
+    studies = list(filter(None, (study_of(images, patients_of(images), own) for own in settings.budgets())))
+    if not studies or len(images.image_shape) > 3 or not any(run.budget for run in comparison.runs):
+        return
+    under_dpsgd = [(run.ranks, not run.arm.pooled) for run in comparison.runs if run.arm.dpsgd]
+    sites, is_apart = min(under_dpsgd, default=(1, False))
+    is_covered = settings.starts_from_a_backbone and under_dpsgd
+    yield "Forecast for DP-SGD with --pretrained" + (":" if is_covered else ", which usually loses less than this run:")
+    for study in studies:
+        lines = in_short(replace(study, sites=min(sites, study.patients), pooled=not is_apart), unit_of(images))
+        yield from (f"  {line}" for line in lines)
 
 
 def of_a_comparison(comparison: Comparison) -> Iterator[str]:
@@ -64,15 +84,23 @@ def of_a_comparison(comparison: Comparison) -> Iterator[str]:
             )
     if any(run.attempt for run in comparison.runs if run.name in wanted):
         yield "DP-SGD will plan for its noisy count, so its steps, rate and noise will differ a little from these."
+    yield from forecast_of(comparison)
     if (earlier := out_folder.epsilon_spent_in(settings.out, settings.delta)) is not None:
         yield f"Earlier runs in {settings.out} have spent ε = {earlier:g}."
     yield from _totals(wanted, unit_of(comparison.splits.train), settings.delta, cohort_for_a_run(settings.cohort))
+
+
+def forecast_of_a_release(images: ImageSet, budget: Budget) -> Iterator[str]:
+    if study := study_of(images, patients_of(images), budget):
+        yield "Forecast for DP-SGD with --pretrained, which usually loses less than a model that learns from a release:"
+        yield from (f"  {line}" for line in in_short(study, unit_of(images)))
 
 
 def of_a_release(job: Job, images: ImageSet, cache: Path) -> Iterator[str]:
     spending = job.spending(unit_of(images))
     yield "Synthetic images, by Private Evolution"
     yield from _about(spending)
+    yield from forecast_of_a_release(images, job.budget)
     if goes_on := _is_paid_for(cache, job.cohort):
         yield "  An interrupted run has reserved this budget already, and would go on with it."
     yield from _totals({} if goes_on else {"release": spending}, unit_of(images), job.budget.delta, job.cohort)

@@ -42,6 +42,8 @@ def fit_arm(
     """The trained model, and how it was trained. A `resumable` run under DP-SGD goes on from its last checkpoint."""
     schedule = run.schedule(splits.train if release is None else release)
     budget = budget_of(run, run.attempt.sizes, run.ledger_folder, run.settings.cohort) if run.attempt else None
+    if budget is not None and run.calibrates(splits.train):
+        budget = replace(budget, calibrate=True, sensitivity=run.sensitivity(splits.train), task=splits.train.task)
     validates = bool(run.settings.has_own_module and run.settings.model.validates and len(splits.val)) and not budget
     model, training = set_up(run, splits, release, budget, validates=validates)
     batch_size, pieces = (schedule.piece_size, schedule.pieces) if training.in_pieces else (schedule.batch_size, 1)

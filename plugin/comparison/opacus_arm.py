@@ -15,14 +15,15 @@ import torch
 from torch import nn
 from torch.nn.functional import batch_norm, cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from lightning_wgt.audit.membership import as_targets
 from lightning_wgt.audit.real_images import has_batch_hooks
 from lightning_wgt.data.images import ImageSet, unit_of
 from lightning_wgt.data.records import blank, image_and_label, places_in, with_fields
-from lightning_wgt.dpsgd import head_statistics
+from lightning_wgt.dpsgd import calibration, head_statistics
 from lightning_wgt.dpsgd.account import Account, Options
+from lightning_wgt.dpsgd.calibrating import Calibration, is_due, planned_together
 from lightning_wgt.dpsgd.head_statistics import Units
 from lightning_wgt.dpsgd.loaders import inferred_in
 from lightning_wgt.dpsgd.module_setup import pretrained_in, set_new_variances
@@ -85,9 +86,13 @@ class OpacusSGD(L.Callback):
         account.caveats |= inferred_in(self._loader.dataset)
         mode = gradient_mode(network, tuple(image_and_label(self._pairs.form)[0].shape[1:]))
         heads = head_statistics.heads_in(network)
-        least, self._ledger = account.open(
-            SingleProcess(), sampling, steps, sum(h.linear.weight.numel() for h in heads)
+        self._calibration = Calibration.wanted(trainer, account.options, lambda: self._pairs.form, has_hooks=False)
+        shares, self._rate = planned_together(
+            self._calibration, SingleProcess(), account.options.budget, sampling.records, 1
         )
+        weights = sum(head.linear.weight.numel() for head in heads)
+        least, self._ledger = account.open(SingleProcess(), sampling, steps, weights, shares=shares)
+        self._shares = least.calibration_shares
         self._unmeasured, self._left = [head for head in heads if not head.has_statistics], steps - account.steps_taken
         trainer.should_stop = self._left <= 0
         # Opacus would take the rate and the divisor from the true size, so it is shown a data set of the planned one.
@@ -149,6 +154,17 @@ class OpacusSGD(L.Callback):
                 private.pre_step()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Opacus does not calibrate, so this step is ours, as in the arm that it is compared with."""
+        if (own := self._calibration) is not None and is_due(self._account, self._shares):
+            (chosen,) = (noise := NoiseSource()).poisson_sample(len(self._pairs), self._rate)
+            records = DataLoader(Subset(self._pairs, chosen.tolist()))
+            answers = own.answers_in(self._in_the_module_s_form(record) for record in records)
+            self._account.pay_for_the_count()
+            events, units = calibration.events_for(self._ledger.budget, self._shares), self._sampling.records
+            measure = head_statistics.privately(
+                events, self._ledger, noise, units, SingleProcess(), torch.device("cpu")
+            )
+            own.set_to(own.point(answers, measure, self._shares, self._rate), self._account, self._shares)
         self._session.close()
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:

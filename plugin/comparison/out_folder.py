@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -138,14 +138,22 @@ def epsilon_spent_in(out: Path, delta: float) -> float | None:
     An attempt that was cut short counts with the steps that it took, as it may have left weights or messages behind.
     """
     attempts = [*({0: ledger} for ledger in _of_releases(out)), *_of_finished_runs(out), *abandoned_attempts(out)]
+    return epsilon_together(attempts, delta) if attempts else None
 
+
+def ledgers_behind(result: Path, release: Path | None) -> Ledgers:
+    """Of a finished private run. A model that learnt from a release has spent nothing more."""
+    return _named_in(result) if release is None else {0: Ledger.copy_of(release / "ledger.jsonl")}
+
+
+def epsilon_together(attempts: Collection[Ledgers], delta: float) -> float:
     def total_at(site: int) -> float:
         own = [ledger for run in attempts for rank, ledger in run.items() if rank == site or len(run) == 1]
         return total_epsilon([Spending("", "", ledger.budget, (_tally([ledger]),)) for ledger in own], delta)
 
     # A record is at one site, and the same one in each run, so the total is that of the site where it is largest.
     sites = {rank for run in attempts for rank in run}
-    return float(rounded_up(max(map(total_at, sites)))) if attempts else None
+    return float(rounded_up(max(map(total_at, sites))))
 
 
 def abandoned_attempts(out: Path) -> list[Ledgers]:
@@ -160,14 +168,15 @@ def abandoned_attempts(out: Path) -> list[Ledgers]:
 
 
 def _of_finished_runs(out: Path) -> list[Ledgers]:
-    """The ledgers are looked up by the names in each result, so that a deleted one is an error and not a lower ε."""
-    attempts = []
-    for result in out.glob(f"private/*/{RESULT}"):
-        if state := _stored(result, "dpsgd"):
-            names = [f"{state['run']}.rank{rank}.jsonl" for rank in range(len(state["plans"]))]
-            folder = result.with_name("ledgers")
-            attempts.append(dict(enumerate(Ledger.copy_of(next(folder.rglob(n), folder / n)) for n in names)))
-    return attempts
+    return list(filter(None, map(_named_in, out.glob(f"private/*/{RESULT}"))))
+
+
+def _named_in(result: Path) -> Ledgers:
+    """The ledgers are looked up by their names, so that a deleted one is an error and not a lower ε."""
+    if not (state := _stored(result, "dpsgd")):
+        return {}
+    names, folder = [f"{state['run']}.rank{n}.jsonl" for n in range(len(state["plans"]))], result.with_name("ledgers")
+    return dict(enumerate(Ledger.copy_of(next(folder.rglob(name), folder / name)) for name in names))
 
 
 def _has_spent(out: Path) -> bool:

@@ -11,7 +11,7 @@ import torch
 from lightning_wgt import console
 from lightning_wgt.audit.fid import Reference, WeightsUnavailableError, load_features
 from lightning_wgt.comparison import out_folder, results
-from lightning_wgt.comparison.costs import still_to_spend
+from lightning_wgt.comparison.costs import forecast_of, still_to_spend
 from lightning_wgt.comparison.launch import launch, release_of_sites
 from lightning_wgt.comparison.preparation import digests_of, prepare
 from lightning_wgt.comparison.report import findings, summary
@@ -43,6 +43,9 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Run]]:
     settings, runs, method, splits, listed = comparison
     if (cohort := cohort_for_a_run(settings.cohort)) is not None:
         require_room(cohort, list(still_to_spend(comparison).values()))
+    if any(not run.result_file.exists() for run in runs):
+        for line in forecast_of(comparison):
+            console.say(line)
     reference, left_out = _fid_reference(settings, method, splits.train, runs)
 
     with out_folder.locked(settings, digests_of(splits)):
@@ -64,7 +67,7 @@ def compare(settings: Settings) -> tuple[dict[str, Any], list[Run]]:
             "cohort": cohort and {"spent": cohort.spent, "epsilon": cohort.epsilon, "delta": cohort.delta},
         }
         outcome["verdicts"] = findings.as_json(outcome)
-        withheld = [key for key, own in findings.clearances(outcome).items() if own.word == findings.NO]
+        withheld = [(row.arm, row.epsilon) for row in findings.copying(outcome)]
         for run, result in zip(runs, outcome["runs"], strict=True):
             _describe_model(run, result, splits.train, is_withheld=(result["arm"], result["epsilon"]) in withheld)
         write_file(settings.out / out_folder.RESULTS, json.dumps(outcome, indent=1, allow_nan=False).encode())

@@ -26,7 +26,13 @@ from lightning_wgt.comparison.recipes import (
 )
 from lightning_wgt.comparison.runs import RESULT, Attempt, Run
 from lightning_wgt.comparison.settings import Settings
-from lightning_wgt.comparison.splits import count_units, with_an_unseen_test_split, with_outsiders, with_val_in_training
+from lightning_wgt.comparison.splits import (
+    count_units,
+    with_an_unseen_test_split,
+    with_outsiders,
+    with_subgroups,
+    with_val_in_training,
+)
 from lightning_wgt.data.datamodule import loaders_of
 from lightning_wgt.data.images import ImageSet, made_up_like, sites_of
 from lightning_wgt.data.objections import require_fit_for_privacy
@@ -86,6 +92,7 @@ def prepare(settings: Settings) -> Comparison:
     if isinstance(settings.data, str):
         require_apart(settings.out, settings.data, settings.reading)
     listed, splits = _read(settings, own := _own_data(settings))
+    splits = with_subgroups(splits, settings.data, settings.reading, settings.by)
     if not isinstance(settings.data, str):  # The ranks get the settings, and have no use for the source.
         settings = replace(settings, data=type(settings.data).__name__, groups=None)
     runs = _with_possible_releases(runs, method, splits.train)
@@ -303,6 +310,8 @@ def _check_data(splits: Splits, runs: list[Run]) -> None:
             f"{ranks} devices. Add images, train on all with --outsiders 0, or lower --devices."
         )
     splits.test.task.check_scorable(splits.test.labels)
+    if runs[0].sensitivity(splits.train) and not any(run.arm.dpsgd for run in runs):
+        raise UsageError("--sensitivity is met by the arms under DP-SGD. Add dpsgd to --arms, or leave it out.")
     if runs[0].settings.target_range and splits.train.task != REGRESSION:
         raise UsageError("--target-range is for regression. Add --task regression, or leave it out.")
     if splits.train.task.gives_classes and len(np.unique(splits.train.labels)) < 2:

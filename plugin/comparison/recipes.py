@@ -40,6 +40,8 @@ class Recipe:
     """What is trained of a pretrained model."""
     balance: bool = False
     """As in `DPSGD`."""
+    calibrate: bool = True
+    """As in `DPSGD`, for a classifier."""
     accumulated: int = 1
     """The batches of a rank that make up its share of a step."""
 
@@ -136,8 +138,9 @@ def _changed(recipe: Recipe, changes: Any) -> Recipe:
         raise UsageError(f"A recipe sets some of {', '.join(names)}, which {changes!r} does not.") from error
     for name in ("epochs", "default_epochs", "fewest_steps", "batch_size", "accumulated"):
         require_count(name, 1 if getattr(recipe, name) is None else getattr(recipe, name))
-    if not isinstance(recipe.balance, bool):
-        raise UsageError(f"balance must be true or false, not {recipe.balance!r}.")
+    for name in ("balance", "calibrate"):
+        if not isinstance(getattr(recipe, name), bool):
+            raise UsageError(f"{name} must be true or false, not {getattr(recipe, name)!r}.")
     if recipe.tune not in ("head", "adapters", "all"):
         raise UsageError(f"tune must be head, adapters or all, not {recipe.tune!r}.")
     if "tune" in changes and recipe.tune != "head":  # The default rate is that of a head alone.

@@ -32,7 +32,10 @@ class Review:
     clearance: findings.Clearance
     verdict: str
 
-    def __init__(self, out: Path, source: str, options: ReadOptions, job: Job, private: ImageSet) -> None:
+    def __init__(
+        self, out: Path, source: str, options: ReadOptions, job: Job, private: ImageSet, study: str | None = None
+    ) -> None:
+        self._study = study
         self._name, self._job, self._private = out.resolve().name, job, private
         self.folder = out.resolve().with_name(f"{self._name}.private-review")
         require_apart(self.folder, source, options)
@@ -57,6 +60,7 @@ class Review:
             facts_of(release),
             summary.Output(self._name, "Synthetic images", release.epsilon, self.clearance, checksums),
             account and {"spent": account.spent, "epsilon": account.epsilon, "delta": account.delta},
+            self._study,
             results_checksum=hashlib.sha256(results).hexdigest(),
             verdict=self.verdict, meaning=findings.MEANINGS[self.verdict], found=found, pairs=_PAIRS,
         )  # fmt: skip

@@ -7,21 +7,33 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
-from scipy import stats
-
 from lightning_wgt.audit.verdicts import Findings, membership_attacks
 from lightning_wgt.comparison.arms import ARMS, Arm
 from lightning_wgt.comparison.runs import Run
 from lightning_wgt.comparison.scoring import scores_of_a_constant
 from lightning_wgt.comparison.splits import count_units
+from lightning_wgt.console import aligned
 from lightning_wgt.data.images import ImageSet, inferred_settings, unit_of
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.pages.rendering import number
 from lightning_wgt.tasks import CLASSIFICATION, Task, task_for
+from lightning_wgt.tasks.base import ACCURACY, Measure
+from lightning_wgt.tasks.scores import Estimate, wilson
 
 FORMAT = 1
 MOST_CLASSES_SHOWN = 20
 RunResult = dict[str, Any]
-_WITH_INTERVALS = ("balanced_accuracy", "auroc", "recall", "specificity", "class_auroc", "dice", "class_dice", "mae")
+_WITH_INTERVALS = (
+    "accuracy",
+    "balanced_accuracy",
+    "auroc",
+    "recall",
+    "specificity",
+    "class_auroc",
+    "dice",
+    "class_dice",
+    "mae",
+)
 _CLASS_SCORES = (*_WITH_INTERVALS, *(f"{score}_interval" for score in _WITH_INTERVALS), "confusion")
 
 
@@ -41,7 +53,7 @@ def collect(runs: list[Run], about_releases: dict[str, Any], splits: Splits, lis
             "recipe": own["recipe"],
             "statement": release["statement"] if release else own.get("statement"),
             # A run from before these were measured has none of them.
-            **{name: own[name] for name in (*_CLASS_SCORES, "pretrained", "changes") if name in own},
+            **{name: own[name] for name in (*_CLASS_SCORES, "by", "pretrained", "changes") if name in own},
         })  # fmt: skip
     data = {
         "unit": unit_of(splits.train),
@@ -49,6 +61,7 @@ def collect(runs: list[Run], about_releases: dict[str, Any], splits: Splits, lis
         "train_images": len(listed),
         "held_back_images": len(listed) - len(splits.train),
         "test_images": len(splits.test),
+        "test_patients": count_units(splits.test),
         "classes": splits.train.classes,
         "image_shape": splits.train.image_shape,
         "inferred": inferred_settings(splits.train),
@@ -73,7 +86,8 @@ class Row:
     """The repeats of one arm at one ε."""
 
     runs: list[RunResult]
-    test_images: int
+    test_patients: int
+    """Or the test images, where no patients are named."""
     task: Task = CLASSIFICATION
     floor: float | None = None
     """The score of one constant answer, for a task that has no fixed score by chance."""
@@ -120,39 +134,57 @@ class Row:
                 attacks.setdefault(name, []).append(attack)
         return attacks
 
-    @property
-    def score(self) -> float:
-        """The figure by which the rows are compared."""
-        return fmean(self.values(self.task.headline.key))
-
-    @property
-    def margin(self) -> float:
-        """Half of the score's 95% interval, from the size of the test set and the spread of any repeats."""
-        values = self.values(self.task.headline.key)
-        if intervals := self.values(f"{self.task.headline.key}_interval"):
-            sampling = fmean(high - low for low, high in intervals) / 2
-        else:  # The Agresti-Coull interval adds two hits and two misses, so that even a perfect score has a margin.
-            share = (self.score * self.test_images + 2) / (self.test_images + 4)
-            sampling = 1.96 * math.sqrt(share * (1 - share) / (self.test_images + 4))
-        training = (
-            stats.t.ppf(0.975, len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    def estimate(self, key: str, *name: str) -> Estimate | None:
+        """The mean score, and a 95% interval for one such model, from the test set's size and the repeats' spread."""
+        if not (values := self.values(key, *name)):
+            return None
+        value, intervals = fmean(values), self.values(f"{key}_interval", *name)
+        # Earlier releases stored no interval for the accuracy.
+        low, high = (
+            map(fmean, zip(*intervals, strict=True)) if intervals else wilson(value, self.test_patients).interval
         )
-        return math.hypot(sampling, training)
+        training = 1.96 * stdev(values) if len(values) > 1 else 0.0
+        low, high = value - math.hypot(value - low, training), value + math.hypot(high - value, training)
+        return Estimate(value, [max(low, 0.0), high if self.task.ranking.lower_is_better else min(high, 1.0)])
+
+    def subgroups(self) -> dict[tuple[str, str], "Row"]:
+        """By each column and value, a row with the scores of that subgroup."""
+        names = [(column, value) for column, values in self.runs[0].get("by", {}).items() for value in values]
+        return {name: replace(self, runs=self.values("by", *name)) for name in names}
 
 
-def percent(row: Row, score: str, *name: str) -> str:
-    """A score with its 95% interval, both as means over the repeats."""
-    if (value := row.mean(score, *name)) is None:
+def measure_of(some: list[Row]) -> Measure:
+    """The figure that ranks the rows, and that charts show. A run of the first release has only its accuracy."""
+    ranking = some[0].task.ranking
+    return ranking if all(row.values(ranking.key) for row in some) else ACCURACY
+
+
+def with_interval(found: Estimate | None, measure: Measure = ACCURACY) -> str:
+    """For a table, whose header gives the unit."""
+    if found is None:
         return "–"
-    low, high = (fmean(ends) for ends in zip(*row.values(f"{score}_interval", *name), strict=True))
-    return f"{100 * value:.1f} ({100 * low:.0f}–{100 * high:.0f})"
+    if measure.factor == 1:
+        return f"{measure.shown(found.value)} ({'–'.join(map(measure.shown, found.interval))})"
+    return f"{100 * found.value:.1f} ({100 * found.interval[0]:.0f}–{100 * found.interval[1]:.0f})"
+
+
+def table_of_subgroups(outcome: dict[str, Any]) -> list[list[str]]:
+    """The header, then a line for each subgroup."""
+    measure, each = measure_of(rows(outcome)), {row.label: row.subgroups() for row in rows(outcome)}
+    each = {label: own for label, own in each.items() if own}
+    lines = [
+        [": ".join(name), f"{part.runs[0]['images']:,}"]
+        + [with_interval(own[name].estimate(measure.key) if name in own else None, measure) for own in each.values()]
+        for name, part in next(iter(each.values()), {}).items()
+    ]
+    return [[measure.header, "Test images", *each], *lines] if lines else []
 
 
 def table_of_classes(outcome: dict[str, Any], score: str) -> list[list[str]]:
     """The header, then a line for each class."""
     measured = [row for row in rows(outcome) if row.values(score)]
     names = outcome["data"]["classes"][task_in(outcome).has_masks :]
-    lines = [[name, *(percent(row, score, name) for row in measured)] for name in names]
+    lines = [[name, *(with_interval(row.estimate(score, name)) for row in measured)] for name in names]
     title = {
         "recall": "Recall %",
         "specificity": "Specificity %",
@@ -176,8 +208,8 @@ def rows(outcome: dict[str, Any]) -> list[Row]:
     for run in outcome["runs"]:
         grouped.setdefault((run["arm"], run["epsilon"]), []).append(run)
     task = task_in(outcome)
-    floor = outcome.get("constant", {}).get(task.headline.key)
-    return [Row(runs, outcome["data"]["test_images"], task, floor) for runs in grouped.values()]
+    floor, data = outcome.get("constant", {}).get(task.ranking.key), outcome["data"]
+    return [Row(runs, data.get("test_patients", data["test_images"]), task, floor) for runs in grouped.values()]
 
 
 def inverts(outcome: dict[str, Any]) -> bool:
@@ -186,10 +218,6 @@ def inverts(outcome: dict[str, Any]) -> bool:
 
 def task_in(outcome: dict[str, Any]) -> Task:
     return task_for(outcome["data"].get("multilabel"), outcome["data"].get("task"))
-
-
-def number(value: float | None, digits: int = 1) -> str:
-    return "–" if value is None else f"{value:.{digits}f}"
 
 
 def _decibels(attack: str, score: str = "psnr") -> Callable[[Row], str]:
@@ -208,24 +236,18 @@ _LEAKAGE_COLUMNS: dict[str, Callable[[Row], str]] = {
 def table(outcome: dict[str, Any]) -> list[list[str]]:
     """The header, then a line for each row."""
     features = next((f" ({run['fid']['features']})" for run in outcome["runs"] if run["fid"]), "")
-    columns: dict[str, Callable[[Row], str]] = {
-        "Arm": lambda row: row.arm,
-        "Accuracy %": lambda row: f"{100 * row.score:.2f} ± {100 * row.margin:.2f}",
-        "Balanced %": lambda row: percent(row, "balanced_accuracy"),
-        "AUROC": lambda row: number(row.mean("auroc"), 3),
+    floor, measure = rows(outcome)[0].floor, measure_of(rows(outcome))
+    columns: dict[str, Callable[[Row], str]] = {"Arm": lambda row: row.arm}
+    for own in dict.fromkeys([measure, *task_in(outcome).other_measures]):
+        columns[own.header] = lambda row, own=own: with_interval(row.estimate(own.key), own)  # type: ignore[misc]
+    columns |= {
         "ε": lambda row: f"{row.epsilon:g}" if row.about.is_private else "none",
         f"FID{features}": lambda row: number(row.mean("fid", "value")),
         "Seconds": lambda row: number(row.mean("seconds"), 0),
         **_LEAKAGE_COLUMNS,
     }
-    if task_in(outcome).headline.key == "auroc":
-        del columns["Accuracy %"]
-        columns["AUROC"] = lambda row: f"{row.score:.3f} ± {row.margin:.3f}"
-    floor, measure = rows(outcome)[0].floor, task_in(outcome).headline
-    if floor is not None:
-        title = measure.title[0].upper() + measure.title[1:]
-        first = {"Arm": columns["Arm"], title: lambda row: f"{measure.shown(row.score)} ± {measure.shown(row.margin)}"}
-        columns = first | dict(list(columns.items())[4:])
+    if not any(row.about.synthetic for row in rows(outcome)):
+        del columns["FID"]
     columns = {name: cell for name, cell in columns.items() if inverts(outcome) or "dB" not in name}
     lines = [list(columns), *([cell(row) for cell in columns.values()] for row in rows(outcome))]
     return lines if floor is None else [*lines, ["a constant", measure.shown(floor), *["–"] * (len(columns) - 2)]]
@@ -257,16 +279,10 @@ def about_the_total(outcome: dict[str, Any]) -> str:
     return sentences
 
 
-def _aligned(lines: list[list[str]]) -> list[str]:
-    lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines]
-
-
 def as_text(outcome: dict[str, Any]) -> str:
     task, has_few = task_in(outcome), len(outcome["data"]["classes"]) <= MOST_CLASSES_SHOWN
     classes = table_of_classes(outcome, task.class_score) if has_few else []
-    body = [*_aligned(table(outcome)), *[""] * bool(classes), *_aligned(classes)]
+    body = [*aligned(table(outcome)), *[""] * bool(classes), *aligned(classes)]
     legend = (
         (
             f"{task.legend} Intervals are at 95%.\n"

@@ -12,6 +12,7 @@ from lightning_wgt.comparison.recipes import Recipe, Schedule
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import count_units
 from lightning_wgt.data.images import ImageSet, unit_of
+from lightning_wgt.data.options import shares_by_class
 from lightning_wgt.data.own_data import OwnData
 from lightning_wgt.data.partition import split_across_sites
 from lightning_wgt.dpsgd.plan import Epoch, Sampling, Size, counted
@@ -24,6 +25,7 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED
 from lightning_wgt.publishing.preprocessing import Preprocessing
 from lightning_wgt.tasks import REGRESSION
+from lightning_wgt.tasks.names import class_named
 
 FORMAT = 1
 UNFINISHED, RESULT, _FILE = "unfinished", "result.json", "attempt.json"
@@ -162,6 +164,21 @@ class Run:
     def steps(self, images: ImageSet, in_an_epoch: int) -> int:
         by_epochs, most = self.schedule(images).epochs * in_an_epoch, self.settings.trainer.get("max_steps")
         return by_epochs if most is None else most if self.recipe.epochs is None else min(most, by_epochs)
+
+    def calibrates(self, images: ImageSet) -> bool:
+        return (
+            self.arm.dpsgd and images.task.gives_classes and (self.recipe.calibrate or bool(self.settings.sensitivity))
+        )
+
+    def sensitivity(self, images: ImageSet) -> dict[int, float] | None:
+        """By the number of each class."""
+        if not (asked := shares_by_class(self.settings.sensitivity)):
+            return None
+        classes = images.classes
+        if not images.task.gives_classes or (images.task.one_class_each and (None in asked or len(asked) > 1)):
+            raise UsageError(f"--sensitivity is for one class of a classifier, as in --sensitivity {classes[-1]}=0.9.")
+        named = {classes.index(class_named(name, classes, "--sensitivity")): own for name, own in asked.items() if name}
+        return (dict.fromkeys(range(len(classes)), asked[None]) if None in asked else {}) | named
 
     def module(self, images: ImageSet) -> Any:
         if self.settings.has_own_module:

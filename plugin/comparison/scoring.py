@@ -12,16 +12,18 @@ from lightning_wgt.data.patches import by_windows
 from lightning_wgt.data.pictures import as_png, contact_sheet, outlined
 from lightning_wgt.data.records import image_and_label
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.data.subgroups import Subgroups
 from lightning_wgt.errors import UsageError
 from lightning_wgt.logits import Logits
 from lightning_wgt.randomness import seeded
+from lightning_wgt.tasks.names import in_natural_order
 from lightning_wgt.tasks.segmentation import mask_at
 
 _MASKS_SHOWN, _TARGETS_FOR_A_CONSTANT = 5, 2000
 
 
 @torch.no_grad()
-def scores_of_the_arm(trainer: Any, images: ImageSet) -> dict[str, Any]:
+def scores_of_the_arm(trainer: Any, images: ImageSet, subgroups: Subgroups | None = None) -> dict[str, Any]:
     """Of the Trainer's module, on the images in the form that its data module gives them."""
     task, masks, outcomes, labels = images.task, masks_of(images), [], []
     is_from_files = masks and trainer.datamodule.own_data is None
@@ -37,7 +39,25 @@ def scores_of_the_arm(trainer: Any, images: ImageSet) -> dict[str, Any]:
             raise UsageError(
                 "The collation or a batch hook changes the test labels. Let the data set give the final ones."
             )
-    return task.scores(torch.stack(outcomes), images.labels, images.classes, patients_of(images))
+    each, patients, kept = (
+        torch.stack(outcomes),
+        patients_of(images),
+        (task.ranking.key, f"{task.ranking.key}_interval"),
+    )
+
+    def scores_of(rows: Any) -> dict[str, Any]:
+        return task.scores(
+            each[rows], images.labels[rows], images.classes, None if patients is None else patients[rows]
+        )
+
+    def of_a_subgroup(rows: Any) -> dict[str, Any]:
+        return {"images": len(rows)} | {key: own for key, own in scores_of(rows).items() if key in kept}
+
+    by = {
+        column: {name: of_a_subgroup(np.flatnonzero(names == name)) for name in in_natural_order(names.tolist())}
+        for column, names in (subgroups or {}).items()
+    }
+    return scores_of(slice(None)) | ({"by": by} if by else {})
 
 
 @torch.no_grad()

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from lightning_wgt.comparison.recipes import DEFAULT_ARMS, RECIPES, recipes_for
-from lightning_wgt.data.options import EMBEDDED_DIGITS, FromFlags, ReadOptions, flag
+from lightning_wgt.data.options import EMBEDDED_DIGITS, FromFlags, ReadOptions, flag, shares_by_class
 from lightning_wgt.errors import UsageError, require_count, require_positive
 from lightning_wgt.privacy.events import Budget
 
 if TYPE_CHECKING:
     from lightning_wgt.synthesis.method import Method
 
-_MAY_CHANGE_ON_RESUME = {"arms", "epsilon", "repeats", "resume", "out", "accelerator"}
+_MAY_CHANGE_ON_RESUME = {"arms", "epsilon", "repeats", "resume", "out", "accelerator", "by", "study"}
 # The digests of the images show whether these have changed anything.
 _MAY_CHANGE_ON_RESUME |= {"classes", "channels", "old_reading", "purpose", "framing", "joins_channels", "groups"}
 _MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_root", "pixel_cache", "cohort", "dry_run"}
@@ -87,6 +87,14 @@ class Settings(FromFlags):
             "for regression, the lowest and highest value to expect (default: measured with noise)", type=float, nargs=2
         ),
     ] = None
+    sensitivity: Annotated[
+        list[str] | None,
+        flag("under DP-SGD, recognise this share of a class, such as pneumonia=90%%", nargs="+", metavar="SHARE"),
+    ] = None
+    by: Annotated[
+        list[str] | None,
+        flag("the manifest's columns whose subgroups are scored (default: those with few values)", nargs="+"),
+    ] = None
     fid_features: Annotated[str, flag("auto, inception, a timm name, or none")] = "auto"
     fid_weights: Annotated[str | None, flag("a local file with the weights of --fid-features")] = None
     fid_images: Annotated[int, flag("the most images on each side of FID", type=int)] = 2000
@@ -101,6 +109,7 @@ class Settings(FromFlags):
         ),
     ] = None
     cohort: Annotated[Path | None, flag("the folder of the account that is charged; see `budget`", type=Path)] = None
+    study: Annotated[str | None, flag("its name, for the summary to sign (default: that of --out)")] = None
     dry_run: Annotated[bool, flag("say what would be spent, and spend nothing", action="store_true")] = False
     trainer: dict[str, Any] = field(default_factory=dict)
     """The user's own arguments for every arm's Trainer."""
@@ -117,6 +126,7 @@ class Settings(FromFlags):
         if not 0 <= (self.outsiders or 0) <= 0.5:
             raise UsageError(f"--outsiders must be a share from 0 to 0.5, not {self.outsiders:g}.")
         recipes_for(self.arms, self.recipes)
+        shares_by_class(self.sensitivity)
 
     @property
     def has_own_module(self) -> bool:

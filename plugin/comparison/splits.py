@@ -1,14 +1,21 @@
 """Which images a comparison trains on. No arm tunes or stops by validation, so a `val` split trains too."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_wgt.data.hygiene import records_of, without_overlap
-from lightning_wgt.data.images import ImageSet, joined, patients_of
+from lightning_wgt.data.images import ImageSet, joined, origins_of, patients_of
+from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
+from lightning_wgt.data.readers.sources import TABLES, open_source
 from lightning_wgt.data.splits import Splits
-from lightning_wgt.errors import notify
+from lightning_wgt.data.subgroups import likely_subgroups, subgroups_in
+from lightning_wgt.errors import UsageError, notify
 
 
 def count_units(images: ImageSet) -> int:
@@ -61,3 +68,22 @@ def with_val_in_training(splits: Splits) -> Splits:
         return splits
     train = joined(splits.train, splits.val.subset(wanted))
     return replace(splits, train=train, val=splits.val.subset(~wanted), outsiders=None)
+
+
+def with_subgroups(splits: Splits, source: Any, reading: ReadOptions, by: Sequence[str] | None) -> Splits:
+    """This must come last. Each test image is found in the manifest by its row among the files that were read."""
+    if not isinstance(source, str) or Path(source).suffix.lower() not in TABLES:
+        if by:
+            raise UsageError("--by names a column of a manifest, and this source is none. Give the CSV as --data.")
+        return splits
+    with warnings.catch_warnings(action="ignore"):  # Reading the images has said it all.
+        catalog = open_source(source, replace(reading, purpose="scoring"), None)
+    # A tiny test split was joined with a hold-out, and its images then have no one place in the manifest.
+    records = catalog.splits["train" if splits.test_is_held_out else "test"]()
+    found = subgroups_in(catalog, records, by) if by else likely_subgroups(catalog, records)
+    if splits.test_is_held_out and "test" in catalog.splits:
+        if by:
+            notify("The test split is too small to be scored by subgroup.")
+        return splits
+    rows = origins_of(splits.test)[0]
+    return replace(splits, subgroups={column: names[rows] for column, names in found.items()})

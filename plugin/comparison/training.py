@@ -53,7 +53,7 @@ def train(run: Run, splits: Splits) -> None:
         first, *others = joined_processes().all_gather(found) if run.arm.has_sites else [found]
     if not model.trainer.is_global_zero or (run.sites and run.local_rank):
         return
-    result |= scores_of_the_arm(model.trainer, splits.test)
+    result |= scores_of_the_arm(model.trainer, splits.test, splits.subgroups)
     result |= {"leakage": first | {"other_sites": others}, "pretrained": pretrained_in(model)}
     files = {
         f"{prefix}-{attack}.png": as_png(picture)

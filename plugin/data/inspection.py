@@ -52,6 +52,8 @@ class Inspection:
         self._has_overlaps = False
         self._structures: Structures | None = None
         self._objections: dict[str, str] = {}
+        self.training: tuple[ImageSet | None, list[str]] = None, []
+        """The usable flat training images, which serve only to count, and each one's patient if all have one."""
         self._examples = defaultdict[str, list[torch.Tensor]](list)
 
     def run(self, out: Path) -> Iterator[Section]:
@@ -117,6 +119,9 @@ class Inspection:
             LazyPixels(decoder, len(labels), (1, 1, 1)), labels[rows], classes, task=reader.options.target, rows=rows,
             fingerprints=np.array([facts[row].fingerprint for row in rows], np.uint64),
         )  # fmt: skip
+        if split == "train" and not any(own.depth for own in facts.values()):
+            own_patients = [own for row in rows.tolist() if named and isinstance(own := named[row], str)]
+            self.training = usable, own_patients * (len(own_patients) == len(rows))
         # The background gets a row only if no structure is known.
         for label, name in list(enumerate(classes))[has_masks and len(classes) > 1 : _CLASSES_SHOWN]:
             title = f"{label}: {name}"  # The number helps where the font lacks the name's letters.

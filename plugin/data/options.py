@@ -37,6 +37,22 @@ def flag(description: str, **parsing: Any) -> dict[str, Any]:
     return {"help": description, **parsing}
 
 
+def share(text: str) -> float:
+    """As people type one: 0.05, 0,05 or 5%."""
+    try:
+        value = float(text.strip().replace(",", ".").removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1:
+        raise UsageError(f"{text!r} is no share above 0 and below 1. Write it as 0.05 or as 5%.")
+    return value
+
+
+def shares_by_class(words: Sequence[str] | None) -> dict[str | None, float]:
+    """Of words such as pneumonia=5%. A share without a name is kept under None."""
+    return {name or None: share(value) for name, _, value in (word.rpartition("=") for word in words or ())}
+
+
 class FromFlags:
     """The base of a dataclass of settings, from whose fields the command line makes its flags."""
 
@@ -97,8 +113,8 @@ class ReadOptions(FromFlags):
         bool | str | None, flag("the folder for the private copy of the decoded images, or off", metavar="FOLDER")
     ] = None
     labelled: bool = True
-    purpose: Literal["training", "pool", "prediction"] = "training"
-    """Only training needs patients, and prediction takes every file, whatever its split."""
+    purpose: Literal["training", "pool", "prediction", "scoring"] = "training"
+    """Only training must know every patient, and prediction takes every file, whatever its split."""
     old_reading: bool = False
     """Read files as earlier versions did, for the runs that they began and the models that they trained."""
     framing: tuple["FramingStep", ...] = ()

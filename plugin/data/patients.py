@@ -114,10 +114,25 @@ class Patients:
             return self._in_path([records.paths[index]], self._option)
         return _in_header(records.paths[index], _id_in(records.paths[index]))
 
-    def _in_path(self, paths: Sequence[Path], pattern: str) -> str | Problem:
+    def as_written(self, records: Records) -> list[str]:
+        """For predictions and scores, which need no guarantee. An image whose patient is unknown gets an empty name."""
+        if not isinstance(records, FileRecords) or self._option is False:
+            return [""] * len(records.labels)
+        if self._option not in (None, DICOM):
+            names = [self._match(path, str(self._option)) for path in records.paths]
+        elif self._option is None and "patient" in self._catalog.roles:
+            names = [cells[self._catalog.roles["patient"][0]] for cells in records.cells]
+        else:
+            names = [_id_in(path) if path.is_dir() or dicom.is_dicom(path) else "" for path in records.paths]
+        return ["" if spelling_key(name) in NO_PATIENT else name for name in names]
+
+    def _match(self, path: Path, pattern: str) -> str:
         # Folders above the source are no part of it, and one of them might match for every image.
-        matches = (re.search(pattern, Path(os.path.relpath(path, self._catalog.root)).as_posix()) for path in paths)
-        names = {spelling_key((own[1 if own.re.groups else 0] or "") if own else "") for own in matches} - NO_PATIENT
+        found = re.search(pattern, Path(os.path.relpath(path, self._catalog.root)).as_posix())
+        return (found[1 if found.re.groups else 0] or "") if found else ""
+
+    def _in_path(self, paths: Sequence[Path], pattern: str) -> str | Problem:
+        names = {spelling_key(self._match(path, pattern)) for path in paths} - NO_PATIENT
         if len(names) == 1:
             return names.pop()
         cause = _TWO_PATIENTS if names else f"patients={pattern!r} finds no patient in its path. Correct the expression"

@@ -119,7 +119,7 @@ class Reader:
             options = replace(options, multilabel=True)
         elif options.labelled and isinstance(source, ImageSet):
             options = replace(options, task=options.task or (None if source.task.gives_classes else source.task.key))
-        if options.purpose != "prediction" and os.environ.get(OLD_READING, "").lower() in ("1", *ON):
+        if options.purpose in ("training", "pool") and os.environ.get(OLD_READING, "").lower() in ("1", *ON):
             options = replace(options, old_reading=True)
         self._named_patients: Callable[[], Any] = lambda: None
         if isinstance(source, Dataset) and not isinstance(source, ImageSet) and options.purpose == "training":
@@ -306,7 +306,7 @@ class Reader:
                 f"The old reading takes {repeats:,} repeated entries of {self.name} for images of their own, so ε does "
                 f"not hold for their files. Start a new run in another folder, without {OLD_READING}."
             )
-        if not self.options.old_reading or self.options.purpose == "prediction":
+        if not self.options.old_reading:
             looks = ((records.describe(index), own.is_deep, own.look) for index, own in facts.items() if own.look)
             found["intensity_range"] = pixels.misfit(looks, self.options.intensity_range)
             if stacks := [index for index, own in facts.items() if own.has_more_frames]:

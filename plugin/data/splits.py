@@ -9,6 +9,7 @@ from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out, hold_out_with
 from lightning_wgt.data.readers.catalog import Catalog
 from lightning_wgt.data.reading import PatientNames, Reader, Source, require_classes
+from lightning_wgt.data.subgroups import Subgroups
 from lightning_wgt.errors import UsageError, notify
 
 # A source's own split is too small to replace the hold-out if it has at most one record for every 20 training
@@ -28,6 +29,8 @@ class Splits:
     """Images that only chance kept out of `train`. A membership attack is fair against these alone."""
     test_is_held_out: bool = False
     """Whether `test` was taken from the training images."""
+    subgroups: Subgroups = field(default_factory=dict)
+    """Of the `test` images. Whoever changes those must drop these."""
 
     @classmethod
     def read(

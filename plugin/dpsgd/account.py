@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import balance, head_statistics, target_range, unfinished
+from lightning_wgt.dpsgd import balance, calibration, head_statistics, target_range, unfinished
 from lightning_wgt.dpsgd.plan import COUNT_ENTRY, Plan, Sampling, Size, count_event, counted, spending_of
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.peers.group import Group
@@ -22,6 +23,7 @@ from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.spending import whole_budget
 from lightning_wgt.privacy.statements import COUNTED, GIVEN
+from lightning_wgt.tasks import Task
 
 FORMAT = 3
 _BYTES = 2**18
@@ -38,6 +40,11 @@ class Options:
     size: Size | None = None
     """The size to plan for, if it is not left to the account to count."""
     balance: bool = False
+    calibrate: bool | None = False
+    """None leaves it to the module: yes if it ends in a `LinearHead`."""
+    sensitivity: float | Mapping[int, float] | None = None
+    task: Task | None = None
+    """If the caller knows it. A module that cannot be calibrated is then no mistake."""
 
 
 class Covered(NamedTuple):
@@ -100,6 +107,7 @@ class Account:
             return 0
         entries = sum(
             name not in (COUNT_ENTRY, balance.ENTRY, *head_statistics.SHARES, *target_range.SHARES)
+            and not name.startswith(calibration.PREFIX)
             for name, _ in self._ledger.entries
         )
         return -(-entries // self._plans[self._place].sampling.samplers)
@@ -265,6 +273,7 @@ class Account:
         head_weights: int,
         balances: bool = False,
         measures_targets: bool = False,
+        shares: tuple[float, ...] = (),
     ) -> tuple[Plan, Ledger]:
         """Calibrate the noise for a new run, or check that an old one can go on. Collective."""
         options, is_new = self.options, not self._plans
@@ -275,13 +284,8 @@ class Account:
                     "This DPSGD has already spent from its budget in other processes. Resume that run with ckpt_path=. "
                     "Another run needs a new DPSGD, and their ε add up."
                 )
-            own = (
-                Plan.calibrated(
-                    options.budget, sampling, steps, options.max_grad_norm, head_weights, balances, measures_targets
-                )
-                if is_new
-                else None
-            )
+            beside = head_weights, balances, measures_targets, shares
+            own = Plan.calibrated(options.budget, sampling, steps, options.max_grad_norm, *beside) if is_new else None
             places = list(range(group.size)) if is_new else self._places_of(group)
         if own is not None:
             self._plan_together(group, own)
@@ -362,13 +366,10 @@ class Account:
         settings = {"method": "DP-SGD", **vars(self.options.budget), "secure": self.options.secure}
         settings |= asdict(plan) | asdict(plan.sampling)
         settings["units"] = sum(self._plans[place].sampling.records for place in places)
-        # A stored ledger holds these terms, and one from before the last two existed must still match.
-        own = (
-            "sampling",
-            "records",
-            "source",
-            *(name for name in ("balances", "measures_targets") if not settings[name]),
-        )
+        settings["calibration_shares"] = list(plan.calibration_shares)
+        # A stored ledger holds these terms, and one from before the later ones existed must still match.
+        later = ("balances", "measures_targets", "calibration_shares")
+        own = ("sampling", "records", "source", *(name for name in later if not settings[name]))
         return group.pool({name: value for name, value in settings.items() if name not in own})
 
     def state(self) -> dict[str, Any]:

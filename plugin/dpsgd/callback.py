@@ -1,8 +1,9 @@
 """DP-SGD from Lightning's hooks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,11 @@ class DPSGD(L.Callback):
             planned for it. By default the plan follows from a count with noise, which takes a hundredth of the budget.
         balance: Let every class count equally, however rare. The classes are counted with noise, on a twenty-fifth of
             the budget. This takes the place of class weights and of a `WeightedRandomSampler`.
+        calibrate: After the last step, set a classifier's temperature and thresholds with a part of the budget, and
+            write them into its last layer. Its highest logit then counts all classes equally. By default this is done
+            for a module with a `LinearHead`.
+        sensitivity: Set the threshold so that this share of a class is recognised, as in `{1: 0.9}` for class 1. For
+            multi-label data it may name several findings, or be one number for all.
     """
 
     def __init__(
@@ -66,20 +72,24 @@ class DPSGD(L.Callback):
         pooled: bool = False,
         public_size: int | None = None,
         balance: bool = False,
+        calibrate: bool | None = None,
+        sensitivity: float | Mapping[int, float] | None = None,
     ) -> None:
         require_positive("max_grad_norm", max_grad_norm)
         self._patients = None if groups is None else patient_keys(groups)
         folder = None if ledger_dir is None else Path(ledger_dir)
         budget, cohort = Budget(epsilon, delta), cohort_for_a_run(cohort, insecure_seed)
-        for name, value in (("pooled", pooled), ("balance", balance)):
+        for name, value in (("pooled", pooled), ("balance", balance), ("calibrate", calibrate or False)):
             if not isinstance(value, bool):
                 raise UsageError(f"{name} must be True or False, not {value!r}.")
+        for share in sensitivity.values() if isinstance(sensitivity, Mapping) else [sensitivity]:
+            if sensitivity is not None and not (isinstance(share, float) and 0 < share < 1 and calibrate is not False):
+                raise UsageError(f"A sensitivity lies between 0 and 1, and needs calibrate. It is {sensitivity!r}.")
         if public_size is not None:
             require_count("public_size", public_size)
         size = None if public_size is None else Size(int(public_size), GIVEN)
-        self._account = Account(
-            Options(budget, float(max_grad_norm), folder, cohort, insecure_seed is None, pooled, size, balance)
-        )
+        options = Options(budget, float(max_grad_norm), folder, cohort, insecure_seed is None, pooled, size, balance)
+        self._account = Account(replace(options, calibrate=calibrate, sensitivity=sensitivity))
         self._share_metrics, self._insecure_seed = share_metrics, insecure_seed
         self._session: ExitStack | None = None
         self._fit: PrivateFit | None = None

@@ -13,9 +13,18 @@ from numpy.typing import NDArray
 from lightning_wgt.data.objections import require_fit_for_privacy
 from lightning_wgt.data.records import blank, image_and_label
 from lightning_wgt.devices import sent_to
-from lightning_wgt.dpsgd import balance, head_statistics, loaders, module_setup, target_range, trainer_checks
+from lightning_wgt.dpsgd import (
+    balance,
+    calibration,
+    head_statistics,
+    loaders,
+    module_setup,
+    target_range,
+    trainer_checks,
+)
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.batches import fields_of, joined, map_fields
+from lightning_wgt.dpsgd.calibrating import Calibration, is_due, planned_together
 from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
 from lightning_wgt.dpsgd.gradients.tracing import mark_private
 from lightning_wgt.dpsgd.gradients.units import UnitSteps
@@ -23,6 +32,7 @@ from lightning_wgt.dpsgd.module_setup import pretrained_in, stretch_cycles
 from lightning_wgt.dpsgd.plan import Sampling, Size, planned_epoch
 from lightning_wgt.dpsgd.sampling import PoissonLoader, made_up_batch
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
+from lightning_wgt.dpsgd.trainer_checks import has_own_hooks
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
 from lightning_wgt.logits import Logits
 from lightning_wgt.models.linear_head import LinearHead
@@ -35,14 +45,6 @@ from lightning_wgt.trainers import group_of
 from lightning_wgt.trial import try_a_step
 from lightning_wgt.weights import forget_earlier_batches, was_trained
 from lightning_wgt.wgt.strategy.strategy import WGTStrategy, sites_in, tracking_of
-
-_LOOK_AT_NO_BATCH = (
-    "lightning.",
-    "lightning_wgt.wgt.",
-    "lightning_wgt.trainers",
-    "lightning_wgt.comparison.callbacks",
-    "lightning_wgt.comparison.adjustments",
-)
 
 
 class PrivateFit:
@@ -81,6 +83,7 @@ class PrivateFit:
             (strategy, "Strategy.batch_to_device", self._transfer),
             (strategy, "Strategy.training_step", self._forward),
             (strategy, "Strategy.lightning_module_state_dict", self._if_buffers_hold),
+            (trainer.fit_loop, "_FitLoop.on_run_end", self._calibrated_first),
         ]
         if (tracking := tracking_of(trainer)) is not None:
             wrappers.append((tracking, "Tracking.use_average", self._if_buffers_hold))
@@ -144,7 +147,7 @@ class PrivateFit:
             bool(unset_scales_in(module)),
         )
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
-        self._plan, self._ledger = self._account.open(*run)
+        self._plan, self._ledger = self._account.open(*run, self._plan_the_calibration())
         if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, self._ledger, self._noise)
@@ -163,6 +166,38 @@ class PrivateFit:
         self._unmeasured, self._is_first_batch = heads if self._plan.head_weights else [], True
         self._stop_at_the_budget(trainer.global_step)
         self._session.enter_context(trainer.optimizers[0].register_step_pre_hook(_hide_the_loss))
+
+    def _plan_the_calibration(self) -> tuple[float, ...]:
+        options, sites = self._account.options, self._group.size if self.has_sites else 1
+        with self._group.failing_together(private=True):
+            self._calibration = Calibration.wanted(self._trainer, options, self._loader.form)
+        variance = 1 if options.pooled or (self._shares_data and not self._sites) else sites
+        units = self._loader.units if self._sites else self._units_to_measure
+        shares, self._calibration_rate = planned_together(
+            self._calibration, self._group, options.budget, units, variance
+        )
+        return shares
+
+    def _calibrated_first(self, end_training: Callable[[], None]) -> None:
+        """The hooks that end training store and attack the model, and must get the one that will be published."""
+        own, shares, tracking = self._calibration, self._plan.calibration_shares, tracking_of(self._trainer)
+        if own is not None and is_due(self._account, shares):
+            self.check_buffers()
+            if tracking is not None:
+                tracking.use_average()
+            with self._group.failing_together(private=True):
+                loader, rate = self._loader if self._units_to_measure else None, self._calibration_rate
+                answers = own.answers_of(loader, rate, self._sampling_noise)
+            point = own.point(
+                answers, self._privately(calibration.events_for(self._ledger.budget, shares)), shares, rate
+            )
+            if tracking is not None:  # Each agent's own weights get it, so that their average and a checkpoint do.
+                tracking.use_own_weights()
+            scale, offsets = self._group.broadcast(
+                [point.scale, point.offsets.tolist()]
+            )  # Hosts may round differently.
+            own.set_to(calibration.OperatingPoint(scale, torch.tensor(offsets)), self._account, shares)
+        end_training()
 
     def _before_the_first_batch(self) -> None:
         """By now the module's own hooks have set up whatever its step needs."""
@@ -317,8 +352,10 @@ class PrivateFit:
         if not self._is_ours:
             return transfer(batch, *args, **kwargs)
         self._piece, self._batch_is_used, self._loader.is_handed_out = self._loader.current, False, False
-        if _has_own(trainer, "on_train_batch_start", "on_train_batch_end"):
-            if _has_own(trainer, "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+        if has_own_hooks(trainer, "on_train_batch_start", "on_train_batch_end"):
+            if has_own_hooks(
+                trainer, "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+            ):
                 batch = self._units.after_batch_hooks(self._piece.stacks)
             batch = map_fields(lambda v: sent_to(v, trainer.strategy.root_device) if torch.is_tensor(v) else v, batch)
         mark_private(fields_of(batch))
@@ -361,13 +398,6 @@ class PrivateFit:
 
     def _trained(self) -> list[torch.Tensor]:
         return [p for group in self._trainer.optimizers[0].param_groups for p in group["params"] if p.requires_grad]
-
-
-def _has_own(trainer: Any, *hooks: str) -> bool:
-    """Whether any of these hooks is a user's, or an audit's."""
-    owners = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
-    found = (getattr(getattr(owner, hook, None), "__module__", None) for owner in owners for hook in hooks)
-    return any(name and not name.startswith(_LOOK_AT_NO_BATCH) for name in found)
 
 
 def _versions(batch: Any) -> list[tuple[int, int]]:

@@ -25,6 +25,9 @@ from lightning_wgt.privacy.noise import NoiseSource
 SHARES = {"class sizes": 0.02, "feature mean": 0.06, "feature covariance": 0.2}
 """The part of the budget's μ² that each takes. The steps get the rest."""
 _SMALLEST_VARIANCE = 1e-3
+_MOST_ERROR_TO_WHITEN = 0.6
+"""The expected length of the noise in the features' mean. The features themselves have the length 1."""
+_LEAST_OF_THE_MEAN = 0.05
 _ROWS_AT_A_TIME = 4096
 
 Measure = Callable[[str, torch.Tensor], tuple[torch.Tensor, float]]
@@ -92,18 +95,30 @@ def set_statistics(head: LinearHead, stacks: list[Units], measure: Measure) -> N
     for part in parts:
         total += _unit_length(part).mean(dim=1).sum(dim=0)
     shares, shares_noise = measure("class sizes", counts)
-    centre, _ = measure("feature mean", total)
-    for part in parts:
-        rows = _unit_length(_unit_length(part) - centre).flatten(0, 1)
-        products += rows.T @ rows / part.shape[1]
-    covariance, noise = measure("feature covariance", products)
-
-    # Noise alone gives eigenvalues of up to noise · √(2 · width), so smaller ones tell nothing and are not trusted.
-    variances, axes = torch.linalg.eigh((covariance + covariance.T) / 2)
-    floor = noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
-    head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
-    head.centre.copy_(centre)
+    centre, noise = measure("feature mean", total)
+    if noise * math.sqrt(width) > _MOST_ERROR_TO_WHITEN:
+        # The covariance would be noise alone, so its part of the budget measures the mean a second time.
+        second, second_noise = measure("feature covariance", total)
+    else:
+        for part in parts:
+            rows = _unit_length(_unit_length(part) - _shrunk(centre, noise)).flatten(0, 1)
+            products += rows.T @ rows / part.shape[1]
+        second, second_noise = measure("feature covariance", products)
+    if second.ndim == 1:  # A ledger from before the mean was measured twice may hold the covariance all the same.
+        weight = second_noise**2 / (noise**2 + second_noise**2)
+        centre, noise = weight * centre + (1 - weight) * second, noise * math.sqrt(weight)
+    else:
+        # Noise alone gives eigenvalues of up to noise · √(2 · width), so smaller ones are not trusted.
+        variances, axes = torch.linalg.eigh((second + second.T) / 2)
+        floor = second_noise * math.sqrt(2 * width) / 2 + _SMALLEST_VARIANCE
+        head.whitening.copy_(axes * (variances.clamp_min(0) + floor).rsqrt() @ axes.T)
+    head.centre.copy_(_shrunk(centre, noise))
     head.log_shares.copy_(head.task.prior_logits(shares, max(shares_noise, 1e-6)))
+
+
+def _shrunk(mean: torch.Tensor, noise: float) -> torch.Tensor:
+    """James and Stein's estimate. With few patients the noise is longer than the mean, and would drown the features."""
+    return mean * max(1 - len(mean) * noise**2 / max(float(mean @ mean), 1e-30), _LEAST_OF_THE_MEAN)
 
 
 def _class_shares(is_in: torch.Tensor) -> torch.Tensor:

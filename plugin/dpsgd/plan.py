@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_wgt.dpsgd import balance, head_statistics, target_range
+from lightning_wgt.dpsgd import balance, calibration, head_statistics, target_range
 from lightning_wgt.privacy.accounting import Tally, calibrate_sampled_gaussian, gaussian_mu
 from lightning_wgt.privacy.events import Budget, Event, GaussianEvent
 from lightning_wgt.privacy.ledger import Ledger
@@ -116,6 +116,8 @@ class Plan:
     """Whether a part is kept for the sizes of the classes."""
     measures_targets: bool = False
     """Whether a part is kept for the range of a regression's targets."""
+    calibration_shares: tuple[float, ...] = ()
+    """The parts that are kept for a classifier's temperature and operating point."""
 
     @classmethod
     def calibrated(
@@ -127,8 +129,9 @@ class Plan:
         head_weights: int,
         balances: bool = False,
         measures_targets: bool = False,
+        shares: tuple[float, ...] = (),
     ) -> "Plan":
-        plan = cls(sampling, math.inf, max_grad_norm, steps, head_weights, balances, measures_targets)
+        plan = cls(sampling, math.inf, max_grad_norm, steps, head_weights, balances, measures_targets, shares)
         event = calibrate_sampled_gaussian(
             sampling.rate, steps * sampling.samplers, budget, plan._beside_the_steps(budget)
         )
@@ -136,7 +139,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
-        return cls(**{**fields, "sampling": Sampling(**fields["sampling"])})
+        shares = tuple(fields.get("calibration_shares", ()))
+        return cls(**{**fields, "sampling": Sampling(**fields["sampling"]), "calibration_shares": shares})
 
     @property
     def event(self) -> GaussianEvent:
@@ -150,7 +154,8 @@ class Plan:
         statistics = head_statistics.events_for(budget).values() if self.head_weights else ()
         count = [count_event(budget)] * (self.sampling.source == COUNTED)
         targets = target_range.events_for(budget).values() if self.measures_targets else ()
-        return [*count, *statistics, *targets, *[balance.event_for(budget)] * self.balances]
+        at_the_end = calibration.events_for(budget, self.calibration_shares).values()
+        return [*count, *statistics, *targets, *at_the_end, *[balance.event_for(budget)] * self.balances]
 
 
 def spending_of(sites: Sequence[Tally], unit: str, budget: Budget, *, pooled: bool = False) -> Spending:

@@ -14,6 +14,7 @@ from torch.utils import data
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet
 from lightning_wgt.data.loaders import only_prefetches
+from lightning_wgt.data.records import blank
 from lightning_wgt.dpsgd.batches import Stack, collated, joined, map_fields
 from lightning_wgt.dpsgd.plan import Sampling
 from lightning_wgt.privacy.noise import NoiseSource
@@ -114,13 +115,18 @@ class PoissonLoader(data.DataLoader[Any]):
         self._reader = _Reader(loader.dataset, loader.collate_fn, [])
         self._draws = self._loader_of(_PoissonDraws(members, sampling.rate, steps, pieces, noise))
 
-    def every_unit(self) -> Iterator[list[Stack]]:
-        """Each unit once, without sampling, a batch at a time."""
+    def every_unit(self, rate: float = 1.0) -> Iterator[list[Stack]]:
+        """Each unit once, a batch at a time. With a `rate`, each is taken by a coin of its own."""
         self._find_generators()
         size = self._original.batch_sampler.batch_size
-        batches = [self._members[start : start + size] for start in range(0, len(self._members), size)]
+        chosen = self._noise.poisson_sample(len(self._members), rate)[0] if rate < 1 else range(len(self._members))
+        batches = [[self._members[n] for n in chosen[start : start + size]] for start in range(0, len(chosen), size)]
         draws = [_draw(batch, self._noise, in_sample=True) for batch in batches]
         return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the data"))
+
+    def form(self) -> Any:
+        """A batch of one unit, with nothing of that unit in it."""
+        return blank(joined(self._reader[_draw([self._members[0][:1]], self._noise, in_sample=True)][0])[0], 0)
 
     def _loader_of(self, draws: Any) -> data.DataLoader[Any]:
         # Workers that are threads would share the global generators, which each draw seeds for itself.

@@ -13,6 +13,14 @@ from lightning_wgt.patches import patched
 from lightning_wgt.trainers import torchmetrics_unsynced
 from lightning_wgt.wgt.strategy.strategy import sites_in
 
+_LOOK_AT_NO_BATCH = (
+    "lightning.",
+    "lightning_wgt.wgt.",
+    "lightning_wgt.trainers",
+    "lightning_wgt.comparison.callbacks",
+    "lightning_wgt.comparison.adjustments",
+)
+
 
 def check_module(trainer: Any, module: Any) -> None:
     if not module.automatic_optimization:
@@ -104,3 +112,10 @@ def without_peers(strategy: Any) -> Iterator[None]:
             for name in ("reduce", "reduce_boolean_decision", "broadcast", "barrier"):
                 stack.enter_context(patched(strategy, f"Strategy.{name}", lambda value=None, *_, **__: value))
         yield
+
+
+def has_own_hooks(trainer: Any, *hooks: str) -> bool:
+    """Whether any of these hooks is a user's, or an audit's."""
+    owners = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+    found = (getattr(getattr(owner, hook, None), "__module__", None) for owner in owners for hook in hooks)
+    return any(name and not name.startswith(_LOOK_AT_NO_BATCH) for name in found)

@@ -19,6 +19,7 @@ SETTINGS = {
 """A guarantee treats these as public, even where they were read off the private files."""
 COUNTED, GIVEN, EXACT = "counted", "given", "exact"
 """Where the size in a DP-SGD plan comes from. Only a stored plan can be `EXACT`."""
+BALANCED, SENSITIVE = "balanced operating point", "operating point for a sensitivity"
 NO_GUARANTEE = "NOT PRIVATE. This model was trained without a guarantee, and can reveal its training images."
 _SIZE_IS_PROTECTED = "is protected too"
 _SEVERAL_IMAGES = "A person with several images is protected less."
@@ -46,6 +47,9 @@ def of_a_model(
         "settings and the model's first weights, with all that they had learnt.": True,
         _about_inferred(facts): facts & SETTINGS.keys(),
         _about_pretrained(pretrained): pretrained,
+        "The model's temperature and thresholds were set within this ε.": facts & {BALANCED, SENSITIVE},
+        "They count all classes equally, so its probabilities are those for equally common classes.": BALANCED in facts,
+        "They aim at a sensitivity, which raises or lowers that class's probabilities.": SENSITIVE in facts,
         _SEVERAL_IMAGES: not has_patients,
         "The guarantee is for each site, and is weaker for a person who is at several.": "sites" in facts,
         "It does not cover the earlier training that this run went on from.": "earlier training" in facts,

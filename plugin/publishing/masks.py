@@ -2,22 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
-from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet
-from lightning_wgt.data.patches import by_windows
 from lightning_wgt.data.readers import volumes
 from lightning_wgt.data.readers.catalog import FileRecords, Records
-from lightning_wgt.devices import all_32_bits
 from lightning_wgt.errors import UsageError
 from lightning_wgt.files import replacing
-from lightning_wgt.publishing.model_folder import Description
+from lightning_wgt.publishing.running import PublishedModel
 from lightning_wgt.tasks.segmentation import mask_at
 
 
@@ -27,26 +22,18 @@ def require_usable(out: Path) -> None:
         raise UsageError(f"This model gives masks, and {out} is not an empty folder. Choose a new one for --out.")
 
 
-@torch.no_grad()
-def write(
-    network: Callable[[torch.Tensor], torch.Tensor],
-    about: Description,
-    splits: list[tuple[ImageSet, Records]],
-    out: Path,
-) -> int:
+def write(model: PublishedModel, splits: list[tuple[ImageSet, Records]], out: Path) -> int:
     """A picture's mask is a PNG and a volume's a NIfTI file, under the name and in the folders of its input."""
-    cases = [(images, records, index) for images, records in splits for index in range(len(images))]
+    about, cases = model.about, [(records, index) for images, records in splits for index in range(len(images))]
     if not all(isinstance(records, FileRecords) for _, records in splits):
         raise UsageError("Masks are predicted for files. Give a folder of them, or a manifest.")
-    sources = [records.paths[index].absolute() for _, records, index in cases]  # type: ignore[attr-defined]
+    sources = [records.paths[index].absolute() for records, index in cases]  # type: ignore[attr-defined]
     values, is_flat = np.array(about.mask_values or range(len(about.classes))), len(about.image_shape) == 3
     values = values.astype(np.uint8 if values.max() < 2**8 else np.uint16)
-    with replacing(out) as scratch, all_32_bits():
+    with replacing(out) as scratch:
         scratch.mkdir(0o700)
-        for (images, records, index), source, name in zip(
-            progress(cases, "Predicting"), sources, _names(sources), strict=True
-        ):
-            logits = by_windows(network, images.take([index]), about.patch)[0].cpu()
+        predicted = (logits for images, _ in splits for logits in model.logits(images))
+        for (records, index), logits, source, name in zip(cases, predicted, sources, names_of(sources), strict=True):
             sides = records.load(index).values.shape[1:] if is_flat else volumes.grid_of(source).upright_sides
             mask = values[mask_at(logits, sides).numpy()]
             (file := scratch / f"{name}{'.png' if is_flat else '.nii.gz'}").parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +41,7 @@ def write(
     return len(cases)
 
 
-def _names(sources: list[Path]) -> list[str]:
+def names_of(sources: list[Path]) -> list[str]:
     """Files that differ only in their suffix keep it."""
     root = os.path.commonpath([source.parent for source in sources])
     names = [source.parent.relative_to(root) / volumes.stem_of(source) for source in sources]

@@ -31,9 +31,17 @@ class Measure(NamedTuple):
         return format(value, self.form)
 
     @property
+    def header(self) -> str:
+        return self.title[0].upper() + self.title[1:] + " %" * (self.factor > 1)
+
+    @property
     def factor(self) -> int:
         """On a chart."""
         return 100 if self.form.endswith("%") else 1
+
+
+ACCURACY, BALANCED_ACCURACY = Measure("accuracy", "accuracy"), Measure("balanced_accuracy", "balanced accuracy")
+AUROC = Measure("auroc", "AUROC")
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,10 @@ class Task(ABC):
     dtype: ClassVar[type[np.generic]]
     """Of `labels`."""
 
-    headline: ClassVar[Measure]
-    """The score in tables and charts."""
     ranking: ClassVar[Measure]
-    """The score that chooses the best model."""
+    """The score that chooses the best model, and that charts show."""
+    other_measures: ClassVar[Sequence[Measure]] = ()
+    """Those that a table shows beside it."""
     class_score: ClassVar[str]
     """The key of the score that is shown for each class."""
     legend: ClassVar[str]

@@ -9,17 +9,16 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.tasks.base import ArrayLabels, Measure, Task
+from lightning_wgt.tasks.base import ACCURACY, AUROC, BALANCED_ACCURACY, ArrayLabels, Task
 from lightning_wgt.tasks.names import Label, RowError, class_name, spelling_key, tidied
-from lightning_wgt.tasks.scores import ClassScores, as_fields
+from lightning_wgt.tasks.scores import ClassScores, accuracy_of, as_fields
 
 
 class Classification(Task):
     key, name, one_class_each, dtype = "classification", "classification", True, np.int64
-    headline = Measure("accuracy", "accuracy")
-    ranking = Measure("balanced_accuracy", "balanced accuracy")  # Plain accuracy would reward ignoring a rare class.
+    ranking, other_measures = BALANCED_ACCURACY, (ACCURACY, AUROC)  # Plain accuracy rewards ignoring a rare class.
     class_score, activation = "recall", "softmax"
-    legend = "Recall: the share of a class that is recognised. Balanced: its mean over the classes."
+    legend = "Recall: the share of a class that is recognised. Balanced accuracy: its mean over the classes."
 
     def label_in_cell(self, cell: str, given: Collection[str]) -> Label:
         if not cell:
@@ -99,7 +98,7 @@ class Classification(Task):
         confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
         np.add.at(confusion, (labels, answers), 1)
         found = as_fields(classes, {"recall": own.recall, "class_auroc": own.auroc}, [*own.recall.values()])
-        return found | {"accuracy": float(np.trace(confusion) / len(labels)), "confusion": confusion.tolist()}
+        return found | accuracy_of(answers == labels, patients) | {"confusion": confusion.tolist()}
 
     def chance(self, classes: int) -> float:
         return 1 / max(classes, 2)

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from lightning_wgt.errors import UsageError
-from lightning_wgt.tasks.base import ArrayLabels, Measure, Task
+from lightning_wgt.tasks.base import BALANCED_ACCURACY, ArrayLabels, Measure, Task
 from lightning_wgt.tasks.names import Label, tidied
-from lightning_wgt.tasks.scores import ClassScores, as_fields
+from lightning_wgt.tasks.scores import ClassScores, accuracy_of, as_fields
 
 
 class Multilabel(Task):
     key, name, one_class_each, dtype = "multilabel", "multi-label", False, np.float32
     # Most findings are rare, so a model that never finds any would have a high accuracy.
-    headline, ranking = Measure("auroc", "AUROC"), Measure("auroc", "mean AUROC")
+    ranking, other_measures = Measure("auroc", "mean AUROC"), (BALANCED_ACCURACY,)
     class_score, activation = "class_auroc", "sigmoid"
     legend = (
         "AUROC: how often an image with a finding scores above one without. Balanced: mean of recall and specificity."
@@ -105,7 +105,7 @@ class Multilabel(Task):
         own = ClassScores(predicted, predicted > 0, labels > 0, classes, patients)
         by_class = {"recall": own.recall, "class_auroc": own.auroc, "specificity": own.specificity}
         found = as_fields(classes, by_class, [*(own.recall[name] for name in own.auroc), *own.specificity.values()])
-        return found | {"accuracy": float(((predicted > 0) == labels).mean())}
+        return found | accuracy_of((predicted > 0) == labels, patients)
 
     def chance(self, classes: int) -> float:
         return 0.5

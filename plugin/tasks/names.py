@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from lightning_wgt.errors import UsageError
+
 Label = str | tuple[str, ...]
 """A class's name, or in multi-label data the names of all that an image has."""
 MISSING = {"na", "n/a", "nan", "null", "<na>", "?"}
@@ -30,6 +32,12 @@ def spelling_key(text: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", text).split()).rstrip(".") or text
     whole = re.fullmatch(r"0*(\d+?)(?:[.,]0{1,2})?", text)
     return whole[1] if whole else text.casefold()
+
+
+def class_named(name: str, classes: Sequence[str], flag: str) -> str:
+    if (found := next((own for own in classes if spelling_key(own) == spelling_key(name)), None)) is None:
+        raise UsageError(f"{flag} names {name!r}, and the classes are {', '.join(classes[:20])}.")
+    return found
 
 
 def tidied(cell: str) -> str:

@@ -20,7 +20,7 @@ LARGEST = 1e12
 
 class Regression(Task):
     key, name, gives_classes, one_class_each, dtype = "regression", "regression", False, True, np.float32
-    headline = ranking = Measure("mae", "mean error", ".4g", lower_is_better=True)
+    ranking = Measure("mae", "mean error", ".4g", lower_is_better=True)
     class_score, activation = "", ""
     legend = "Mean error: how far a prediction lies from the true number, on average and in that number's unit."
 

@@ -40,9 +40,9 @@ class ClassScores:
         self.auroc: dict[str, Estimate] = {}
         for name, values, says, has in zip(classes, predicted.T, answers.T, truth.T, strict=True):
             if has.any():
-                self.recall[name] = _wilson(float(says[has].mean()), independent(has))
+                self.recall[name] = wilson(float(says[has].mean()), independent(has))
             if has.any() and not has.all():
-                self.specificity[name] = _wilson(float((~says[~has]).mean()), independent(~has))
+                self.specificity[name] = wilson(float((~says[~has]).mean()), independent(~has))
                 area = stats.mannwhitneyu(values[has], values[~has]).statistic / (has.sum() * (~has).sum())
                 self.auroc[name] = _area(float(area), independent(has), independent(~has))
 
@@ -60,6 +60,11 @@ def as_fields(
     return found
 
 
+def accuracy_of(is_right: NDArray[np.bool_], patients: NDArray[Any] | None) -> dict[str, Any]:
+    found = wilson(float(is_right.mean()), len(is_right) if patients is None else len(np.unique(patients)))
+    return {"accuracy": found.value, "accuracy_interval": found.interval}
+
+
 def _mean(parts: list[Estimate]) -> Estimate:
     """For independent parts, the distances to their intervals' ends add as squares (Zou and Donner)."""
     mean = fmean(part.value for part in parts)
@@ -70,10 +75,10 @@ def _mean(parts: list[Estimate]) -> Estimate:
 def _area(area: float, positives: int, negatives: int) -> Estimate:
     """Wilson's interval, for as many trials as give the variance of an AUROC by Hanley and McNeil and by Newcombe."""
     others = (positives + negatives) / 2 - 1
-    return _wilson(area, positives * negatives / (1 + others * ((1 - area) / (2 - area) + area / (1 + area))))
+    return wilson(area, positives * negatives / (1 + others * ((1 - area) / (2 - area) + area / (1 + area))))
 
 
-def _wilson(share: float, count: float) -> Estimate:
+def wilson(share: float, count: float) -> Estimate:
     weight = 1.96**2 / count
     half_width = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     ends = [(share + weight / 2 + sign * half_width) / (1 + weight) for sign in (-1, 1)]

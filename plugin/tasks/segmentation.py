@@ -26,7 +26,7 @@ SOURCES = (
 class Segmentation(Task):
     key, name, gives_classes, has_masks = "segmentation", "segmentation", False, True
     one_class_each, dtype = True, np.float32
-    headline = ranking = Measure("dice", "Dice", ".3f")
+    ranking = Measure("dice", "Dice", ".3f")
     class_score, activation = "class_dice", "softmax"
     legend = (
         "Dice: how well a predicted and a true structure overlap, from 0 to 1, as a mean over images and structures."
@@ -95,10 +95,7 @@ class Segmentation(Task):
 
     def outcome(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """The Dice of each structure at the size of the true mask. It is NaN where neither mask has the structure."""
-        predicted, count = mask_at(logits, target.shape).flatten(), len(logits)
-        target = target.flatten().to(predicted.device)
-        sizes = [own.bincount(minlength=count)[1:count] for own in (predicted[predicted == target], predicted, target)]
-        return 2 * sizes[0] / (sizes[1] + sizes[2])
+        return dice_of(mask_at(logits, target.shape), target, len(logits))
 
     def scores(
         self, logits: torch.Tensor, labels: NDArray[Any], classes: Sequence[str], patients: NDArray[Any] | None
@@ -123,6 +120,12 @@ class Segmentation(Task):
 
     def membership_score(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return -self._losses(logits, labels).clamp_min(1e-12).log()
+
+
+def dice_of(predicted: torch.Tensor, true: torch.Tensor, classes: int) -> torch.Tensor:
+    predicted, true = predicted.flatten(), true.flatten().to(predicted.device)
+    sizes = [own.bincount(minlength=classes)[1:classes] for own in (predicted[predicted == true], predicted, true)]
+    return 2 * sizes[0] / (sizes[1] + sizes[2])
 
 
 def _from_channels(labels: torch.Tensor) -> torch.Tensor:

@@ -104,3 +104,41 @@ def test_a_changed_description_is_refused(predict, format, change):
 def test_a_changed_program_is_refused(predict):
     (model() / "model.pt2").write_bytes(b"other")
     assert "model.pt2 is damaged" in predict()
+
+
+def rows_for(*flags):
+    Path("out.csv").unlink(missing_ok=True)
+    assert main(["predict", "--model", "model", "--out", "out.csv", *flags]) == 0
+    return list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+
+
+def test_one_row_for_each_patient_under_the_name_that_the_user_wrote():
+    model(), scans()
+    Path("list.csv").write_text("path,patient\nscans/0.png,007\nscans/1.png,=B\nscans/2.png,7\nscans/3.png,007\n")
+    light = np.array([float(row["light"]) for row in rows_for("--data", "list.csv")])
+    first, second = rows_for("--data", "list.csv", "--per", "patient")
+    assert [(row["patient"], row["images"], row["label"]) for row in (first, second)] == [
+        ("007", "3", "dark"),
+        ("'=B", "1", "light"),
+    ]
+    assert float(first["light"]) == pytest.approx(light[[0, 2, 3]].mean(), abs=1e-5)
+    highest = float(rows_for("--data", "list.csv", "--per", "patient", "--combine", "max")[0]["light"])
+    assert highest == pytest.approx(light[3] / (light[3] + 1 - light[[0, 2]].min()), abs=1e-5)
+    by_path = rows_for("--data", "scans", "--per", "patient", "--patients", r"(\d)\.png")
+    assert [(row["patient"], row["images"]) for row in by_path] == [(str(digit), "4") for digit in range(10)]
+
+
+def test_dicom_s_own_patients_and_series():
+    model(), Path("scans").mkdir()
+    for number in range(8):
+        tags = {"PatientID": f"p{number // 4}", "SeriesInstanceUID": f"1.2.{number // 4}.{number % 2}"}
+        save_dicom(f"scans/{number}.dcm", (255 * shades(number)).astype("u1"), **tags)
+    assert [row["patient"] for row in rows_for("--data", "scans", "--per", "patient")] == ["p0", "p1"]
+    assert [(row["series"], row["label"]) for row in rows_for("--data", "scans", "--per", "series")] == [
+        (f"1.2.{patient}.{kind}", RIGHT[kind]) for patient in (0, 1) for kind in (0, 1)
+    ]
+
+
+def test_an_image_without_a_patient_is_named(predict):
+    model(), scans()
+    assert "The patient of scans/0.png" in predict("--per", "patient")

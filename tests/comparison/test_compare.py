@@ -12,7 +12,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from browser import in_a_browser
+from browser import VIEWS, in_a_browser
 from safetensors.torch import load_file
 from scipy import stats
 from support import COMMAND, accuracy, bars
@@ -22,7 +22,6 @@ from lightning_wgt.audit.inversion import ATTACKS
 from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND
 from lightning_wgt.cli.main import main
 from lightning_wgt.comparison import out_folder
-from lightning_wgt.comparison.arms import ARMS
 from lightning_wgt.comparison.recipes import DEFAULT_ARMS
 from lightning_wgt.comparison.report import findings
 from lightning_wgt.comparison.results import Row
@@ -107,10 +106,14 @@ def test_it_says_what_it_left_out_and_prints_no_other_warning(comparison):
     assert "Warning" not in done.stderr
 
 
-@pytest.mark.parametrize(("right", "images"), [(100, 100), (90, 100), (9700, 10000)])
-def test_the_margin_of_accuracy_is_near_that_of_the_exact_interval(right, images):
-    low, high = stats.binomtest(right, images).proportion_ci()
-    assert 0.9 * (high - low) / 2 < Row([{"accuracy": right / images}], images).margin < right / images - low
+@pytest.mark.parametrize(("right", "patients"), [(32, 32), (7, 15), (9700, 10000)])
+def test_the_interval_of_an_accuracy_counts_patients_and_stays_within_bounds(right, patients):
+    wanted, row = (
+        stats.binomtest(right, patients).proportion_ci(method="wilson"),
+        Row([{"accuracy": right / patients}], patients),
+    )
+    assert row.estimate("accuracy").interval == pytest.approx(wanted, abs=1e-4)
+    assert Row([*row.runs, {"accuracy": 0.1}], patients).estimate("accuracy").interval == [0, 1]
 
 
 def saved_model(file):
@@ -309,9 +312,6 @@ def test_a_leak_at_the_second_site_alone_reaches_the_verdict(comparison):
     assert findings.of_each_arm(results)[0][1] == (LEAKS, LEAKS, None)
 
 
-VIEWS = [(1200, "screen"), (375, "screen"), (680, "print")]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("width", "media"), VIEWS)
 def test_the_report_in_a_browser(comparison, width, media):
@@ -327,7 +327,7 @@ def test_the_report_in_a_browser(comparison, width, media):
             "all => all.map(one => [one.innerText, [...one.querySelectorAll('dfn')].map(term => term.innerText)])"
         )
     assert re.match(
-        r"Which model should I use, and what does privacy cost me\?\s+Use \w+ at ε = 6 .*Privacy costs", text
+        r"Which model should I use, and what does privacy cost me\?\s+Use \w+ at ε = 6 .*Privacy costs", text, re.S
     )
     for term in (
         "ε",
@@ -348,7 +348,7 @@ def test_the_report_in_a_browser(comparison, width, media):
         assert term in next((defined for words, defined in blocks if term in words), [term]), term
     for words in (CLASSES[0], "Do not publish", "WGT alone is no privacy guarantee", "FID is left out", "Near copies"):
         assert words in text
-    assert all(words in text for words in ("Likelihood ratio", "Null control", ARMS["pe_wgt"].may_publish))
+    assert all(words in text for words in ("Likelihood ratio", "Null control", "The release. Yes"))
 
 
 @pytest.mark.slow
@@ -359,10 +359,15 @@ def test_the_summary_in_a_browser(comparison, width, media):
         text = page.inner_text("body")
         assert page.locator("#classes tbody th").all_inner_texts() == CLASSES
         assert page.locator("#outputs tbody th").all_inner_texts() == [
-            "release", *(f"{arm}-eps6.0-repeat0" for arm in ("pe_wgt", "dpsgd", "dpsgd_wgt"))
+            "1. release", *(f"{n}. {arm}-eps6.0-repeat0" for n, arm in enumerate(("pe_wgt", "dpsgd", "dpsgd_wgt"), 1))
         ]  # fmt: skip
         assert page.inner_text("#cohort") == f"ε = {rounded_up(Cohort(flags[-1]).spent)}"
-        assert page.locator("#bounds tbody tr").first.locator("td").all_inner_texts() == ["404", "998", "998"]
+        assert page.locator("#bounds tbody tr").first.locator("td").all_inner_texts()[:2] == ["6", "998 of 1,000"]
+        assert page.locator("#bounds tbody th").all_inner_texts()[:3] == [
+            "Any one item",
+            "Any two items",
+            "All 3 items",
+        ]
         assert {*page.locator("#verdicts td").all_inner_texts()} <= {LEAKS, NO_LEAK_FOUND, COULD_NOT_TELL, "–"}
         for paper in ("A4", "Letter") if media == "print" else ():
             assert len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) in (1, 2)

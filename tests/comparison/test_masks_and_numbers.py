@@ -1,7 +1,9 @@
 """From files to a report and to predictions, for segmentation and regression."""
 
 import csv
+import itertools
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import shapes
 import torch
+from browser import VIEWS, in_a_browser
 from PIL import Image
 from support import trainer
 from torch import nn
@@ -44,6 +47,9 @@ def test_pictures_with_patients_at_two_sites():
     assert {own["inversion"] for own in outcome["verdicts"]} == {"no attack applies"}
     report = Path("out/report.html").read_text()
     assert (report.count("True outlines above"), "a constant" in report, "PSNR" in report) == (2, True, False)
+    for name, view in itertools.product(("report", "summary"), VIEWS):
+        with in_a_browser(Path(f"out/{name}.html"), *view) as page:
+            assert re.search(r"Its Dice\W+0\.\d+.*one constant answer gets", page.inner_text("#answer"), re.S)
     assert "each patient" in Path("out/summary.html").read_text()
 
     image, mask, _ = shapes.ball((48, 64), 999)
@@ -65,7 +71,7 @@ def test_numbers():
     options = {"columns": {"label": "radius"}, "arms": ["dpsgd"], "recipes": {"dpsgd": {"epochs": 20}}}
     outcome = lw.compare(None, shapes.pictures("data", 400, patients=False), task="regression", **options, **QUICK)
     assert outcome["runs"][0]["mae"] < 0.7 * outcome["constant"]["mae"]
-    assert "Its mean error is" in Path("out/report.html").read_text()
+    assert "Its mean error" in Path("out/report.html").read_text()
     assert main(["predict", "--model", MODEL, "--data", "data/images", "--out", "found.csv"]) == 0
     header, *rows = csv.reader(Path("found.csv").read_text().splitlines())
     errors = [float(value) - 1000 - 10 * shapes.ball((24, 32), int(Path(name).stem))[2] for name, value in rows]

@@ -1,6 +1,7 @@
 """Multi-label data from a manifest in NIH's layout to the report and to predictions."""
 
 import csv
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import layouts
 import numpy as np
 import pytest
+from browser import VIEWS, in_a_browser
 from sklearn import metrics as reference
 from support import bars_for_findings, scores, weights_of
 
@@ -48,6 +50,9 @@ def test_the_report_has_each_finding_and_the_duplicate(folder):
     page = (folder / "out/report.html").read_text()
     assert all(f'id="{table}"' in page for table in ("aurocs", "recalls", "specificities", "hygiene"))
     assert 'id="confusion' not in page
+    for name, view in itertools.product(("report", "summary"), VIEWS):
+        with in_a_browser(folder / f"out/{name}.html", *view) as shown:
+            assert "Its mean AUROC" in shown.inner_text("#answer")
     assert "1 duplicates in" in page or "1 identical images are in both" in page
 
 

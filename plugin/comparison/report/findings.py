@@ -1,10 +1,11 @@
 """What the attacks found against each arm, as verdicts and in plain words."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from lightning_wgt.audit import verdicts
 from lightning_wgt.audit.verdicts import COULD_NOT_TELL, DOES_NOT_APPLY, LEAKS, NO_LEAK_FOUND, Findings
-from lightning_wgt.comparison.report.answer import answer, listed, warnings
+from lightning_wgt.comparison.report.answer import answer, is_at_chance, listed, warnings
 from lightning_wgt.comparison.results import Row, inverts, rows
 
 QUESTIONS = {
@@ -22,15 +23,20 @@ MEANINGS = {
     "assume that the messages give images away.",
 }
 
+_FAIR = "Keep a random part of the training images out for it, with --outsiders 0.1."
 
 YES, CHECK_FIRST, NO = "Yes", "Check first", "No"
+MODEL, RELEASE = "model", "release"
 
 
 class Clearance(NamedTuple):
-    """Whether an arm's outputs may be published. Its guarantee allows that, and an attack can only object."""
+    """Whether an arm's outputs may be published. Its guarantee allows that, and a measurement can only object."""
 
     word: str
     reason: str
+
+    def __str__(self) -> str:
+        return f"{self.word}: {self.reason}" if self.reason else self.word
 
 
 class Verdicts(NamedTuple):
@@ -76,9 +82,22 @@ def _rebuilt(row: Row, *settings: str) -> bool:
     return any(verdicts.rebuilt_an_image(found.get(setting)) for found in _audits(row) for setting in settings)
 
 
-def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None], Clearance]:
-    """For each private arm and ε. The terminal, the summary and the folder of models all go by this."""
-    return {(row.arm, row.epsilon): clearance_of(own) for row, own in of_each_arm(outcome) if row.epsilon}
+def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None, str], Clearance]:
+    """By arm, ε, and `MODEL` or `RELEASE`. The terminal and both pages all go by this."""
+    found: dict[tuple[str, float | None, str], Clearance] = {}
+    for row, own in of_each_arm(outcome):
+        of_the_attacks, is_useless = clearance_of(own), is_at_chance(row, outcome["data"]["classes"])
+        useless = "is not clearly better than guessing, so patients would bear a risk for nothing"
+        if row.epsilon is None:
+            found[row.arm, None, MODEL] = Clearance(NO, "it has no guarantee")
+            continue
+        for kind, if_useless in (
+            (MODEL, Clearance(NO, f"it {useless}")),
+            (RELEASE, Clearance(CHECK_FIRST, f"the model that learnt from it {useless}")),
+        )[: 1 + row.about.synthetic]:
+            is_decided = of_the_attacks.word == NO or not is_useless
+            found[row.arm, row.epsilon, kind] = of_the_attacks if is_decided else if_useless
+    return found
 
 
 def clearance_of(own: Verdicts) -> Clearance:
@@ -128,32 +147,58 @@ def in_words(outcome: dict[str, Any]) -> list[str]:
         "The release of {} holds near copies of private images. Do not publish it.": [
             row for row, own in each if own.copies == LEAKS
         ],
-        "The release of {} comes very close to some private images, which may be chance. Look at the closest pairs.": [
-            row for row, own in each if own.copies != LEAKS and any(row.values("leakage", "release", "near_copies"))
-        ],
-        "For {}, the attack on membership failed even against a model that was overfitted on purpose.": [
-            row
-            for row, own in each
-            if own.membership == COULD_NOT_TELL
-            and any(
-                (one.get("membership") or {}).get("positive_control") and not verdicts.attack_works(one)
-                for one in _audits(row)
-            )
-        ],
-        "Some attacks or their controls could not be run against {}, so a leak may have been missed.": [
-            row for row in everything if not _was_fully_attacked(row, inverts(outcome))
-        ],
     }
     return [*(sentence.format(listed(some)) for sentence, some in cases.items() if some), *about_a_shift(outcome)]
 
 
-def _was_fully_attacked(row: Row, has_inversions: bool) -> bool:
-    attacks = [
-        "membership",
-        *["inversion", "inversion_as_trained"] * has_inversions,
-        *["release"] * row.about.synthetic,
-    ]
-    return all(all(map(found.get, attacks)) and found["membership"].get("null_control") for found in _audits(row))
+def doubts(outcome: dict[str, Any]) -> list[str]:
+    """Why each "could not tell" is one, and what would settle it."""
+    arms = defaultdict[tuple[str, str], list[Row]](list)
+    for row, own in of_each_arm(outcome):
+        for question, why in (
+            ("membership", _why_of_members),
+            ("inversion", _why_of_messages),
+            ("copies", _why_of_copies),
+        ):
+            if getattr(own, question) == COULD_NOT_TELL:
+                arms[question, why(row)].append(row)
+    return [f"{question.capitalize()}, for {listed(some)}: {reason}" for (question, reason), some in arms.items()]
+
+
+def _why_of_members(row: Row) -> str:
+    attacks = [found.get("membership") or {} for found in _audits(row)]
+    if not all(attacks):
+        return "the attack could not run. A notice during the run said why. Mend that, and compare again."
+    if not all(own.get("null_control") and own.get("positive_control") for own in attacks):
+        return "the controls did not run, which for a large model takes more work. Raise --attack-seconds."
+    if any(map(verdicts.outsiders_differ, _audits(row))):
+        return f"even a model that saw neither group tells them apart, so the attack is not fair. {_FAIR}"
+    if not all(map(verdicts.attack_works, _audits(row))):
+        return (
+            "the attack failed even against a model that was overfitted on purpose, so it is too weak on these data. "
+            "Raise --attack-seconds, or give it more held-out images with a larger --outsiders."
+        )
+    return f"the attack had some success, but no more than a shift in the held-out images could explain. {_FAIR}"
+
+
+def _why_of_messages(row: Row) -> str:
+    if not all(found.get("inversion") and found.get("inversion_as_trained") for found in _audits(row)):
+        return "an inversion did not run, as in a run that was resumed. Compare again without a break."
+    if row.epsilon is None:
+        return (
+            "no image was rebuilt, but these messages hold the exact gradient, so a stronger attack might. Assume that "
+            "they leak, or raise --attack-seconds."
+        )
+    return (
+        "no image was rebuilt from any arm, so the attack is not shown to work on this model. Keep nonprivate in "
+        "--arms, and raise --attack-seconds."
+    )
+
+
+def _why_of_copies(row: Row) -> str:
+    if not all(found.get("release") for found in _audits(row)):
+        return "the search could not run. A notice during the run said why. Mend that, and compare again."
+    return "some synthetic images are very close to private ones, which may be chance. Look at the closest pairs."
 
 
 def in_short(outcome: dict[str, Any]) -> list[str]:
@@ -163,7 +208,8 @@ def in_short(outcome: dict[str, Any]) -> list[str]:
         + " ".join(f"{name.capitalize()}: {verdict}." for name, verdict in own._asdict().items() if verdict)
         for row, own in of_each_arm(outcome)
     ]
-    return [*warnings(outcome), *answer(outcome, copying(outcome)), *lines, *about_a_shift(outcome)]
+    advice = answer(outcome, copying(outcome)).sentences()
+    return [*warnings(outcome), *advice, *lines, *doubts(outcome), *about_a_shift(outcome)]
 
 
 def copying(outcome: dict[str, Any]) -> list[Row]:

@@ -1,23 +1,23 @@
 """The page for a privacy officer. It is given no image, and names no file outside the output folder."""
 
-import math
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from lightning_wgt.comparison import out_folder, results
 from lightning_wgt.comparison.report import findings
-from lightning_wgt.comparison.report.templates import filled, rendered
+from lightning_wgt.comparison.report.attacker import PEOPLE, WRONGLY_NAMED, Choice, choices_among
+from lightning_wgt.comparison.report.templates import filled
 from lightning_wgt.comparison.runs import Run
 from lightning_wgt.data.release_files import IMAGES
 from lightning_wgt.files import checksum_of
+from lightning_wgt.pages.rendering import rendered
 from lightning_wgt.privacy.spending import rounded_up
 from lightning_wgt.privacy.statements import inferred_in_words, protects_the_size
 from lightning_wgt.publishing.export import ONNX, PROGRAM
 from lightning_wgt.publishing.model_folder import WEIGHTS
 from lightning_wgt.synthesis.release.release import Release, facts_of
 
-_FALSE_ACCUSATIONS = (0.001, 0.01, 0.1)
 _MOST_CLASSES = 16
 
 
@@ -27,27 +27,25 @@ class Output(NamedTuple):
     epsilon: float
     clearance: findings.Clearance
     checksums: dict[str, str]
-
-
-def most_true_accusations(epsilon: float, delta: float, false_accusations: float) -> float:
-    """The largest true-positive rate of any test of membership at this false-positive rate (Kairouz et al. 2015)."""
-    factor = math.exp(min(epsilon, 700))
-    return min(factor * false_accusations + delta, 1 - (1 - delta - false_accusations) / factor, 1.0)
+    item: int = 1
+    """A release and the model that learnt from it have one number, as they share one ε."""
 
 
 def render(outcome: dict[str, Any], runs: list[Run]) -> str:
     settings, cohort = runs[0].settings, outcome["cohort"]
     outputs = _outputs(outcome, runs)
-    budgets = {f"One item at ε = {own:g}": (own, settings.delta) for own in sorted({one.epsilon for one in outputs})}
-    if outcome["total_epsilon"] is not None:
-        budgets[f"This whole comparison, ε = {outcome['total_epsilon']:g}"] = outcome["total_epsilon"], settings.delta
+    allowed = {one.item for one in outputs if one.clearance.word != findings.NO}
+    choices = choices_among([run for item, run in enumerate(_private(runs), 1) if item in allowed])
+    # The total also holds what may not be published, and it is the ε of whatever is chosen by the results.
+    if (total := outcome["total_epsilon"]) is not None and choices and len(_private(runs)) > 1:
+        choices.append(Choice("Anything that was chosen by the results below", total, settings.delta))
     releases = [Release.load(run.release_folder) for run in runs if run.release_folder]
     models = {name for result in outcome["runs"] for name in result.get("pretrained") or ()}
     models |= {name for release in releases for name in facts_of(release).get("public_models", ())}
     return filled(
         "summary.html.jinja",
         outcome,
-        **_of_the_guarantee(outputs, budgets, settings.delta, cohort),
+        **_of_the_guarantee(outputs, choices, settings.delta, cohort, settings.study or settings.out.resolve().name),
         unit=outcome["data"]["unit"],
         results_checksum=checksum_of(settings.out / out_folder.RESULTS),
         has_own_code=runs[0].has_own_code,
@@ -69,14 +67,15 @@ def render(outcome: dict[str, Any], runs: list[Run]) -> str:
 
 
 def render_for_a_release(
-    facts: dict[str, Any], output: Output, cohort: dict[str, float] | None, **about_copies: Any
+    facts: dict[str, Any], output: Output, cohort: dict[str, float] | None, study: str | None, **about_copies: Any
 ) -> str:
     """`facts` are those of its `release.json`."""
-    budgets = {f"This release, ε = {output.epsilon:g}": (output.epsilon, facts["delta"])}
+    choices = [Choice("The release", output.epsilon, facts["delta"])] * (output.clearance.word != findings.NO)
     return rendered(
+        __package__ or "",
         "release_summary.html.jinja",
-        **_of_the_guarantee([output], budgets, facts["delta"], cohort),
-        **dict.fromkeys(("warnings", "has_sites", "is_pooled", "has_opacus", "has_own_code", "sizes_were_public"), ()),
+        **_of_the_guarantee([output], choices, facts["delta"], cohort, study or output.name),
+        **dict.fromkeys(("has_sites", "is_pooled", "has_opacus", "has_own_code", "sizes_were_public"), ()),
         **{name: facts.get(name, ()) for name in ("unit", "public_models", "public_pools")},
         generator=facts["method"]["generator"].lower(),
         inferred=inferred_in_words(facts["inferred"]),
@@ -85,35 +84,46 @@ def render_for_a_release(
 
 
 def _of_the_guarantee(
-    outputs: list[Output], budgets: dict[str, tuple[float, float]], delta: float, cohort: dict[str, float] | None
+    outputs: list[Output], choices: list[Choice], delta: float, cohort: dict[str, float] | None, study: str
 ) -> dict[str, Any]:
-    if cohort:
-        shown = rounded_up(cohort["spent"])  # A reader can then work out the bounds from the ε on the page.
-        budgets = budgets | {f"The cohort's total, ε = {shown}": (float(shown), cohort["delta"])}
-    page = {"date": datetime.now(UTC).date().isoformat(), "version": version("lightning-wgt"), "delta": delta}
-    return page | {"outputs": outputs, "cohort": cohort, "bounds": _bounds(budgets) if budgets else None}
+    # A reader can work out each bound from the ε on the page, so the rounded one is used.
+    account = cohort and Choice(
+        "Everything in the cohort's account", float(rounded_up(cohort["spent"])), cohort["delta"]
+    )
+    return {
+        "date": (date := datetime.now(UTC).date().isoformat()),
+        "version": version("lightning-wgt"),
+        "study": study,
+        # No character of a name can end a style sheet's string if all are written as their codes.
+        "page_header": "".join(f"\\{ord(char):06x}" for char in f"Privacy summary: {study[:80]}, {date}"),
+        "delta": delta,
+        "outputs": outputs,
+        "allowed": [one for one in outputs if one.clearance.word != findings.NO],
+        "choices": choices,
+        "cohort": cohort,
+        "account": account,
+        "people": PEOPLE,
+        "wrongly_named": WRONGLY_NAMED,
+    }
+
+
+def _private(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.budget]
 
 
 def _outputs(outcome: dict[str, Any], runs: list[Run]) -> list[Output]:
     clearances, found = findings.clearances(outcome), []
-    for run in runs:
+    for item, run in enumerate(_private(runs), 1):
         model = f"A model that is {run.arm.in_plain_words}"
-        kinds = (run.release_folder, "Synthetic images", [IMAGES]), (run.model_folder, model, [WEIGHTS, PROGRAM, ONNX])
-        for folder, kind, files in kinds:
+        for kind, folder, title, files in (
+            (findings.RELEASE, run.release_folder, "Synthetic images", [IMAGES]),
+            (findings.MODEL, run.model_folder, model, [WEIGHTS, PROGRAM, ONNX]),
+        ):
             if run.budget and folder and folder.exists():
                 checksums = {name: checksum_of(folder / name) for name in files if (folder / name).exists()}
-                clearance = clearances[run.arm.name, run.budget.epsilon]
-                found.append(Output(folder.name, kind, run.budget.epsilon, clearance, checksums))
+                clearance = clearances[run.arm.name, run.budget.epsilon, kind]
+                found.append(Output(folder.name, title, run.budget.epsilon, clearance, checksums, item))
     return found
-
-
-def _bounds(budgets: dict[str, tuple[float, float]]) -> list[list[str]]:
-    """The header, then a line for each budget, in numbers of 1,000 people."""
-    header = ["If wrongly accused are", *(f"{1000 * rate:g} of 1,000" for rate in _FALSE_ACCUSATIONS)]
-    return [header] + [
-        [name, *(f"{math.ceil(1000 * most_true_accusations(*budget, rate)):,}" for rate in _FALSE_ACCUSATIONS)]
-        for name, budget in budgets.items()
-    ]
 
 
 def _weakest_classes(outcome: dict[str, Any]) -> list[list[str]]:

@@ -64,6 +64,8 @@ class FileRecords(Records):
     labels: list[Label] = field(default_factory=list)
     patients: list[str] = field(default_factory=list)
     sites: list[str] = field(default_factory=list)
+    cells: list[Sequence[str]] = field(default_factory=list)
+    """For prediction and scoring, each file's first row in a manifest."""
     aliases: dict[Path, list[Path]] = field(default_factory=dict)
     """All paths of each file that the source lists more than once."""
     more_channels: dict[Path, list[Path]] = field(default_factory=dict)
@@ -105,6 +107,10 @@ class Catalog:
     """Where the paths of image files start."""
     spelt: Mapping[str, Sequence[Label]] = field(default_factory=dict)
     """Each split's labels as they are written, if the class names follow from them."""
+    header: Sequence[str] = ()
+    """Of a manifest."""
+    roles: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The places in `header` of the path, the label and so on."""
     unused_patient_column: str = ""
     """The header of a column that may name patients, and is not read."""
     repeats: int = 0

@@ -42,7 +42,7 @@ Places = dict[str, list[int]]
 def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[Table, Places]:
     unread = {"label"} if not options.labelled else set[str]()
     unread |= {"patient"} if options.patients is False else set()
-    unread |= {"patient", "site", "split"} if options.purpose == "prediction" else set()
+    unread |= {"site", "split"} if options.purpose == "prediction" else set()
     if options.patients is False and options.columns and options.columns.patient:
         raise UsageError("patients=False (--patients none) contradicts the patient in columns=. Keep one of them.")
     named = {
@@ -75,7 +75,7 @@ def read_manifest(path: Path, options: ReadOptions, files: FileFinder) -> tuple[
             raise UsageError(f"One column of {path} is both the label and the {role}. Class names are published.")
     used = {place for own in places.values() for place in own}
     unused = [cell for place, cell in enumerate(table.header) if cell and place not in used]
-    if unused and not named and not unread:
+    if unused and not named and not unread and options.purpose != "scoring":
         notify(f"These columns of {path} are not used: {', '.join(unused)}. Used are: {', '.join(_SPELLINGS)}.")
     return table, places
 
@@ -92,7 +92,7 @@ def _matches(
     header: list[str], named: dict[str, list[str]], usual: Mapping[str, Sequence[str]] = _SPELLINGS
 ) -> dict[str, list[list[int]]]:
     """For each role, and each header that it needs, the positions that fit."""
-    found = {role: [_positions(header, name) for name in names] for role, names in named.items()}
+    found = {role: [positions(header, name) for name in names] for role, names in named.items()}
     taken = {place for own in found.values() for places in own for place in places}
     letters = ["" if n in taken else "".join(filter(str.isalpha, cell)).lower() for n, cell in enumerate(header)]
     for role, spellings in usual.items():
@@ -101,7 +101,7 @@ def _matches(
     return found
 
 
-def _positions(header: list[str], name: str) -> list[int]:
+def positions(header: list[str], name: str) -> list[int]:
     """Letter case, spaces and punctuation matter only where they tell two headers apart."""
     exact = [place for place, cell in enumerate(header) if cell == name.strip()]
     return exact or [place for place, cell in enumerate(header) if _plain(cell) == _plain(name) != ""]
@@ -119,7 +119,7 @@ def _not_recognised(
         return f"{path} has no header line with the columns {needed}, or no rows. Add them."
     headers = [cell for cell in table.header if cell]
     listing = f"Its headers are: {some_of(list(map(repr, headers)), _HEADERS_SHOWN)}."
-    for name in (name for names in named.values() for name in names if not _positions(table.header, name)):
+    for name in (name for names in named.values() for name in names if not positions(table.header, name)):
         close = "".join(f" Did you mean {one!r}?" for one in difflib.get_close_matches(name, headers, 1))
         return f"{path} has no column called {name!r}. {listing}{close}"
     if options.target.has_masks:

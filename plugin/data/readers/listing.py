@@ -4,7 +4,7 @@ What becomes of a file follows from its own entries alone, so adding or removing
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ class ListedFile(NamedTuple):
     """The label as it is written there."""
     patient: str = ""
     site: str = ""
+    cells: Sequence[str] = ()
 
 
 class Listing:
@@ -70,6 +71,7 @@ class Listing:
             records.labels.append(first.label)
             records.patients += [first.patient] * bool(first.patient)
             records.sites += [first.site] * bool(first.site)
+            records.cells += [first.cells] * bool(first.cells)
             spelt[split].append(first.spelt)
         if in_two_splits:
             notify(f"{source} lists {in_two_splits:,} files in two splits. Each stays in train, or else in test.")

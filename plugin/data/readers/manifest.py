@@ -31,7 +31,11 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
     if not table.rows:
         raise UsageError(f"{path} lists no images. Add a line with a path and a label for each.")
     unused = unused_patient_column(table.header, places)
-    label_places = places.pop("label", [])
+    roles, label_places = dict(places), places.pop("label", [])
+    for role in ("patient", "site", "split") if options.purpose == "prediction" else ():
+        places.pop(role, None)
+    keeps_cells = options.purpose in ("prediction", "scoring")
+    unchecked = {"training": (), "scoring": ("patient", "site")}.get(options.purpose, ("patient",))
     labels = LabelCells([table.header[place] for place in label_places], options)
     faults, listing = [], Listing(options)
     for line, cells in table.rows:
@@ -39,7 +43,7 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
         try:
             row = {role: cells[place] for role, (place,) in places.items()}
             label_cells = tuple(cells[place] for place in label_places)
-            checked = {role: cell for role, cell in row.items() if role != "patient" or options.purpose == "training"}
+            checked = {role: cell for role, cell in row.items() if role not in unchecked}
             _check(checked, label_cells if len(label_cells) == 1 else (), cells[len(table.header) :])
             if (label := labels.label(label_cells) if label_cells else "") is None:
                 for file in files.find(row["path"]):
@@ -53,7 +57,7 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
             faults.append(Problem(f"{where} {shown}".strip(), cause))
             continue
         patient, site = (spelling_key(row[role] or "-") if role in row else "" for role in ("patient", "site"))
-        listing.add(ListedFile(where, file, split, label, label, patient, site))
+        listing.add(ListedFile(where, file, split, label, label, patient, site, cells * keeps_cells))
     catalog = listing.catalog(path, root)
     if options.purpose == "training":
         _report(path, {split: records() for split, records in catalog.splits.items()}, labels, options)
@@ -61,7 +65,7 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
     classes = labels.classes(path, written) if options.target.gives_classes else []
     return replace(
         catalog, classes=classes, faults=faults + catalog.faults, cells=labels.counts,
-        classes_are_given=len(label_places) > 1, unused_patient_column=unused,
+        classes_are_given=len(label_places) > 1, unused_patient_column=unused, header=table.header, roles=roles,
         target=tidied(table.header[label_places[0]]) if label_places else "",
     )  # fmt: skip
 

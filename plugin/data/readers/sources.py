@@ -20,7 +20,7 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.tasks.segmentation import SOURCES
 
 Source = str | os.PathLike[str] | Dataset[Any]
-_TABLES = (".csv", ".tsv", ".txt")
+TABLES = (".csv", ".tsv", ".txt")
 
 
 def open_source(source: Source | Catalog, options: ReadOptions, noise: NoiseSource | None) -> Catalog:
@@ -46,7 +46,7 @@ def open_source(source: Source | Catalog, options: ReadOptions, noise: NoiseSour
 
 
 def _open_path(path: Path, options: ReadOptions) -> Catalog:
-    if not path.is_dir() and path.suffix.lower() in _TABLES:
+    if not path.is_dir() and path.suffix.lower() in TABLES:
         return catalog_of_manifest(path, options)
     _require_no_manifest_options(str(path), options)
     pairs = pairs_in(path) if path.is_dir() else []

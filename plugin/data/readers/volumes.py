@@ -48,6 +48,10 @@ class Grid(NamedTuple):
     def upright_sides(self) -> tuple[int, ...]:
         return tuple(self.sides[axis] for axis in np.argsort(self._turn[:, 0]))
 
+    @property
+    def upright_spacing(self) -> tuple[float, ...]:
+        return tuple(float(np.linalg.norm(self.affine[:3, axis])) for axis in np.argsort(self._turn[:, 0]))
+
     def lies_on(self, other: "Grid") -> bool:
         """Whether both have their voxels at the same places, in whatever order."""
         from nibabel.orientations import inv_ornt_aff

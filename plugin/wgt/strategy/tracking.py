@@ -3,20 +3,20 @@
 import math
 import signal
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.patches import patched
 from lightning_wgt.peers.group import Group, SingleProcess
 from lightning_wgt.peers.site_group import SiteGroup
+from lightning_wgt.trainers import running_averages
 from lightning_wgt.wgt import averaging
 from lightning_wgt.wgt.agent import RankState
 from lightning_wgt.wgt.decay import Decay, LateDecay, resolve_decay
@@ -188,7 +188,7 @@ class Tracking(L.Callback):
                     self.run.settle()  # This frees the inboxes, which makes room for the rank's own weights.
                 self._average = averaging.TemporaryAverage(self._trainer.lightning_module, self._group)
                 # The mean of the ranks' running averages is the running average of their mean.
-                for model in _running_averages(self._trainer):
+                for model in running_averages(self._trainer):
                     home = next(model.parameters()).device
                     averaging.take_average(model.to(self._trainer.strategy.root_device), self._group)
                     model.to(home)
@@ -251,14 +251,6 @@ def _position(trainer: Any) -> tuple[int, int]:
     batch = trainer.fit_loop.epoch_loop.batch_idx
     is_at_a_limit = batch + 1 >= trainer.num_training_batches or 0 <= trainer.max_steps <= trainer.global_step + 1
     return trainer.current_epoch, DATA_ENDS if trainer.is_last_batch and not is_at_a_limit else batch
-
-
-def _running_averages(trainer: Any) -> Iterator[torch.nn.Module]:
-    for callback in trainer.callbacks:
-        if isinstance(callback, WeightAveraging) and callback._average_model is not None:
-            yield callback._average_model.module
-        elif isinstance(callback, StochasticWeightAveraging) and callback._average_model is not None:
-            yield callback._average_model
 
 
 def _decay_for_fit(decay: Decay | float | None, trainer: Any) -> Decay:

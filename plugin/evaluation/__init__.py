@@ -1,0 +1,1 @@
+"""`evaluate`: the scores of a model, or of somebody's predictions, on labelled images."""
