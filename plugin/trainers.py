@@ -41,6 +41,14 @@ def running_averages(trainer: Any) -> Iterator[torch.nn.Module]:
             yield callback._average_model
 
 
+def run_no_steps(loop: Any) -> None:
+    """Lightning skips a fit that has no step left, and with it the hooks that finish and store its model."""
+    loop.setup_data()
+    loop.reset()
+    loop.on_run_start()
+    loop.on_run_end()
+
+
 def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:
     """Whatever the block does to the module or to the data module is undone."""
     ours = [c for c in trainer.callbacks if any(k.__module__.startswith("lightning_wgt.") for k in type(c).__mro__)]

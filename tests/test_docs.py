@@ -144,6 +144,8 @@ def test_every_printed_command_is_valid():
         "budget",
         "predict",
         "export",
+        "plan",
+        "evaluate",
     }
 
 

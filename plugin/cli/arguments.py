@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from lightning_wgt.cli.class_paths import SECTIONS, split
 from lightning_wgt.cli.config_files import read_config, typed_value
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import OFF, ON, ReadOptions, share
+from lightning_wgt.data.options import OFF, ON, ReadOptions
 from lightning_wgt.errors import UsageError
 
 
@@ -238,6 +238,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     predict.add("out", type=Path, required=True, help="the CSV file to write, or a new folder for masks")
     predict.add("per", choices=("image", "patient", "series"), default="image", help="what a row stands for")
     predict.add("combine", choices=("mean", "max"), default="mean", help="how the answers for its images are joined")
+    predict.add("positive", metavar="CLASS", help="with --combine max, take the image that is likeliest to have it")
     predict.add_fields(ReadOptions, "reading images", only=("intensity_range", "columns", "image_root", "patients"))
 
     scored = evaluate.add_mutually_exclusive_group(required=True)
@@ -261,7 +262,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     plan.add("classes", type=count, required=True, help="how many classes there are")
     plan.add("epsilon", type=float, required=True, help="the budget")
     plan.add_fields(Settings, only=("delta",))
-    plan.add("rarest", type=share, metavar="SHARE", help="that of the rarest class, such as 15%% (default: all alike)")
+    plan.add("rarest", metavar="SHARE", help="that of the rarest class, such as 15%% (default: all alike)")
     plan.add("sites", type=count, default=1, help="among how many hospitals the patients are spread")
     plan.add("max_loss", type=points, default=5, metavar="POINTS", help="of balanced accuracy, that you could accept")
     plan.add("images", type=count, help="for the time, how many there are in all (default: one for each patient)")

@@ -11,7 +11,7 @@ from pathlib import Path
 from lightning_wgt import console
 from lightning_wgt.cli import class_paths
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
-from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions, shares_by_class
+from lightning_wgt.data.options import EMBEDDED_DIGITS, ReadOptions, share, shares_by_class
 from lightning_wgt.errors import UsageError, require_positive
 from lightning_wgt.privacy.events import Budget
 
@@ -109,7 +109,7 @@ def predict(flags: Namespace) -> None:
     reading = _reading(flags)
     from lightning_wgt.publishing import predict
 
-    options = {name: getattr(flags, name) for name in ("device", "per", "combine")}
+    options = {name: getattr(flags, name) for name in ("device", "per", "combine", "positive")}
     count = predict.predict(flags.model, flags.data, flags.out, reading, **options)
     print(f"Wrote the predictions for {count} {flags.per.removesuffix('s')}s to {flags.out}.")
 
@@ -129,7 +129,8 @@ def evaluate(flags: Namespace) -> None:
 def plan(flags: Namespace) -> None:
     from lightning_wgt.forecast import advice, curves
 
-    study = curves.Study(flags.patients, flags.classes, Budget(flags.epsilon, flags.delta), flags.rarest, flags.sites)
+    budget, rarest = Budget(flags.epsilon, flags.delta), None if flags.rarest is None else share(flags.rarest)
+    study = curves.Study(flags.patients, flags.classes, budget, rarest, flags.sites)
     for name in ("max_loss", "images", "size"):
         require_positive(f"--{name.replace('_', '-')}", 1 if getattr(flags, name) is None else getattr(flags, name))
     found = advice.forecast(study, flags.max_loss / 100)

@@ -82,8 +82,6 @@ def changes_of(run: Run, schedule: Schedule, images: ImageSet) -> list[str]:
         "The classes are balanced by noisy counts, in place of a weighted sampler or class weights.": run.arm.dpsgd
         and recipe.balance
         and not is_opacus,
-        "After the last step, a part of ε sets the temperature and the thresholds. They are written into the last "
-        "layer.": run.calibrates(images),
         "Opacus trains on the plain cross-entropy of the module's logits in place of training_step, with no class "
         "weights and with BatchNorm's statistics fixed.": is_opacus,
         "It trains and validates on synthetic records. They pass the collation and the batch hooks, but not the "

@@ -23,6 +23,7 @@ from lightning_wgt.dpsgd.account import Options
 from lightning_wgt.dpsgd.plan import Size
 from lightning_wgt.errors import collecting_notices
 from lightning_wgt.privacy.cohort import cohort_for_a_run
+from lightning_wgt.privacy.statements import is_calibrated
 from lightning_wgt.synthesis.release.release import Release
 from lightning_wgt.synthesis.spaces.networks import chosen_networks
 from lightning_wgt.trainers import Checkpointing
@@ -59,7 +60,9 @@ def fit_arm(
         options |= {"logger": CSVLogger(run.folder), "limit_val_batches": int(validates)}
         of_the_arm = [Rehearsal(), *(own for own in of_the_arm if not isinstance(own, ExactStatistics))]
     theirs = [*[adjustments] * run.has_own_code, *list(options.pop("callbacks", ()))]
-    callbacks = [*theirs, *averaging, clock, *audits, *bar, *of_the_arm, *saves]
+    # These change the weights when training ends, and the audits must get the model that is published.
+    exact = [own for own in of_the_arm if isinstance(own, ExactStatistics)]
+    callbacks = [*theirs, *averaging, clock, *exact, *audits, *bar, *of_the_arm[len(exact) :], *saves]
     folder = run.folder / "trainer" if run.has_own_code else run.checkpoint.parent
     trainer = trainer_for(run, training, folder, callbacks, **options)
     training.data.batch_size, last = batch_size, run.checkpoint if saves and run.checkpoint.exists() else None
@@ -68,6 +71,8 @@ def fit_arm(
     epochs = trainer.current_epoch if run.has_own_code else schedule.epochs
     as_run = {"batch_size": schedule.batch_size, "epochs": epochs, "steps": trainer.global_step}
     changes = [*changes_of(run, schedule, splits.train), *adjustments.changes, *(n for n in notices if "DPSGD" in n)]
+    if budget and is_calibrated(training.callbacks[0].statement):
+        changes.append("A part of ε set the temperature and the thresholds, which are written into the last layer.")
     return model, {
         "seconds": clock.seconds,
         "recipe": asdict(run.recipe) | as_run,

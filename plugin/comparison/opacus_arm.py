@@ -23,7 +23,7 @@ from lightning_wgt.data.images import ImageSet, unit_of
 from lightning_wgt.data.records import blank, image_and_label, places_in, with_fields
 from lightning_wgt.dpsgd import calibration, head_statistics
 from lightning_wgt.dpsgd.account import Account, Options
-from lightning_wgt.dpsgd.calibrating import Calibration, is_due, planned_together
+from lightning_wgt.dpsgd.calibrating import Calibration, planned_together
 from lightning_wgt.dpsgd.head_statistics import Units
 from lightning_wgt.dpsgd.loaders import inferred_in
 from lightning_wgt.dpsgd.module_setup import pretrained_in, set_new_variances
@@ -153,19 +153,26 @@ class OpacusSGD(L.Callback):
                         parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
                 private.pre_step()
 
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
+        self._calibrate_if_finished()
+
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._calibrate_if_finished()
+        self._session.close()
+
+    def _calibrate_if_finished(self) -> None:
         """Opacus does not calibrate, so this step is ours, as in the arm that it is compared with."""
-        if (own := self._calibration) is not None and is_due(self._account, self._shares):
+        if (own := self._calibration) is not None and self._left <= 0 and self._account.owes_a_calibration:
             (chosen,) = (noise := NoiseSource()).poisson_sample(len(self._pairs), self._rate)
             records = DataLoader(Subset(self._pairs, chosen.tolist()))
-            answers = own.answers_in(self._in_the_module_s_form(record) for record in records)
+            answers = own.answers_of(map(self._in_the_module_s_form, records), noise)
             self._account.pay_for_the_count()
-            events, units = calibration.events_for(self._ledger.budget, self._shares), self._sampling.records
-            measure = head_statistics.privately(
-                events, self._ledger, noise, units, SingleProcess(), torch.device("cpu")
+            events, alone = (
+                calibration.events_for(self._ledger.budget, self._shares),
+                (SingleProcess(), torch.device("cpu")),
             )
-            own.set_to(own.point(answers, measure, self._shares, self._rate), self._account, self._shares)
-        self._session.close()
+            measure = head_statistics.privately(events, self._ledger, noise, self._sampling.records, *alone)
+            own.set_to(own.point(answers, measure, self._shares, self._rate), self._account)
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self._session.close()

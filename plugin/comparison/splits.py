@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_wgt.data.hygiene import records_of, without_overlap
-from lightning_wgt.data.images import ImageSet, joined, origins_of, patients_of
+from lightning_wgt.data.images import ImageSet, joined, origins_of, patients_of, provenance_of
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.partition import hold_out
 from lightning_wgt.data.readers.sources import TABLES, open_source
@@ -76,8 +76,9 @@ def with_subgroups(splits: Splits, source: Any, reading: ReadOptions, by: Sequen
         if by:
             raise UsageError("--by names a column of a manifest, and this source is none. Give the CSV as --data.")
         return splits
+    is_old = provenance_of(splits.train).old_reading
     with warnings.catch_warnings(action="ignore"):  # Reading the images has said it all.
-        catalog = open_source(source, replace(reading, purpose="scoring"), None)
+        catalog = open_source(source, replace(reading, purpose="scoring", old_reading=is_old), None)
     # A tiny test split was joined with a hold-out, and its images then have no one place in the manifest.
     records = catalog.splits["train" if splits.test_is_held_out else "test"]()
     found = subgroups_in(catalog, records, by) if by else likely_subgroups(catalog, records)

@@ -102,6 +102,12 @@ class Account:
         return self._reported.spent if self._ledger is None else self._ledger.spent
 
     @property
+    def owes_a_calibration(self) -> bool:
+        """A checkpoint that was saved after the calibration says so, since its weights hold it already."""
+        is_done = self.caveats & {statements.BALANCED, statements.SENSITIVE}
+        return bool(self._plans and self._plans[self._place].calibration_shares and not is_done)
+
+    @property
     def steps_taken(self) -> int:
         if self._ledger is None or not self._plans:
             return 0

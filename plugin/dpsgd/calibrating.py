@@ -1,18 +1,14 @@
 """Calibrating a classifier when its private fit ends: whether to, what it costs, and the passes over the data."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from lightning_wgt.data.datamodule import BATCH_HOOKS
 from lightning_wgt.dpsgd import calibration
 from lightning_wgt.dpsgd.account import Account, Options
-from lightning_wgt.dpsgd.batches import joined
 from lightning_wgt.dpsgd.calibration import Answers, OperatingPoint
 from lightning_wgt.dpsgd.head_statistics import Measure, heads_in
 from lightning_wgt.dpsgd.last_layer import LastLayer
-from lightning_wgt.dpsgd.sampling import PoissonLoader
-from lightning_wgt.dpsgd.trainer_checks import has_own_hooks
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.logits import task_of_a_classifier, task_of_a_module
 from lightning_wgt.peers.group import Group
@@ -73,25 +69,22 @@ class Calibration:
                 )
         return found
 
-    def answers_of(self, loader: PoissonLoader | None, rate: float, noise: NoiseSource) -> Answers:
-        """A rank whose records another one covers has no `loader`."""
-        trainer = self._trainer
-        # Our own modules keep the records of a batch apart, and are much faster on many at once.
-        is_ours = type(trainer.lightning_module).__module__.startswith("lightning_wgt.")
-        is_ours &= not has_own_hooks(trainer, *BATCH_HOOKS)
-        generators = generators_in(trainer.lightning_module) + generators_in(trainer.datamodule)
+    def answers_of(self, units: Iterable[Any], noise: NoiseSource) -> Answers:
+        """Each of `units` is the batch of one."""
+        generators = generators_in(self._trainer.lightning_module) + generators_in(self._trainer.datamodule)
 
-        def batches() -> Iterator[tuple[Any, float]]:
-            for stack in (stack for stacks in (loader.every_unit(rate) if loader else ()) for stack in stacks):
-                for batch in joined([stack]) if is_ours else map(stack.unit, range(stack.units)):
-                    with secretly_seeded(noise.key(), generators):
-                        yield batch, 1 / stack.size
+        def seeded_apart() -> Iterator[Any]:
+            for batch in units:
+                with secretly_seeded(noise.key(), generators):
+                    yield batch
 
-        return self._layer.answers(batches())
+        return self._layer.answers(seeded_apart())
 
-    def answers_in(self, batches: Any) -> Answers:
-        """Of batches that each hold one record."""
-        return self._layer.answers((batch, 1.0) for batch in batches)
+    def require_planned(self, shares: tuple[float, ...]) -> None:
+        if self._sensitivities and not any(shares[-1:]):
+            raise UsageError(
+                "This run was planned without a sensitivity, and has no budget for one. Resume it as it was."
+            )
 
     def point(self, answers: Answers, measure: Measure, shares: tuple[float, ...], rate: float = 1.0) -> OperatingPoint:
         def of_the_sample(name: str, exact: Any) -> tuple[Any, float]:
@@ -99,12 +92,11 @@ class Calibration:
             return mean / rate, noise / rate
 
         is_balanced = self._layer.is_balanced or self._options.balance
-        sensitivities = self._sensitivities if shares[-1] else {}
-        return calibration.operating_point(answers, of_the_sample, shares, sensitivities, is_balanced=is_balanced)
+        return calibration.operating_point(answers, of_the_sample, shares, self._sensitivities, is_balanced=is_balanced)
 
-    def set_to(self, point: OperatingPoint, account: Account, shares: tuple[float, ...]) -> None:
+    def set_to(self, point: OperatingPoint, account: Account) -> None:
         self._layer.set_to(point)
-        account.caveats.add(SENSITIVE if self._sensitivities and shares[-1] else BALANCED)
+        account.caveats.add(SENSITIVE if self._sensitivities else BALANCED)
 
 
 def planned_together(own: Calibration | None, group: Group, budget: Budget, units: int, variance: float) -> Any:
@@ -117,8 +109,3 @@ def planned_together(own: Calibration | None, group: Group, budget: Budget, unit
     rate = min(calibration.MOST_UNITS * math.sqrt(variance) / sum(sizes), 1.0)
     weakest = Budget(min(epsilons), min(group.all_gather(budget.delta)))
     return own.shares(weakest, sum(sizes) / math.sqrt(variance)) if own else (), rate
-
-
-def is_due(account: Account, shares: tuple[float, ...]) -> bool:
-    """A checkpoint that was saved after the calibration says so, since its weights hold it already."""
-    return bool(shares) and not account.caveats & {BALANCED, SENSITIVE}

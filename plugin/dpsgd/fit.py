@@ -24,7 +24,7 @@ from lightning_wgt.dpsgd import (
 )
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.batches import fields_of, joined, map_fields
-from lightning_wgt.dpsgd.calibrating import Calibration, is_due, planned_together
+from lightning_wgt.dpsgd.calibrating import Calibration, planned_together
 from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
 from lightning_wgt.dpsgd.gradients.tracing import mark_private
 from lightning_wgt.dpsgd.gradients.units import UnitSteps
@@ -41,7 +41,7 @@ from lightning_wgt.patches import patched
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED, notify_inferred
 from lightning_wgt.randomness import seeded
-from lightning_wgt.trainers import group_of
+from lightning_wgt.trainers import group_of, run_no_steps
 from lightning_wgt.trial import try_a_step
 from lightning_wgt.weights import forget_earlier_batches, was_trained
 from lightning_wgt.wgt.strategy.strategy import WGTStrategy, sites_in, tracking_of
@@ -83,8 +83,11 @@ class PrivateFit:
             (strategy, "Strategy.batch_to_device", self._transfer),
             (strategy, "Strategy.training_step", self._forward),
             (strategy, "Strategy.lightning_module_state_dict", self._if_buffers_hold),
-            (trainer.fit_loop, "_FitLoop.on_run_end", self._calibrated_first),
+            (trainer.fit_loop.epoch_loop, "_TrainingEpochLoop.on_advance_end", self._calibrated_first),
+            (trainer.fit_loop, "_FitLoop.on_run_end", partial(self._calibrated_first, is_the_end=True)),
         ]
+        if not self._sites:  # Their strategy does this for every fit.
+            wrappers.append((trainer.fit_loop, "_FitLoop.run", self._even_if_finished))
         if (tracking := tracking_of(trainer)) is not None:
             wrappers.append((tracking, "Tracking.use_average", self._if_buffers_hold))
             tracking.has_summed_gradients = account.options.pooled
@@ -148,6 +151,8 @@ class PrivateFit:
         )
         adopted = self.has_sites and self._account.adopt_an_abandoned_run(*run)
         self._plan, self._ledger = self._account.open(*run, self._plan_the_calibration())
+        if self._calibration is not None:
+            self._calibration.require_planned(self._plan.calibration_shares)
         if self.has_sites:
             self._account.mark_unfinished(self._session)
         self._step = PrivateStep(self._plan, self._ledger, self._noise)
@@ -178,26 +183,36 @@ class PrivateFit:
         )
         return shares
 
-    def _calibrated_first(self, end_training: Callable[[], None]) -> None:
-        """The hooks that end training store and attack the model, and must get the one that will be published."""
-        own, shares, tracking = self._calibration, self._plan.calibration_shares, tracking_of(self._trainer)
-        if own is not None and is_due(self._account, shares):
-            self.check_buffers()
-            if tracking is not None:
-                tracking.use_average()
-            with self._group.failing_together(private=True):
-                loader, rate = self._loader if self._units_to_measure else None, self._calibration_rate
-                answers = own.answers_of(loader, rate, self._sampling_noise)
-            point = own.point(
-                answers, self._privately(calibration.events_for(self._ledger.budget, shares)), shares, rate
+    def _even_if_finished(self, run: Callable[[], None]) -> None:
+        """Lightning skips a fit that is resumed after its last step, though it may still lack its calibration."""
+        run()
+        if self._account.owes_a_calibration and not hasattr(self, "_plan"):
+            run_no_steps(self._trainer.fit_loop)
+
+    def _calibrated_first(self, proceed: Callable[..., None], *args: Any, is_the_end: bool = False) -> None:
+        """After the last planned step, and before the hooks that validate, store and attack the model."""
+        if self._calibration is not None and self._account.owes_a_calibration:
+            if self._steps_left <= 0:
+                self._calibrate(self._calibration)
+            elif is_the_end:  # More steps would undo it, and it can be paid for only once.
+                notify("DPSGD calibrates after its last planned step, and this fit stopped before that.")
+        proceed(*args)
+
+    def _calibrate(self, own: Calibration) -> None:
+        shares, rate, tracking = self._plan.calibration_shares, self._calibration_rate, tracking_of(self._trainer)
+        self.check_buffers()
+        if tracking is not None:
+            tracking.use_average()
+        with self._group.failing_together(private=True):
+            stacks = (
+                stack for some in (self._loader.every_unit(rate) if self._units_to_measure else ()) for stack in some
             )
-            if tracking is not None:  # Each agent's own weights get it, so that their average and a checkpoint do.
-                tracking.use_own_weights()
-            scale, offsets = self._group.broadcast(
-                [point.scale, point.offsets.tolist()]
-            )  # Hosts may round differently.
-            own.set_to(calibration.OperatingPoint(scale, torch.tensor(offsets)), self._account, shares)
-        end_training()
+            answers = own.answers_of((one.unit(n) for one in stacks for n in range(one.units)), self._sampling_noise)
+        point = own.point(answers, self._privately(calibration.events_for(self._ledger.budget, shares)), shares, rate)
+        if tracking is not None:  # Each agent's own weights get it, so that their average and a checkpoint do.
+            tracking.use_own_weights()
+        scale, offsets = self._group.broadcast([point.scale, point.offsets.tolist()])  # Hosts may round differently.
+        own.set_to(calibration.OperatingPoint(scale, torch.tensor(offsets)), self._account)
 
     def _before_the_first_batch(self) -> None:
         """By now the module's own hooks have set up whatever its step needs."""

@@ -1,6 +1,6 @@
 """The layer that gives a classifier's logits. A scale and offsets that are written into it need no other change.
 
-The module, its checkpoints and its exported files then all give the same calibrated logits.
+The module, its later checkpoints and its exported files then all give the same calibrated logits.
 """
 
 from collections.abc import Iterable, Mapping
@@ -37,6 +37,7 @@ class LastLayer:
             for self._name, layer in layers[::-1][:_LAYERS_TO_TRY]:
                 if self._gives_the_logits(layer, network, images):
                     self.is_balanced = isinstance(layer, LinearHead)
+                    seeded(0)(self._rows)(network, form)  # What would fail for every unit must show before the fit.
                     return
         raise UsageError("its logits do not come straight from a trained nn.Linear with a bias")
 
@@ -53,24 +54,34 @@ class LastLayer:
             )
         return found
 
-    @torch.no_grad()
-    def answers(self, batches: Iterable[tuple[Any, float]]) -> Answers:
-        """Of the weights that the fit ends with. Each batch comes with the weight of each of its records."""
+    def answers(self, units: Iterable[Any]) -> Answers:
+        """Of the weights that the fit ends with. Each of `units` is the batch of one."""
         for callback in self._trainer.callbacks:
             if isinstance(callback, WeightAveraging):  # It is about to do this anyway.
                 callback.on_train_end(self._trainer, self._trainer.lightning_module)
         network, found = self._network(), [(*torch.zeros(2, 0, self.classes), torch.zeros(0))]
-        for batch, weight in batches:
-            logits = network(network.placed(image_and_label(batch)[0].as_subclass(torch.Tensor))).float().cpu()
-            labels = image_and_label(network.after_the_hooks(batch, torch.device("cpu")))[1]
-            labels = self.task.as_targets(torch.as_tensor(labels).as_subclass(torch.Tensor).cpu())
-            is_in = self.task.classes_of_units(labels.reshape(len(logits), -1), 1, self.classes)
-            truth = torch.zeros_like(logits) if is_in is None else is_in[:, 0].float()
-            # A record without a class, such as one with an ignored label, tells nothing about thresholds.
-            counts = truth.any(dim=1) | (not self.task.one_class_each)
-            found.append((logits, truth, counts * weight))
+        for batch in units:
+            # The model has been paid for, so a unit on which the user's code fails only counts for nothing.
+            with suppress(Exception):
+                found.append(self._rows(network, batch))
         logits, truth, weights = map(torch.cat, zip(*found, strict=True))
         return Answers.of(logits, truth, weights, one_class_each=self.task.one_class_each)
+
+    @torch.no_grad()
+    def _rows(self, network: Logits, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The logits, the true classes, and weights that add up to at most 1, however many rows the unit has."""
+        images = network.placed(image_and_label(batch)[0].as_subclass(torch.Tensor))
+        logits, labels = (
+            network(images).float().cpu(),
+            image_and_label(network.after_the_hooks(batch, images.device))[1],
+        )
+        labels = self.task.as_targets(torch.as_tensor(labels).as_subclass(torch.Tensor).cpu())
+        is_in = self.task.classes_of_units(labels.reshape(len(logits), -1), 1, self.classes)
+        if is_in is None or logits.shape[1] != self.classes:
+            raise UsageError(f"its labels are not those of {self.task.name}")
+        # A record without a class, such as one with an ignored label, tells nothing about thresholds.
+        counts = is_in[:, 0].any(dim=1) | (not self.task.one_class_each)
+        return logits, is_in[:, 0].float(), counts / len(logits)
 
     def set_to(self, point: OperatingPoint) -> None:
         for module in (self._trainer.lightning_module, *running_averages(self._trainer)):

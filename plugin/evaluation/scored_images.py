@@ -86,17 +86,22 @@ class ScoredImages:
         reader, task, self.classes = self.reader, self.reader.options.target, classes
         if not task.gives_classes:
             return torch.from_numpy(reader.labels_of(self.records)[1])
-        keys, present = set(map(spelling_key, classes)), {n for own in self.records.labels for n in names_in(own)}
-        if not any(name.isdecimal() for name in classes):  # Arrays number their classes.
-            keys |= set(map(str, range(len(classes))))
-        unknown = sorted(name for name in present if spelling_key(name) not in keys)
+        numbers = {spelling_key(own): n for n, own in enumerate(classes)}
+        present = {name for own in self.records.labels for name in names_in(own)}
+        if all(map(str.isdecimal, present)) and not any(map(str.isdecimal, classes)):  # Arrays number their classes.
+            meant = dict(enumerate(reader.options.classes or classes))
+            numbers = {str(n): numbers[key] for n, own in meant.items() if (key := spelling_key(own)) in numbers}
+            listing = some_of([f"{n} for {own}" for n, own in meant.items()], 20)
+            self.notes.append(
+                f"The data's labels are numbers, and were taken as {listing}. --classes sets their order."
+            )
+        unknown = sorted(name for name in present if spelling_key(name) not in numbers)
         if unknown and (task.one_class_each or len(unknown) == len(present)):
             raise UsageError(
                 f"{origin} is for the classes {some_of(classes, 20)}, and the data has {some_of(unknown, 20)}. Give "
                 "both the same names."
             )
         self.notes += [f"The data's {some_of(unknown, 20)} is not predicted, and is left out."] * bool(unknown)
-        numbers = {str(n): n for n in range(len(classes))} | {spelling_key(own): n for n, own in enumerate(classes)}
         truth = torch.zeros(len(self.names), len(classes), dtype=torch.int64)
         for row, label in enumerate(self.records.labels):
             truth[row, [numbers[spelling_key(name)] for name in names_in(label) if name not in unknown]] = 1
@@ -152,13 +157,16 @@ def of_predictions(
     images = ScoredImages(Reader(source, replace(reading, purpose="scoring")), split)
     if table is None:
         true = TrueMasks(images.reader, images.records)
-        saved = PredictedMasks(path, true.images, images.others, true.structures)
+        saved = PredictedMasks(path, true.images, images.others, true.structures, images.notes)
         each = (lambda _, index=index: saved[index] for index in progress(range(len(images.names)), "Scoring"))
         return images, lambda: images.mask_scorer(true, each)
     if not task.gives_classes and len(table.classes) != 1:
         raise UsageError(f"For regression {path} needs a path and one column of numbers, and has {len(table.classes)}.")
     truth = images.truth(table.classes or list(reading.classes or images.reader.catalog.classes), path)
-    rows, kind = matched(table.paths, images.names, images.others, path), {"one_class_each": task.one_class_each}
+    rows, kind = (
+        matched(table.paths, images.names, images.others, path, images.notes),
+        {"one_class_each": task.one_class_each},
+    )
     chances = table.chances(**kind) if task.gives_classes else table.numbers()
     answers = table.answers(images.classes, **kind) if task.gives_classes else None
     found = [None if own is None else own[rows] for own in (chances, answers)]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -100,47 +100,50 @@ def _number(cell: str) -> float:
         return math.nan
 
 
-def matched(given: Sequence[str], scored: Sequence[str], others: Sequence[str], origin: Path) -> list[int]:
+def matched(
+    given: Sequence[str], scored: Sequence[str], others: Sequence[str], origin: Path, notes: list[str]
+) -> list[int]:
     """For each of the `scored` images, the number of its prediction. `others` are those of the source's other splits.
 
-    Predictions may come from another machine, so a path counts for the image whose path ends most like it.
+    Predictions may come from another machine, so their paths may all begin with one folder that the data's lack.
     """
     endings = defaultdict[tuple[str, ...], list[int]](list)
     for index, name in enumerate([*scored, *others]):
         for ending in _endings(name):
             endings[ending].append(index)
-    claims, extra = defaultdict[int, list[tuple[int, int]]](list), []
+    fits: dict[int, tuple[int, tuple[str, ...]]] = {}
     for number, name in enumerate(given):
-        for rank, ending in enumerate(own := _endings(name)):
-            # Of several images that a short path fits, it means the one that is scored.
-            fitting = [index for index in endings.get(ending, ()) if index < len(scored)] or endings.get(ending, [])
-            if len(fitting) > 1 and fitting[0] < len(scored) and len(ending) == len(own[0]):
-                both = " or ".join(scored[index] for index in fitting[:2])
-                raise UsageError(
-                    f"{origin} has a prediction for {name}, which could mean {both}. Give more of its path."
-                )
-            if len(fitting) == 1 or (fitting and fitting[0] >= len(scored)):
-                claims[fitting[0]].append((len(own) - rank, number))
-                break
-        else:
-            extra.append(name)
-    ranked = [sorted(claims[index], reverse=True) for index in range(len(scored))]
+        own = _endings(name)
+        ending = next((ending for ending in own if ending in endings), ())
+        # Of several images that a short path fits, it means the one that is scored.
+        fitting = [index for index in endings.get(ending, ()) if index < len(scored)] or endings.get(ending, [])[:1]
+        if len(fitting) > 1 and len(ending) == len(own[0]):
+            both = " or ".join(scored[index] for index in fitting[:2])
+            raise UsageError(f"{origin} has a prediction for {name}, which could mean {both}. Give more of its path.")
+        if len(fitting) == 1:
+            fits[number] = fitting[0], own[0][: -len(ending)]
+    start = max((starts := Counter(start for _, start in fits.values())), key=starts.__getitem__, default=())
+    fits = {number: own for number, own in fits.items() if own[1] in (start, ())}
+    claims = defaultdict[int, list[int]](list)
+    for number, (index, _) in fits.items():
+        claims[index].append(number)
     faults = {
-        "has no prediction for": [name for name, own in zip(scored, ranked, strict=True) if not own],
-        "has two predictions for": [
-            name for name, own in zip(scored, ranked, strict=True) if own[1:] and own[0][0] == own[1][0]
-        ],
-        "has extra predictions, for images that the data lacks:": extra
-        + [given[number] for own in ranked for fit, number in own if fit < own[0][0]],
+        "has no prediction for": [name for index, name in enumerate(scored) if not claims[index]],
+        "has two predictions for": [name for index, name in enumerate(scored) if len(claims[index]) > 1],
+        "has extra predictions, for images that the data lacks:": [own for n, own in enumerate(given) if n not in fits],
     }
     if found := [f"{origin} {fault} {some_of(own, _NAMES_SHOWN)}." for fault, own in faults.items() if own]:
         raise UsageError(f"{' '.join(found)} Each image that is scored needs exactly one.")
-    return [own[0][1] for own in ranked]
+    notes += [f"The paths differ at their start: {given[claims[0][0]]} was taken for {scored[0]}, and so on."] * bool(
+        start
+    )
+    return [claims[index][0] for index in range(len(scored))]
 
 
 def _endings(path: str) -> list[tuple[str, ...]]:
     """The longest comes first, and each with its suffix before the same without. A mask's suffix is not its image's."""
-    parts = [part for part in re.split(r"[/\\]", class_name(path).casefold()) if part not in ("", ".", "..")] or [""]
+    path = re.sub(r"^(image \d+ of the \w+ split) of .*", r"\1", class_name(path).casefold())  # It is of an array.
+    parts = [part for part in re.split(r"[/\\]", path) if part not in ("", ".", "..")] or [""]
     names = dict.fromkeys([parts[-1], _SUFFIX.sub("", parts[-1])])
     return [(*parts[start:-1], name) for start in range(len(parts)) for name in names]
 
@@ -148,11 +151,13 @@ def _endings(path: str) -> list[tuple[str, ...]]:
 class PredictedMasks:
     """A folder with a mask for each image, under the image's own name."""
 
-    def __init__(self, folder: Path, images: FileRecords, others: Sequence[str], structures: Structures) -> None:
+    def __init__(
+        self, folder: Path, images: FileRecords, others: Sequence[str], structures: Structures, notes: list[str]
+    ) -> None:
         files = [Path(file) for file in files_below(folder) if _SUFFIX.search(str(file).casefold())]
         files = [file for file in files if file.suffix.lower() not in (".csv", ".txt", ".json")]
         numbers = matched(
-            [str(file.relative_to(folder)) for file in files], list(map(str, images.paths)), others, folder
+            [str(file.relative_to(folder)) for file in files], list(map(str, images.paths)), others, folder, notes
         )
         self._records = MaskRecords([files[n] for n in numbers], are_volumes=images.are_volumes, images=images.paths)
         self._structures = structures

@@ -22,6 +22,7 @@ COUNTED, GIVEN, EXACT = "counted", "given", "exact"
 BALANCED, SENSITIVE = "balanced operating point", "operating point for a sensitivity"
 NO_GUARANTEE = "NOT PRIVATE. This model was trained without a guarantee, and can reveal its training images."
 _SIZE_IS_PROTECTED = "is protected too"
+_CALIBRATED = "The model's temperature and thresholds were set within this ε."
 _SEVERAL_IMAGES = "A person with several images is protected less."
 
 
@@ -47,7 +48,7 @@ def of_a_model(
         "settings and the model's first weights, with all that they had learnt.": True,
         _about_inferred(facts): facts & SETTINGS.keys(),
         _about_pretrained(pretrained): pretrained,
-        "The model's temperature and thresholds were set within this ε.": facts & {BALANCED, SENSITIVE},
+        _CALIBRATED: facts & {BALANCED, SENSITIVE},
         "They count all classes equally, so its probabilities are those for equally common classes.": BALANCED in facts,
         "They aim at a sensitivity, which raises or lowers that class's probabilities.": SENSITIVE in facts,
         _SEVERAL_IMAGES: not has_patients,
@@ -124,6 +125,10 @@ def with_checksum(name: str, checksum: str) -> str:
 def protects_the_size(statement: str | None) -> bool:
     """Of a DP-SGD model, whose statement may have been stored by any release."""
     return _SIZE_IS_PROTECTED in (statement or "")
+
+
+def is_calibrated(statement: str) -> bool:
+    return _CALIBRATED in statement
 
 
 def inferred_in_words(inferred: Collection[str]) -> str:

@@ -18,6 +18,7 @@ from lightning_wgt.files import as_text, class_columns, make_folder, replacing, 
 from lightning_wgt.publishing import masks
 from lightning_wgt.publishing.model_folder import Description
 from lightning_wgt.publishing.running import PublishedModel
+from lightning_wgt.tasks.names import class_named
 
 
 def predict(
@@ -29,6 +30,7 @@ def predict(
     device: str = "auto",
     per: str = "image",
     combine: str = "mean",
+    positive: str | None = None,
 ) -> int:
     """Write a mask for each image of `source`, whatever its split, or a row for each image, patient or series.
 
@@ -44,6 +46,9 @@ def predict(
         masks.require_usable(out)
     elif out.exists() and (out.is_dir() or _header_of(out) != header):
         raise UsageError(f"{out} exists, and does not hold earlier predictions of this model. Choose another --out.")
+    if (combine == "max" and about.task.activation == "softmax") != (positive is not None):
+        raise UsageError("--combine max needs --positive CLASS if each image has one class, and nothing else takes it.")
+    looked_for = None if positive is None else about.classes.index(class_named(positive, about.classes, "--positive"))
     make_folder(out.absolute().parent)
     reader = model.reader(source, replace(reading, labelled=False, purpose="prediction"))
     listed = {split: reader.catalog.splits[split]() for split in reader.splits}
@@ -59,7 +64,7 @@ def predict(
         for index, name in enumerate(by_first_spelling(names)):
             members[name].append(index)
         rows = [
-            [as_text(name), str(len(own)), *_cells(_combined(chances[own], about, combine), about)]
+            [as_text(name), str(len(own)), *_cells(_combined(chances[own], combine, looked_for), about)]
             for name, own in members.items()
         ]
     with replacing(out) as scratch:
@@ -91,11 +96,10 @@ def _series_of(path: Path) -> str:
     return str((dicom.is_dicom(path) and dicom.header_of(path).get("SeriesInstanceUID")) or path.parent)
 
 
-def _combined(chances: torch.Tensor, about: Description, combine: str) -> torch.Tensor:
+def _combined(chances: torch.Tensor, combine: str, positive: int | None) -> torch.Tensor:
     if combine == "mean":
         return chances.mean(dim=0)
-    highest = chances.amax(dim=0)
-    return highest / highest.sum() if about.task.activation == "softmax" else highest
+    return chances.amax(dim=0) if positive is None else chances[chances[:, positive].argmax()]
 
 
 def _cells(chances: torch.Tensor, about: Description) -> list[str]:

@@ -122,8 +122,8 @@ def test_one_row_for_each_patient_under_the_name_that_the_user_wrote():
         ("'=B", "1", "light"),
     ]
     assert float(first["light"]) == pytest.approx(light[[0, 2, 3]].mean(), abs=1e-5)
-    highest = float(rows_for("--data", "list.csv", "--per", "patient", "--combine", "max")[0]["light"])
-    assert highest == pytest.approx(light[3] / (light[3] + 1 - light[[0, 2]].min()), abs=1e-5)
+    highest = rows_for("--data", "list.csv", "--per", "patient", "--combine", "max", "--positive", "light")[0]
+    assert (highest["label"], float(highest["light"])) == ("light", light[3])
     by_path = rows_for("--data", "scans", "--per", "patient", "--patients", r"(\d)\.png")
     assert [(row["patient"], row["images"]) for row in by_path] == [(str(digit), "4") for digit in range(10)]
 

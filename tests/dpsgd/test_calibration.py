@@ -10,12 +10,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from sklearn.metrics import balanced_accuracy_score, roc_curve
 from support import by_dp_accounting, flat, on_ranks, trainer
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_wgt import UsageError
@@ -174,6 +174,40 @@ def test_a_checkpoint_from_after_the_fit_is_not_calibrated_twice():
         again, DataLoader(TensorDataset(*uneven()), 150), ckpt_path="end.ckpt"
     )
     assert np.array_equal(flat(again), flat(module))
+
+
+class StopsOnce(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = True
+
+
+def test_a_fit_that_stops_early_is_calibrated_when_it_is_finished():
+    fit, module, private = fitted(callbacks=[StopsOnce()])
+    assert (recalls(module)[1] < 0.3, "thresholds" in private.statement) == (True, False)
+    fit.save_checkpoint("early.ckpt")
+    assert min(recalls(fitted(ckpt_path="early.ckpt")[1])) > 0.6
+
+
+@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 1}])
+def test_the_last_checkpoint_holds_the_calibration_or_gets_it_on_a_resume(when):
+    saves = ModelCheckpoint("saves", **when)
+    _, module, _ = fitted(callbacks=[saves], enable_checkpointing=True, max_steps=20)
+    stored = torch.load(saves.best_model_path)["state_dict"]["layer.bias"]
+    assert torch.equal(stored, module.layer.bias) == (not when)
+    assert np.array_equal(flat(fitted(ckpt_path=saves.best_model_path, max_steps=20)[1]), flat(module))
+
+
+def test_a_record_that_is_collated_into_several_rows_counts_once(monkeypatch):
+    def five_crops(records):
+        return [column.repeat_interleave(5, dim=0) for column in default_collate(records)]
+
+    weights, real = [], calibration.operating_point
+    monkeypatch.setattr(
+        calibration, "operating_point", lambda own, *a, **k: weights.append(own.weights) or real(own, *a, **k)
+    )
+    loader = DataLoader(TensorDataset(*uneven(200)), 50, collate_fn=five_crops)
+    trainer(max_steps=2, callbacks=[DPSGD(4, calibrate=True)]).fit(Small(), loader)
+    assert (len(weights[0]), float(weights[0].sum())) == (1000, pytest.approx(200))
 
 
 def test_the_user_s_code_never_sees_two_units_together():

@@ -91,7 +91,7 @@ def test_two_classes_and_their_subgroups(evaluate):
 
 
 def test_intervals_count_patients_and_a_perfect_score_has_one_too(evaluate):
-    study(patients=16, each=9)
+    study(patients=30, each=9, noise=3)
     widths = [np.ptp(evaluate(*flags)["intervals"]["accuracy"]) for flags in ((), ("--patients", "none"))]
     assert widths[0] / widths[1] == pytest.approx(3, rel=0.3)
     shutil.rmtree("scans"), study(patients=16, each=2, noise=0)
@@ -138,7 +138,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same(evaluate):
     write(
         "found.csv", [[name.title() for name in header[:2]] + header[2:], *rows, []], delimiter=";", encoding="utf-16"
     )
-    assert evaluate() == clean
+    assert evaluate() | {"notes": []} == clean | {"notes": []}
     write("found.csv", [header[:2], *(own[:2] for own in rows)])
     assert (evaluate()["accuracy"], evaluate()["auroc"]) == (clean["accuracy"], None)
 
@@ -152,6 +152,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same(evaluate):
             "extra predictions, for images that the data lacks: scans/77.png",
         ),
         (lambda rows: [*rows, ["other/0.png", *rows[1][1:]]], "lacks: other/0.png"),
+        (lambda rows: [*rows[:-1], ["other/0.png", *rows[1][1:]]], "no prediction for scans/0.png"),
         (lambda rows: [*rows, rows[-1]], "two predictions for scans/0.png"),
         (lambda rows: [["path", "label", "benign", "dog"], *rows[1:]], "benign, dog, and the data has malignant"),
         (lambda rows: [*rows[:-1], [rows[-1][0], "dog", 0.5, 0.5]], "Line 7 of found.csv has the label 'dog'"),
@@ -199,6 +200,14 @@ def test_a_model_is_scored_as_its_predictions_are_and_on_the_test_split(evaluate
     assert (direct["accuracy"], direct["images"]) == (saved["accuracy"], saved["images"]) == (7 / 8, 8)
     assert direct["calibration_error"] == pytest.approx(saved["calibration_error"], abs=1e-5)
     assert evaluate("--split", "all")["accuracy"] == 11 / 12
+
+
+def test_an_array_s_numbered_labels_follow_the_given_classes(evaluate):
+    np.savez("data.npz", train_images=np.zeros((4, 8, 8), "u1"), train_labels=[0, 1, 0, 1])
+    rows = [(f"image {n} of the train split of /their/data.npz", n % 2, 1 - n % 2) for n in range(4)]
+    write("found.csv", [("path", "sick", "well"), *rows])
+    assert evaluate("--classes", "well", "sick", data="data.npz")["accuracy"] == 1
+    assert "0 for sick, 1 for well" in evaluate(data="data.npz")["notes"][0]
 
 
 def test_numbers(evaluate):

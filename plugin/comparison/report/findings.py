@@ -25,7 +25,7 @@ MEANINGS = {
 
 _FAIR = "Keep a random part of the training images out for it, with --outsiders 0.1."
 
-YES, CHECK_FIRST, NO = "Yes", "Check first", "No"
+NO, CHECK_FIRST, YES = _WORDS = "No", "Check first", "Yes"
 MODEL, RELEASE = "model", "release"
 
 
@@ -95,8 +95,11 @@ def clearances(outcome: dict[str, Any]) -> dict[tuple[str, float | None, str], C
             (MODEL, Clearance(NO, f"it {useless}")),
             (RELEASE, Clearance(CHECK_FIRST, f"the model that learnt from it {useless}")),
         )[: 1 + row.about.synthetic]:
-            is_decided = of_the_attacks.word == NO or not is_useless
-            found[row.arm, row.epsilon, kind] = of_the_attacks if is_decided else if_useless
+            worst, *others = sorted(
+                [of_the_attacks, *[if_useless] * is_useless], key=lambda one: _WORDS.index(one.word)
+            )
+            reasons = filter(None, [worst.reason, *(one.reason for one in others if one.word == worst.word)])
+            found[row.arm, row.epsilon, kind] = Clearance(worst.word, ", and ".join(reasons))
     return found
 
 

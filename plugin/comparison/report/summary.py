@@ -36,9 +36,9 @@ def render(outcome: dict[str, Any], runs: list[Run]) -> str:
     outputs = _outputs(outcome, runs)
     allowed = {one.item for one in outputs if one.clearance.word != findings.NO}
     choices = choices_among([run for item, run in enumerate(_private(runs), 1) if item in allowed])
-    # The total also holds what may not be published, and it is the ε of whatever is chosen by the results.
+    # The total also holds what may not be published.
     if (total := outcome["total_epsilon"]) is not None and choices and len(_private(runs)) > 1:
-        choices.append(Choice("Anything that was chosen by the results below", total, settings.delta))
+        choices.append(Choice("Everything that this comparison has made", total, settings.delta))
     releases = [Release.load(run.release_folder) for run in runs if run.release_folder]
     models = {name for result in outcome["runs"] for name in result.get("pretrained") or ()}
     models |= {name for release in releases for name in facts_of(release).get("public_models", ())}

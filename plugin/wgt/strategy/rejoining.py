@@ -18,7 +18,7 @@ from lightning_wgt.patches import patched
 from lightning_wgt.peers.group import Group, SiteRestarted
 from lightning_wgt.peers.site_group import SiteGroup
 from lightning_wgt.peers.sites import Connection, Sites, identity_of, roster_of
-from lightning_wgt.trainers import Checkpointing
+from lightning_wgt.trainers import Checkpointing, run_no_steps
 from lightning_wgt.wgt.strategy.agreement import dpsgd_options
 from lightning_wgt.wgt.strategy.site_checkpoints import History, SiteCheckpoints, forget
 
@@ -102,7 +102,7 @@ class RejoiningLauncher(_Launcher):
         def run(run: Callable[[], None] = trainer.fit_loop.run) -> None:
             run()
             if trainer.global_step and not end.has_run:
-                _run_no_steps(trainer.fit_loop)
+                run_no_steps(trainer.fit_loop)
 
         undo.enter_context(patched(trainer.fit_loop, "_FitLoop.run", run))
         return group, SiteCheckpoints(trainer, group, self._history, plain_io, self._sites.accept_new_roster)
@@ -122,7 +122,7 @@ class RejoiningLauncher(_Launcher):
         try:
             with (
                 patched(connector, "_CheckpointConnector.resume_start", resume),
-                patched(trainer.fit_loop, "_FitLoop.run", partial(_run_no_steps, trainer.fit_loop)),
+                patched(trainer.fit_loop, "_FitLoop.run", partial(run_no_steps, trainer.fit_loop)),
             ):
                 fit()
         finally:
@@ -162,14 +162,6 @@ def _forget_unless_failing() -> None:
 
 def _remove(trainer: Any, callback: L.Callback) -> None:
     trainer.callbacks.remove(callback)
-
-
-def _run_no_steps(loop: Any) -> None:
-    """Lightning skips a fit that has no step left, and with it the hooks that finish and store its model."""
-    loop.setup_data()
-    loop.reset()
-    loop.on_run_start()
-    loop.on_run_end()
 
 
 def _finishes(fit: Callable[[], Any], trainer: Any) -> bool:
