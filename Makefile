@@ -6,16 +6,19 @@ SOURCES := $(shell find plugin callbacks models configs -type f -not -path '*/__
 # Strict editable mode links each file of the package, so a file that a wheel would lack is missing here too.
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --config-settings editable_mode=strict --editable
 
-.PHONY: demo quick test gpu lint FORCE
+.PHONY: demo quick test test-all gpu lint FORCE
 
 demo: $(VENV)/installed
 	$(BIN)/lightning-wgt compare --config demo --out $(OUT)
 
 quick: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m 'not slow and not exhaustive'
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --durations 15
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --durations 15 -m 'not exhaustive'
+
+test-all: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 gpu: $(VENV)/installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"make gpu needs an NVIDIA GPU, and \

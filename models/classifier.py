@@ -270,8 +270,8 @@ class Classifier(L.LightningModule):
 
     def _evaluate(self, split: str, images: torch.Tensor, labels: torch.Tensor) -> None:
         logits = self(images)
-        name, score = self.task.score_of_a_batch(logits, labels)
-        scores = {f"{split}_loss": self.task.loss(logits, labels), f"{split}_{name}": score}
+        loss, (name, score) = self.task.loss(logits, labels), self.task.score_of_a_batch(logits, labels)
+        scores = {f"{split}_loss": loss, f"{split}_{name}": score}
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(labels))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -15,7 +15,7 @@ MOVED = {
     "callbacks.leakage": "lightning_wgt.callbacks",
     "common.linear_head": "lightning_wgt.models",
     "common.pretrained": "types:SimpleNamespace",
-    "dpsgd.reported": "lightning_wgt.dpsgd.account",
+    "dpsgd.reported": "lightning_wgt.dpsgd.ranks_report",
     "evolution.datamodule": "lightning_wgt",
     "evolution.generators": "lightning_wgt",
     "evolution.generators.base": "lightning_wgt",

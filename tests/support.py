@@ -19,6 +19,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -291,3 +292,15 @@ def scores(logits, images):
 def without_the_check_of_opacus(set_attribute):
     """Opacus takes seconds to find its noise. `compare` has it do so twice, the first time only as a check."""
     set_attribute(opacus_arm, "require_reachable", lambda *_: None)
+
+
+def first_always(*cases, count=1):
+    """The cases of a slow test. `make test` runs the first `count` of them, and `make test-all` all."""
+    rest = (
+        pytest.param(*(own if isinstance(own, tuple) else [own]), marks=pytest.mark.exhaustive) for own in cases[count:]
+    )
+    return [*cases[:count], *rest]
+
+
+def steps_in(ledger):
+    return [event for name, event in ledger.entries if name == "step"]

@@ -122,7 +122,7 @@ def _findings(budget: Budget, seed: int | None, included: Included) -> NDArray[n
 
 def _slopes(budget: Budget, seed: int | None, included: Included) -> NDArray[np.floating]:
     """Each canary lies along an axis of its own, and the head puts its number far too low."""
-    pixels = np.eye(CANARIES, dtype=np.uint8)[included].reshape(-1, 1, _SIDE, _SIDE)
+    pixels = _TIMES_THE_CLIP_NORM * np.eye(CANARIES, dtype=np.float32)[included].reshape(-1, 1, _SIDE, _SIDE)
     images = ImageSet(pixels, np.ones(len(pixels)), ["value"], task=REGRESSION)
     clips, head = [1 / _TIMES_THE_CLIP_NORM], torch.zeros(1, 2 * CANARIES + 1)
     query = SlopeVotes("", [torch.zeros(1, CANARIES + 1)], True, clips, head=head)

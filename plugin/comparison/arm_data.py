@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from lightning_wgt.comparison.recipes import has_a_short_end
 from lightning_wgt.data.datamodule import ImageDataModule
 from lightning_wgt.data.families import held_out_families
 from lightning_wgt.data.images import ImageSet
@@ -66,8 +67,9 @@ class ArmData(ImageDataModule):
         """They were all handed the same images."""
 
     def _drops_the_last_batch(self, length: int) -> bool:
-        is_alone = self._images.is_for_own_module and length > self.batch_size and length % self.batch_size == 1
-        return is_alone or super()._drops_the_last_batch(length)
+        is_alone = length > self.batch_size and length % self.batch_size == 1
+        is_short = is_alone if self._images.is_for_own_module else has_a_short_end(length, self.batch_size)
+        return is_short or super()._drops_the_last_batch(length)
 
     def _loader(self, dataset: Dataset[Any], like: Any = None, **order: Any) -> DataLoader[Any]:
         loader = super()._loader(dataset, like, **order)

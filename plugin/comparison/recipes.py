@@ -104,6 +104,11 @@ def recipe_for_numbers(arm: str, size: int, mu: float | None, variance: float) -
     return replace(recipe, lr=min((recipe.lr or 0) * 0.5, 0.3), averaged_share=0.1)
 
 
+def has_a_short_end(records: int, batch_size: int) -> bool:
+    """A last batch of a few records takes a whole step on them, which at a head's high rate can undo an epoch."""
+    return records > batch_size and 0 < records % batch_size < batch_size / 8
+
+
 def recipes_for(
     arms: list[str], changes: dict[str, Any], default: Callable[[str], Recipe] = RECIPES.__getitem__
 ) -> dict[str, Recipe]:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_wgt.comparison.recipes import pretrained_recipe
+from lightning_wgt.comparison.recipes import has_a_short_end, pretrained_recipe
 from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet, class_sizes, independent
 from lightning_wgt.data.options import ReadOptions
@@ -106,7 +106,12 @@ def balanced_accuracy(train: Embedded, test: Embedded, budget: Budget | None) ->
     model = _Head(num_classes=len(classes), image_shape=rows.shape[1:], optimizer=recipe.optimizer, lr=recipe.lr)
     if budget is None:
         set_exact_statistics(model, lambda: [rows], train.labels)
-    loader = DataLoader(ImageSet(rows.numpy(), train.labels.numpy(), classes), schedule.batch_size, shuffle=True)
+    loader = DataLoader(
+        ImageSet(rows.numpy(), train.labels.numpy(), classes),
+        schedule.batch_size,
+        shuffle=True,
+        drop_last=has_a_short_end(size, schedule.batch_size),
+    )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         private: Any = [DPSGD(budget.epsilon, budget.delta, recipe.max_grad_norm)] if budget else []
         options: Any = {f"enable_{name}": False for name in ("checkpointing", "model_summary", "progress_bar")}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -64,11 +65,13 @@ def _list_in(dataset: Any, names: Sequence[str]) -> Any:
 
 
 def _has_a_field(dataset: Any, names: Sequence[str]) -> bool:
-    with secretly_seeded(0, generators_in(dataset)):
+    # A data set that only a loader's workers can read shows no field, and its statement then speaks of images.
+    with secretly_seeded(0, generators_in(dataset)), suppress(Exception):
         if not len(dataset) or not isinstance(first_of(dataset[0]), Mapping):
             return False
         spots = range(0, len(dataset), -(-len(dataset) // _SPOT_CHECKS))
         return any(_field_of(dataset[index], names) is not None for index in spots)
+    return False
 
 
 def _field_of(record: Any, names: Sequence[str]) -> Any:

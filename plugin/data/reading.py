@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from lightning_wgt.console import progress
 from lightning_wgt.data import hygiene, limits, objections, pixels
 from lightning_wgt.data.decoder import Facts, report
 from lightning_wgt.data.decoding import Origin, decode_all
@@ -38,9 +37,8 @@ from lightning_wgt.data.readers.catalog import SPLITS, Catalog, FileRecords, Rec
 from lightning_wgt.data.readers.folders import BESIDE_THE_SPLITS, would_be_read
 from lightning_wgt.data.readers.mask_files import MaskRecords
 from lightning_wgt.data.readers.sources import Source, open_source
-from lightning_wgt.data.readers.volumes import Grid, grid_of, has_frames, is_nifti
 from lightning_wgt.data.structures import MaskFiles, Structures, witnesses_of
-from lightning_wgt.data.volume_sizes import usual_sides
+from lightning_wgt.data.volume_sources import mark_volumes
 from lightning_wgt.errors import UsageError, notify
 from lightning_wgt.privacy.noise import NoiseSource
 
@@ -143,7 +141,6 @@ class Reader:
             require_apart(Path(options.pixel_cache).expanduser(), self.name, options, "pixel_cache")
         noise = None if public else NoiseSource(insecure_seed)
         self.catalog = Catalog({}, []) if self._ready is not None else open_source(source, options, noise)
-        self._sides_are_inferred, self._doubt_about_the_size, self._sides_differ = False, "", False
         if self._ready is None and (fixed := options.target.fixed_classes(self.catalog.target)):
             self.catalog = replace(self.catalog, classes=fixed, spelt={}, classes_are_given=True)
         limits.check_classes(self.name, len(options.classes or self.catalog.classes))
@@ -151,41 +148,13 @@ class Reader:
         self._has_given_classes = isinstance(source, ImageSet) and "classes" not in inferred_settings(source)
         found = objections.objections_to(source).items()
         self._inherited_objections = {name: words for name, words in found if getattr(options, name, None) is None}
-        self._prepare_for_volumes()
+        self._sizing = mark_volumes(self.name, self.catalog, options, self.patients)
+        self.options = replace(options, size=self._sizing.size)
         self._masks: dict[str, tuple[MaskRecords, Any, list[Facts]]] = {}
         if not inspecting:
             refuse(self.catalog.faults)
             if self.catalog.skipped:
                 notify(f"Skipped under {self.name}: {'; '.join(by_cause(self.catalog.skipped))}.")
-
-    def _prepare_for_volumes(self) -> None:
-        """A file with several frames is a volume, unless it is to be read at a flat size or as in earlier versions."""
-        first = self.catalog.splits[self.splits[0]]() if self.catalog.has_files and self.catalog.splits else None
-        if not isinstance(first, FileRecords):
-            return
-        size, path = self.options.size or (), first.paths[0]
-        has_depth = path.is_dir() or is_nifti(path.name)
-        if len(size) < 3 and not has_depth and (size or self.options.old_reading or not has_frames(path)):
-            return
-        for records in (opened() for opened in self.catalog.splits.values()):
-            records.are_volumes = True  # type: ignore[attr-defined]
-        if len(size) == 2 and size[0] != size[1]:
-            raise UsageError(f"{self.name} holds volumes, and size= (--size) has two sides. Give one side, or three.")
-        grids = {} if size else _usable_grids(first)
-        if not has_depth and (flat := [n for n, grid in grids.items() if grid.sides[2] == 1]):
-            raise UsageError(
-                f"{path} has several frames, and {first.paths[flat[0]]} has one. Keep one kind, or say which they are "
-                "with two or three sides in size= (--size)."
-            )
-        if grids:
-            named = self.patients.named(
-                first, [grids[n].patient if n in grids else "" for n in range(len(first.paths))]
-            )
-            units = [named[n] if named else grid.patient * self.patients.by_default or n for n, grid in grids.items()]
-            sides = [grid.upright_sides for grid in grids.values()]
-            self._sides_differ = len(set(sides)) > 1
-            size, self._doubt_about_the_size = usual_sides(sides, units, has_masks=self.options.target.has_masks)
-        self.options, self._sides_are_inferred = replace(self.options, size=(size * 2)[:3] or None), bool(grids)
 
     @property
     def splits(self) -> list[str]:
@@ -247,9 +216,8 @@ class Reader:
             masks=masks,
         )
         keys = objections.record_keys(images)
-        if (
-            self._sides_differ
-        ):  # Patients that are named later had no say in the size, so nothing bears it out for them.
+        # Patients that are named later had no say in the size, so nothing bears it out for them.
+        if self._sizing.sides_differ:
             witnesses["size", "The size of the volumes, for all that is known,"] = {}
         provenance = Provenance(
             {**self._inherited_objections, **self.catalog.objections, **found},
@@ -300,7 +268,7 @@ class Reader:
         witnesses = self._witnesses(split, facts) | (more or {})
         lone = objections.hanging_on_one_unit(witnesses, split, unit)
         found = {"patients": doubt, **objections.in_words(lone, "patient" if known else "image")}
-        found["size"] = found.get("size") or self._doubt_about_the_size
+        found["size"] = found.get("size") or self._sizing.doubt
         if (repeats := self.catalog.repeats) and not self.options.patients:
             found["repeats"] = (
                 f"The old reading takes {repeats:,} repeated entries of {self.name} for images of their own, so ε does "
@@ -328,7 +296,7 @@ class Reader:
         found = {
             "classes": has_inferred_structures
             or (names_classes and (options.target.gives_classes or not self.catalog.has_files)),
-            "size": options.size is None or self._sides_are_inferred,
+            "size": options.size is None or self._sizing.is_inferred,
             "channels": options.channels is None,
         }
         return [*(name for name, is_inferred in found.items() if is_inferred), *self.catalog.inferred]
@@ -357,14 +325,6 @@ class Reader:
             numbers = [[int(name) for name in label] for label in records.labels]
             return self.catalog.classes, self.options.target.encoded(numbers, len(self.catalog.classes))
         return numbered(records.labels, self.catalog.classes, self.options, self.name)
-
-
-def _usable_grids(records: FileRecords) -> dict[int, Grid]:
-    found = {}
-    for index, path in enumerate(progress(records.paths, "Reading headers")):
-        with suppress(UsageError):  # Decoding the file says what is wrong with it.
-            found[index] = grid_of(path)
-    return found
 
 
 def _refuse_among(patients: Sequence[str | Problem]) -> None:

@@ -1,6 +1,5 @@
 """One DP-SGD run's budget: its plan and ledger at this site, and what a checkpoint says of them."""
 
-import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -9,10 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from lightning_wgt.dpsgd import balance, calibration, head_statistics, target_range, unfinished
 from lightning_wgt.dpsgd.plan import COUNT_ENTRY, Plan, Sampling, Size, count_event, counted, spending_of
+from lightning_wgt.dpsgd.ranks_report import Reported
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.peers.group import Group
 from lightning_wgt.privacy import pooled_noise, statements
@@ -26,7 +24,6 @@ from lightning_wgt.privacy.statements import COUNTED, GIVEN
 from lightning_wgt.tasks import Task
 
 FORMAT = 3
-_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -412,25 +409,3 @@ class Account:
         self._folder = self.options.folder or Path(state["ledger_dir"])
         self._plans = [Plan.from_json(fields) for fields in state["plans"]]
         self._reported.spent = max(state["spent"], self.spent)
-
-
-class Reported:
-    def __init__(self) -> None:
-        self._memory = torch.zeros(_BYTES, dtype=torch.uint8).share_memory_()
-        self._spent = torch.zeros((), dtype=torch.float64).share_memory_()
-
-    @property
-    def spent(self) -> float:
-        return float(self._spent)
-
-    @spent.setter
-    def spent(self, epsilon: float) -> None:
-        self._spent.fill_(epsilon)
-
-    @property
-    def description(self) -> dict[str, Any]:
-        return json.loads(self._memory.numpy().tobytes().rstrip(b"\0") or b"{}")
-
-    @description.setter
-    def description(self, fields: dict[str, Any]) -> None:
-        self._memory.numpy()[:] = memoryview(json.dumps(fields, ensure_ascii=False).encode().ljust(_BYTES, b"\0"))

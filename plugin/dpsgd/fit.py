@@ -1,8 +1,8 @@
 """DP-SGD during one fit. It takes over sampling and the step, and gives the optimiser only noisy gradients."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,36 +11,30 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_wgt.data.objections import require_fit_for_privacy
-from lightning_wgt.data.records import blank, image_and_label
 from lightning_wgt.devices import sent_to
 from lightning_wgt.dpsgd import (
-    balance,
-    calibration,
     head_statistics,
     loaders,
     module_setup,
-    target_range,
     trainer_checks,
 )
 from lightning_wgt.dpsgd.account import Account
-from lightning_wgt.dpsgd.batches import fields_of, joined, map_fields
+from lightning_wgt.dpsgd.batches import fields_of, map_fields
 from lightning_wgt.dpsgd.calibrating import Calibration, planned_together
 from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
 from lightning_wgt.dpsgd.gradients.tracing import mark_private
 from lightning_wgt.dpsgd.gradients.units import UnitSteps
+from lightning_wgt.dpsgd.measurements import Measurements, failure_explained
 from lightning_wgt.dpsgd.module_setup import pretrained_in, stretch_cycles
 from lightning_wgt.dpsgd.plan import Sampling, Size, planned_epoch
 from lightning_wgt.dpsgd.sampling import PoissonLoader, made_up_batch
 from lightning_wgt.dpsgd.step import PrivateStep, set_gradients
 from lightning_wgt.dpsgd.trainer_checks import has_own_hooks
 from lightning_wgt.errors import BudgetExceededError, UsageError, notify
-from lightning_wgt.logits import Logits
-from lightning_wgt.models.linear_head import LinearHead
-from lightning_wgt.models.regressor import TargetScale, unset_scales_in
+from lightning_wgt.models.regressor import unset_scales_in
 from lightning_wgt.patches import patched
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.statements import COUNTED, notify_inferred
-from lightning_wgt.randomness import seeded
 from lightning_wgt.trainers import group_of, run_no_steps
 from lightning_wgt.trial import try_a_step
 from lightning_wgt.weights import forget_earlier_batches, was_trained
@@ -193,92 +187,30 @@ class PrivateFit:
         """After the last planned step, and before the hooks that validate, store and attack the model."""
         if self._calibration is not None and self._account.owes_a_calibration:
             if self._steps_left <= 0:
-                self._calibrate(self._calibration)
+                self.check_buffers()
+                self._measurements().calibrate(self._calibration, self._plan.calibration_shares, self._calibration_rate)
             elif is_the_end:  # More steps would undo it, and it can be paid for only once.
                 notify("DPSGD calibrates after its last planned step, and this fit stopped before that.")
         proceed(*args)
 
-    def _calibrate(self, own: Calibration) -> None:
-        shares, rate, tracking = self._plan.calibration_shares, self._calibration_rate, tracking_of(self._trainer)
-        self.check_buffers()
-        if tracking is not None:
-            tracking.use_average()
-        with self._group.failing_together(private=True):
-            stacks = (
-                stack for some in (self._loader.every_unit(rate) if self._units_to_measure else ()) for stack in some
-            )
-            answers = own.answers_of((one.unit(n) for one in stacks for n in range(one.units)), self._sampling_noise)
-        point = own.point(answers, self._privately(calibration.events_for(self._ledger.budget, shares)), shares, rate)
-        if tracking is not None:  # Each agent's own weights get it, so that their average and a checkpoint do.
-            tracking.use_own_weights()
-        scale, offsets = self._group.broadcast([point.scale, point.offsets.tolist()])  # Hosts may round differently.
-        own.set_to(calibration.OperatingPoint(scale, torch.tensor(offsets)), self._account)
-
     def _before_the_first_batch(self) -> None:
         """By now the module's own hooks have set up whatever its step needs."""
-        self._is_first_batch = False
+        self._is_first_batch, measurements = False, self._measurements()
         if self._plan.measures_targets and (scales := unset_scales_in(self._trainer.lightning_module)):
-            self._measure_the_targets(*scales)
+            measurements.set_the_range(scales)
         for head in self._unmeasured:
-            self._measure_statistics(head)
+            measurements.set_statistics(head, partial(self._units.inputs_of, head, trained=self._trained()))
         if self._plan.balances:
-            self._weigh_the_classes()
+            self._step.weights = measurements.class_weights()
+
+    def _measurements(self) -> Measurements:
+        accounts = self._account, self._ledger, self._noise
+        return Measurements(self._trainer, *accounts, self._group, self._loader, self._units_to_measure)
 
     @property
     def _units_to_measure(self) -> int:
         """Ranks that share one data set would all measure the same, so only the first reads it."""
         return 0 if self._shares_data and self._ranks.rank else self._loader.units
-
-    def _privately(self, events: dict[str, Any]) -> head_statistics.Measure:
-        self._account.pay_for_the_count()
-        units, device = self._units_to_measure, self._trainer.strategy.root_device
-        return head_statistics.privately(events, self._ledger, self._noise, units, self._group, device)
-
-    def _measure_the_targets(self, *scales: TargetScale) -> None:
-        with self._group.failing_together(private=True), self._failure_explained():
-            draws = self._loader.every_unit() if self._units_to_measure else ()
-            targets = target_range.targets_in(stack for stacks in draws for stack in stacks)
-        ends = target_range.measured(targets, self._privately(target_range.events_for(self._ledger.budget)))
-        for scale in scales:
-            scale.set_to(*self._group.broadcast(ends))  # Hosts may round differently.
-
-    def _weigh_the_classes(self) -> None:
-        """The number of classes is that of the module's outputs, since the labels are private."""
-        with self._group.failing_together(private=True), self._failure_explained():
-            batch = blank(joined(self._piece.stacks)[0], 0)
-            network = Logits(self._trainer.lightning_module, batch, hooks=self._trainer)
-            with torch.no_grad(), seeded(0):
-                classes = network(network.placed(image_and_label(batch)[0][:1])).shape[1]
-            draws = self._loader.every_unit() if self._units_to_measure else ()
-            sizes = balance.exact_sizes((stack for stacks in draws for stack in stacks), classes)
-        measure = self._privately({balance.ENTRY: balance.event_for(self._ledger.budget)})
-        self._step.weights = balance.ClassWeights(sizes, measure)
-
-    def _measure_statistics(self, head: LinearHead) -> None:
-        units, found = self._units_to_measure, []
-        with self._group.failing_together(private=True), self._failure_explained():
-            for stacks in self._loader.every_unit() if units else ():
-                found += self._units.inputs_of(head, stacks, self._trained())
-            if units and not found:
-                raise UsageError("training_step never calls the module's LinearHead. Call it, or remove it.")
-            if head.multilabel and found and all(stack.classes is None for stack in found):
-                raise UsageError("A multi-label LinearHead needs batches of images and a 0 or 1 for each class.")
-        if found and head.task.gives_classes and all(stack.classes is None for stack in found):
-            notify("DPSGD finds no class numbers in the batch, so the LinearHead does not balance its classes.")
-        head_statistics.set_statistics(head, found, self._privately(head_statistics.events_for(self._ledger.budget)))
-        for statistic in (head.centre, head.whitening, head.log_shares):  # Hosts may round differently.
-            self._group.broadcast_in_place(statistic.data)
-
-    @contextmanager
-    def _failure_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._account.steps_taken or isinstance(error, UsageError):
-                raise
-            raise UsageError(
-                f"DPSGD runs training_step on a batch of one record, or of one patient, and that failed with {error!r}."
-            ) from error
 
     def clear_gradients(self) -> None:
         """Hooks that run before the noise is added expect gradients, and find zeros."""
@@ -342,7 +274,7 @@ class PrivateFit:
         size = account.size_for(self._group, len(members), self._noise.for_purpose(3), has_sites=self.has_sites)
         if (has_other_hosts or self._sites) and not account.has_begun:
             # The count is paid for before the first real step can show a mistake.
-            with self._group.failing_together(private=True), self._failure_explained():
+            with self._group.failing_together(private=True), failure_explained(self._account):
                 if size.source == COUNTED:
                     self._try_made_up_units(loader, members[0])
             account.pay_before_telling(self._group, unit, self._session)
@@ -396,7 +328,7 @@ class PrivateFit:
         self._step.begin(self._piece.sample)
         self._step.draw_ahead(self._trained())
         add = (lambda *_: None) if self._piece.is_empty else self._step.add
-        with self._failure_explained():
+        with failure_explained(self._account):
             output = self._units.run(self._piece.stacks, args, self._trained(), add)
         self._loader.current = self._piece._replace(stacks=self._units.latest_batch)
         # The gradients are already clipped and summed, so Lightning's backward pass gets a loss without a graph.

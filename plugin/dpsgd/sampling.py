@@ -126,7 +126,8 @@ class PoissonLoader(data.DataLoader[Any]):
 
     def form(self) -> Any:
         """A batch of one unit, with nothing of that unit in it."""
-        return blank(joined(self._reader[_draw([self._members[0][:1]], self._noise, in_sample=True)][0])[0], 0)
+        ((stacks, _),) = self._loader_of([_draw([self._members[0][:1]], self._noise, in_sample=True)])
+        return blank(joined(stacks)[0], 0)
 
     def _loader_of(self, draws: Any) -> data.DataLoader[Any]:
         # Workers that are threads would share the global generators, which each draw seeds for itself.

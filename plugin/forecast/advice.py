@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_wgt.forecast.curves import MOST_PATIENTS, Study, accuracy_lost, is_measured, is_near_chance
+from lightning_wgt.forecast.curves import (
+    MOST_PATIENTS,
+    Study,
+    accuracy_lost,
+    is_measured,
+    is_near_chance,
+    likeliest_loss,
+)
 from lightning_wgt.privacy.events import Budget
 
 _EPSILONS = (0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15, 20)
@@ -18,7 +25,8 @@ def forecast(study: Study, max_loss: float) -> dict[str, Any]:
         "format": 1,
         **{name: getattr(study, name) for name in ("patients", "classes", "rarest", "sites")},
         **vars(study.budget),
-        "accuracy_lost": list(accuracy_lost(study)),
+        "accuracy_lost": list(likeliest_loss(study)),
+        "accuracy_lost_in_9_of_10": list(accuracy_lost(study)),
         "near_chance": is_near_chance(study),
         "is_within_the_measurements": is_measured(study),
         "max_loss": max_loss,
@@ -58,12 +66,14 @@ def in_words(found: dict[str, Any]) -> Iterator[str]:
     )
     if found["near_chance"]:
         yield f"The model may well be NEAR CHANCE, which is {chance:.0%}. Do not spend a budget on this."
-    yield "That is for DP-SGD on a pretrained backbone. On public data, at least 8 of 10 results fell in such a range."
+    yield "That is for DP-SGD on a pretrained backbone."
+    if (wide := found["accuracy_lost_in_9_of_10"]) != found["accuracy_lost"]:
+        yield f"It is the likeliest part of a wider range: on public data, such studies lost {_points(wide)}."
     if not found["is_within_the_measurements"]:
         yield "This study lies outside those that were measured, so trust the range less, and try --like."
     patients, budget = found["patients_needed"], found["epsilon_needed"]
     start = f"To lose at most {100 * found['max_loss']:g} points"
-    if found["accuracy_lost"][1] <= found["max_loss"]:
+    if wide[1] <= found["max_loss"]:
         less = min(patients or math.inf, found["patients"]), min(budget or math.inf, found["epsilon"])
         yield f"{start}, this is enough. The least that would do is {less[0]:,} patients, or else ε = {less[1]:g}."
     elif patients is None:

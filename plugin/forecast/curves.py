@@ -8,7 +8,7 @@ patients, less for many or uneven classes. `curves.json` holds the range at some
 import json
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import resources
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
 MOST_PATIENTS, MOST_CLASSES = 10**9, 1000
+_LARGE_STUDY, _WIDEST_RANGE = 1000, 0.099
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Study:
         rarest = min(self.rarest or 1, 1 / self.classes)
         return np.array([*[(1 - rarest) / (self.classes - 1)] * (self.classes - 1), rarest])
 
-    @property
+    @cached_property
     def mu(self) -> float:
         """That of one site with as much noise as all sites add together."""
         variance = self.sites / max(self.sites - 1, 1) if self.pooled else self.sites
@@ -68,10 +69,23 @@ def measured() -> dict[str, Any]:
 
 
 def accuracy_lost(study: Study, curves: dict[str, Any] | None = None) -> tuple[float, float]:
-    """The curves give it as a share of what lies above chance."""
-    curves, above_chance = curves or measured(), 1 - 1 / study.classes
-    low, high = (float(np.interp(study.signal(curves), curves["signals"], curves[end])) for end in ("low", "high"))
-    return round(low * above_chance, 3), round(high * above_chance, 3)
+    """About 9 of 10 results lie in this range."""
+    return _on_the_curve("low", study, curves), _on_the_curve("high", study, curves)
+
+
+def likeliest_loss(study: Study, curves: dict[str, Any] | None = None) -> tuple[float, float]:
+    """The same, but a large study gets a range that is narrow enough to decide by, even if fewer results lie in it."""
+    low, high = accuracy_lost(study, curves)
+    if study.patients < _LARGE_STUDY or high - low <= _WIDEST_RANGE:
+        return low, high
+    start = min(max(_on_the_curve("median", study, curves) - _WIDEST_RANGE / 2, low), high - _WIDEST_RANGE)
+    return round(start, 3), round(start + _WIDEST_RANGE, 3)
+
+
+def _on_the_curve(name: str, study: Study, curves: dict[str, Any] | None) -> float:
+    """The curves give the loss as a share of what lies above chance."""
+    curves = curves or measured()
+    return round(float(np.interp(study.signal(curves), curves["signals"], curves[name])) * (1 - 1 / study.classes), 3)
 
 
 def is_near_chance(study: Study) -> bool:
@@ -81,4 +95,4 @@ def is_near_chance(study: Study) -> bool:
 
 def is_measured(study: Study) -> bool:
     curves = measured()
-    return study.classes <= curves["most_classes"] and study.signal(curves) >= curves["signals"][0]
+    return study.classes <= curves["most_classes"] and study.signal(curves) >= curves["weakest_signal"]

@@ -27,7 +27,7 @@ def listen(rank, optimizer, options, rates_part=False):
             seen["recorder"] = step_recorder.StepRecorder(self.trainer, 7)
 
         def on_train_batch_start(self, batch, batch_idx):
-            seen["recorder"].before_batch(batch)
+            seen["recorder"].before_batch(batch, is_multilabel=False)
             if rates_part and self.global_step == 7:
                 self.trainer.optimizers[0].param_groups[0]["lr"] *= 1 + rank
 
@@ -114,6 +114,7 @@ def attack(rank, digits, arm, attacks, seconds):
     return leakage.results["inversion"]
 
 
+@pytest.mark.exhaustive
 def test_plain_tracking_falls_to_both_attacks_and_decay_stops_only_dlg(digits):
     plain, decayed = (on_ranks(2, attack, digits, arm, ["dlg", "scale_free"], 12)[0] for arm in ("plain", "decayed"))
     assert min(plain["dlg"]["psnr"], plain["scale_free"]["psnr"], decayed["scale_free"]["psnr"]) > 30

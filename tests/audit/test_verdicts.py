@@ -16,7 +16,7 @@ from lightning_wgt.audit.real_images import drawn_like_the_members
 from lightning_wgt.audit.verdicts import COULD_NOT_TELL, LEAKS, NO_LEAK_FOUND
 from lightning_wgt.callbacks import Leakage
 from lightning_wgt.comparison.preparation import prepare
-from lightning_wgt.comparison.report.summary import most_true_accusations
+from lightning_wgt.comparison.report.attacker import most_true_accusations
 from lightning_wgt.comparison.settings import Settings
 from lightning_wgt.comparison.splits import with_outsiders, with_val_in_training
 from lightning_wgt.data.images import ImageSet, fingerprints_of, independent

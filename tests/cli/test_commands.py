@@ -162,6 +162,7 @@ def test_fit_reports_a_mistake_in_one_line(flag, words, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_fit_runs_wgt_with_options_on_two_processes(scans, tmp_path):
     (tmp_path / "more.yaml").write_text(
         """

@@ -38,6 +38,7 @@ def running_in(group):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs /proc")
+@pytest.mark.exhaustive
 def test_ranks_end_when_their_parent_is_killed(tmp_path):
     def ledgers_with_steps():
         return sum(len(Ledger.copy_of(file).entries) > 0 for file in tmp_path.glob("out/private/*/ledgers/*/*.jsonl"))

@@ -15,7 +15,7 @@ import pytest
 from browser import VIEWS, in_a_browser
 from safetensors.torch import load_file
 from scipy import stats
-from support import COMMAND, accuracy, bars
+from support import COMMAND, accuracy, bars, steps_in
 
 from lightning_wgt import Cohort, Release, synthesize
 from lightning_wgt.audit.inversion import ATTACKS
@@ -113,7 +113,7 @@ def test_the_interval_of_an_accuracy_counts_patients_and_stays_within_bounds(rig
         Row([{"accuracy": right / patients}], patients),
     )
     assert row.estimate("accuracy").interval == pytest.approx(wanted, abs=1e-4)
-    assert Row([*row.runs, {"accuracy": 0.1}], patients).estimate("accuracy").interval == [0, 1]
+    assert Row([*row.runs, {"accuracy": 0.0}, {"accuracy": 1.0}], patients).estimate("accuracy").interval == [0, 1]
 
 
 def saved_model(file):
@@ -231,9 +231,9 @@ def test_the_cohort_pays_once_for_each_private_arm_and_a_dry_run_foresees_it(com
     assert main([*flags, "--cohort", "fresh", "--out", "new", "--dry-run"]) == 0
     printed = capsys.readouterr().out
     assert float(re.search(r"from ε = 0 to ([\d.]+),", printed)[1]) == pytest.approx(cohort.spent, rel=0.02)
-    ledgers = [Ledger.copy_of(file).entries for file in out.glob("private/*/ledgers/*/*.jsonl")]
+    ledgers = [steps_in(Ledger.copy_of(file)) for file in out.glob("private/*/ledgers/*/*.jsonl")]
     foreseen = re.findall(r"multiplier ([\d.]+) on (\d+) steps", printed)
-    real = [(steps[0][1].noise_multiplier, len(steps)) for _, *steps in ledgers]
+    real = [(steps[0].noise_multiplier, len(steps)) for steps in ledgers]
     assert len(real) == 3
     np.testing.assert_allclose(sorted(real), sorted(np.array(foreseen, float).tolist()), rtol=0.2)
     assert (fresh.spent, Path("new").exists(), len(entries_of(cohort))) == (0, False, 3)
@@ -275,7 +275,7 @@ def test_a_failed_inversion_reassures_only_if_it_works_on_another_arm(comparison
     assert "really used, private images were rebuilt from nonprivate." in " ".join(findings.in_words(results))
     results["runs"][1]["leakage"]["inversion"] = None
     assert findings.of_each_arm(results)[1][1].inversion == COULD_NOT_TELL
-    assert "dpsgd at ε = 6, so a leak may have been missed" in " ".join(findings.in_words(results))
+    assert "Inversion, for dpsgd at ε = 6: an inversion did not run" in " ".join(findings.doubts(results))
 
 
 @pytest.mark.slow
@@ -372,7 +372,7 @@ def test_the_summary_in_a_browser(comparison, width, media):
         for paper in ("A4", "Letter") if media == "print" else ():
             assert len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) in (1, 2)
     files = [out / "results.json", *out.glob("release/*.safetensors"), *out.glob("models/*/*.safetensors")]
-    files += out.glob("models/*/*.pt2")
+    files += out.glob("models/*/model.[po]*")
     assert sorted(re.findall("[0-9a-f]{64}", text)) == sorted(hashlib.sha256(f.read_bytes()).hexdigest() for f in files)
     assert all(words in text for words in ("each image", "Signature", version("lightning-wgt"), "found †"))
     source = (out / "summary.html").read_text()

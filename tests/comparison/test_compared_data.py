@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import bars, trainer, write_folders
+from support import bars, steps_in, trainer, write_folders
 
 from lightning_wgt import ImageDataModule, UsageError
 from lightning_wgt.callbacks import DPSGD
@@ -94,6 +94,7 @@ def manifest(folder, patients, site_of=lambda patient, image: patient % 2):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_patients_at_two_sites(tmp_path, capsys):
     flags = (
         "--epsilon 2 --arms dpsgd,dpsgd_wgt --accelerator cpu --attack-seconds 0.2 --outsiders 0 --out ../out --recipes"
@@ -108,7 +109,7 @@ def test_patients_at_two_sites(tmp_path, capsys):
         assert "432" not in run["statement"]
         assert None not in (run["leakage"][attack] for attack in ("membership", "inversion", "inversion_as_trained"))
     ledgers = [Ledger.copy_of(file) for file in tmp_path.glob("out/private/*/ledgers/*/*.jsonl")]
-    assert [0.2 < ledger.entries[-1][1].sampling_rate < 1 for ledger in ledgers] == [True] * 3
+    assert [0.2 < steps_in(ledger)[-1].sampling_rate < 1 for ledger in ledgers] == [True] * 3
     assert "adding or removing one patient" in capsys.readouterr().out
     assert "number of patients" not in (tmp_path / "out/summary.html").read_text(), "it is not treated as public"
 

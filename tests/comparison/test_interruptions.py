@@ -9,7 +9,7 @@ import shutil
 import signal
 
 import pytest
-from support import bars, on_ranks, write_folders
+from support import bars, first_always, on_ranks, write_folders
 
 from lightning_wgt import Cohort, Release, UsageError
 from lightning_wgt.cli.main import main
@@ -50,7 +50,7 @@ def entries(ledger):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "out_exists"), [("kill", True), ("ctrl-c", False), ("full disk", True)])
+@pytest.mark.parametrize(("fault", "out_exists"), first_always(("kill", True), ("ctrl-c", False), ("full disk", True)))
 def test_a_fault_at_every_write(scans, tmp_path, fault, out_exists):
     for at in itertools.count():
         out = tmp_path / f"out{at}"

@@ -97,6 +97,7 @@ def test_volumes_in_patches_give_masks_that_lie_on_their_files(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_monai_module_and_data_module_are_compared():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/monai_unet.py"))
     data = example["Data"](shapes.decathlon("data", 50), 16, 8)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from dp_accounting import dp_event, pld
-from support import assert_noise_level, bars, flat, on_ranks, trainer, write_folders
+from support import assert_noise_level, bars, flat, on_ranks, steps_in, trainer, write_folders
 from torch import nn
 
 from lightning_wgt import ImageDataModule, UsageError
@@ -55,10 +55,11 @@ def test_beside_dpsgd_in_a_comparison(tmp_path, capsys):
     accountant, spent = pld.PLDAccountant(value_discretization_interval=1e-3), []
     for folder in reversed(folders):
         (ledger,) = map(Ledger.copy_of, folder.glob("ledgers/*/*.jsonl"))
-        (_, count), *steps = ledger.entries
-        (event,) = {event for _, event in steps}
+        (event,) = set(steps := steps_in(ledger))
         assert len(steps) == ours["recipe"]["steps"]
-        accountant.compose(dp_event.GaussianDpEvent(count.noise_multiplier))
+        others = [own for name, own in ledger.entries if name != "step"]
+        assert len(others) > 10, "both arms pay for a count and a calibration"
+        accountant.compose(dp_event.GaussianDpEvent(sum(own.noise_multiplier**-2 for own in others) ** -0.5))
         step = dp_event.PoissonSampledDpEvent(event.sampling_rate, dp_event.GaussianDpEvent(event.noise_multiplier))
         spent.append(accountant.compose(step, len(steps)).get_epsilon(1e-5))
     assert 2.94 < spent[0] <= 3

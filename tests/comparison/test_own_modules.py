@@ -15,7 +15,7 @@ import torch
 from browser import in_a_browser
 from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from safetensors.torch import load_file
-from support import bars, without_the_check_of_opacus
+from support import bars, first_always, without_the_check_of_opacus
 from torch.utils.data import ConcatDataset, DataLoader, WeightedRandomSampler
 
 import lightning_wgt as lw
@@ -46,6 +46,7 @@ def by_arm(results):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_resnet_with_batch_norm_metrics_and_a_cycle():
     data, arms = own.Folders(own.scans()), ["nonprivate", "pe_wgt", "dpsgd", "opacus"]
     trainer = {"max_epochs": 4, "callbacks": [EarlyStopping("val_loss", patience=9)], "gradient_clip_val": 5}
@@ -73,6 +74,7 @@ def test_a_resnet_with_batch_norm_metrics_and_a_cycle():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hugging_face_vit_with_peft():
     results = lw.compare(
         own.ViTWithLoRA, own.Processed(own.scans()), trainer={"max_epochs": 6}, arms="pe_wgt,dpsgd", devices=1,
@@ -86,10 +88,12 @@ def test_a_hugging_face_vit_with_peft():
 
 
 @pytest.mark.slow
-def test_the_example_runs_as_a_script_without_a_guard_and_with_every_default_arm():
+@pytest.mark.parametrize("arms", first_always(["pe_wgt", "dpsgd"], ["nonprivate", "wgt", "dpsgd_wgt"]))
+def test_the_example_runs_as_a_script_without_a_guard_and_with_every_default_arm(arms):
     """Its classes then live in `__main__`, as those of a notebook do."""
     quicker = {
         'if __name__ == "__main__":': "if True:",
+        "epsilon=8,": f"epsilon=8, arms={arms},",
         '"resnet10t"': '"test_resnet"',
         "size: int = 32": "size: int = 16",
         'trainer={"max_epochs": 8}': 'trainer={"max_epochs": 4}, attack_seconds=0.05, fid_features="none", images=300',
@@ -102,12 +106,13 @@ def test_the_example_runs_as_a_script_without_a_guard_and_with_every_default_arm
     done = subprocess.run([sys.executable, "example.py", own.scans(), "out"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     scores = dict(line.split(": ") for line in done.stdout.splitlines())
-    assert list(scores) == ["nonprivate", "wgt", "pe_wgt", "dpsgd", "dpsgd_wgt"]
+    assert list(scores) == arms
     assert int(scores["nonprivate"][:-1]) > 80
     assert len(list(Path("out/models").glob("*/model.onnx"))) == 3
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_classifier_as_the_user_s_module_gives_the_figures_of_the_built_in_path():
     options = QUICK | {"arms": ["nonprivate"], "devices": 1, "recipes": {"nonprivate": {"epochs": 1}}}
     (ours,) = lw.compare("cnn", bars((100, 100)), **options)["runs"]

@@ -24,7 +24,7 @@ from lightning_wgt.data.images import ImageSet
 from lightning_wgt.privacy.cohort import entries_of
 
 CLASSES = ["=cmd", "path"]
-ARMS = ["nonprivate", "pe_wgt", "dpsgd", "dpsgd_wgt", "opacus"]
+ARMS = ["nonprivate", "pe_wgt", "dpsgd", "opacus"]
 pytestmark = pytest.mark.xdist_group("one pretrained comparison")
 
 
@@ -54,13 +54,13 @@ def test_every_arm_learns_and_is_measured_for_each_class(out):
         assert min(run["balanced_accuracy"], run["auroc"]) > (0.6 if run["arm"] == "pe_wgt" else 0.85)
         assert np.sum(run["confusion"]) == results["data"]["test_images"]
         assert run["leakage"]["inversion"]["scale_free"]["psnr"] > 0
-    assert all(table in (out / "report.html").read_text() for table in ('id="recalls"', 'id="confusion-5"'))
+    assert all(table in (out / "report.html").read_text() for table in ('id="recalls"', 'id="confusion-4"'))
 
 
 @pytest.mark.slow
 def test_a_dry_run_foresees_the_heads_statistics_and_the_opacus_arm(out):
     cohort = Cohort(out.with_name("cohort"))
-    assert len(entries_of(cohort)) == 4
+    assert len(entries_of(cohort)) == 3
     # The dry run plans for the true size, and the run for a noisy count of it.
     foreseen = re.search(r"from ε = 0 to ([\d.]+),", out.with_name("dry run.txt").read_text())[1]
     assert float(foreseen) == pytest.approx(cohort.spent, rel=0.02)
@@ -82,6 +82,7 @@ def test_only_private_models_are_published_with_nothing_that_lies_outside_epsilo
         assert {file.name for file in folder.iterdir()} == {
             "MODELCARD.md",
             "model.json",
+            "model.onnx",
             "model.pt2",
             "weights.safetensors",
         }

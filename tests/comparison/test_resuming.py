@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import PROCESSES, bars, on_ranks, without_the_check_of_opacus, write_folders
+from support import PROCESSES, bars, first_always, on_ranks, steps_in, without_the_check_of_opacus, write_folders
 
 from lightning_wgt import Cohort
 from lightning_wgt.callbacks import Leakage
@@ -83,14 +83,14 @@ def killed_at_a_write(rank, arm, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arm", ["dpsgd", "opacus"])
+@pytest.mark.parametrize("arm", first_always("dpsgd", "opacus"))
 def test_an_arm_in_one_process_is_killed_at_random_writes(cohort, arm):
     chance = random.Random(arm)
     for count in (chance.randrange(4, 12), chance.randrange(12, 30), chance.randrange(12, 30)):
         assert on_ranks(1, killed_at_a_write, arm, count, may_fail=True) == ["no result"]
     assert on_ranks(1, killed_at_a_write, arm, 10**6) == [0]
     (ledger,) = (own for own in map(Ledger.copy_of, Path("out").rglob("*.jsonl")) if own.entries)
-    assert len(ledger.entries) - 1 - assert_one_plan_and_a_model(cohort)["recipe"]["steps"] <= 3
+    assert len(steps_in(ledger)) - assert_one_plan_and_a_model(cohort)["recipe"]["steps"] <= 3
 
 
 def in_its_own_group(arm):
@@ -102,7 +102,7 @@ def in_its_own_group(arm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arm", ["dpsgd_wgt", "dpsgd_pooled"])
+@pytest.mark.parametrize("arm", first_always("dpsgd_wgt", "dpsgd_pooled"))
 def test_an_arm_of_several_processes_is_killed_at_a_random_step(cohort, arm):
     def entries():
         return max((len(file.read_bytes().splitlines()) for file in Path("out").rglob("*.jsonl")), default=0)
@@ -114,7 +114,8 @@ def test_an_arm_of_several_processes_is_killed_at_a_random_step(cohort, arm):
     os.killpg(command.pid, signal.SIGKILL)
     command.join()
     assert main(words(arm)) == 0
-    assert entries() - 2 - assert_one_plan_and_a_model(cohort)["recipe"]["steps"] <= 2
+    steps = max(len(steps_in(Ledger.copy_of(file))) for file in Path("out").rglob("*.jsonl"))
+    assert steps - assert_one_plan_and_a_model(cohort)["recipe"]["steps"] <= 2
     assert len(list(Path("out").rglob("*.jsonl"))) == 2
 
 

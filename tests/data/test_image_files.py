@@ -91,7 +91,7 @@ def test_a_transparent_value_of_a_palette_or_a_deep_image_is_black(folder):
 def test_further_frames_get_a_notice(folder):
     Image.new("L", (8, 8), 255).save(folder / "stack.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
     with pytest.warns(Notice, match="several frames"):
-        assert first(folder).min() == 1
+        assert read_images(folder.parent, size=8)[0][0].min() == 1
 
 
 def test_class_folders_match_across_splits_in_any_case(tmp_path):
@@ -195,10 +195,13 @@ def test_dicom_needs_neither_preamble_nor_suffix(folder):
     assert np.array_equal(first(folder), expected)
 
 
-def test_volumes_are_named_with_the_cure(folder):
+def test_a_damaged_volume_and_a_single_one_are_named_with_the_cure(folder):
     (folder / "brain.nii.gz").write_bytes(b"\x1f\x8b")
-    for source in (folder.parent, folder, folder / "brain.nii.gz"):
-        with pytest.raises(UsageError, match=r"3-D volume.*slices"):
+    for source, words in (
+        (folder.parent, "brain.nii.gz: it cannot be read"),
+        (folder / "brain.nii.gz", "Give the folder"),
+    ):
+        with pytest.raises(UsageError, match=words):
             read_images(source)
 
 

@@ -96,7 +96,8 @@ def test_every_grey_sample_of_pydicom_is_usable_and_agrees_with_its_pipeline():
             values = pixels.pixel_array(file := pydicom.dcmread(path), index=0)
         except Exception:  # pydicom has no picture for it either.
             continue
-        if not file.PhotometricInterpretation.startswith("MONO") or path.name == "badVR.dcm":
+        is_volume = path.name == "badVR.dcm" or int(file.get("NumberOfFrames") or 1) > 1
+        if is_volume or not file.PhotometricInterpretation.startswith("MONO"):
             continue
         shutil.copy(path, "data/a/scan.dcm")
         ours, units = picture()[0], pixels.apply_modality_lut(values, file).astype(float)

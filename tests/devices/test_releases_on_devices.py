@@ -56,6 +56,7 @@ def attack(target, rank):
 
 @pytest.mark.slow
 @on_each_device
+@pytest.mark.exhaustive
 def test_fid_and_leakage_on_two_ranks_find_what_they_do_on_the_cpu(target):
     found, expected = target.on_ranks(2, attack)[0], on_the_cpu(attack, ranks=2)[0]
     assert found["fid"]["value"] == pytest.approx(expected["fid"]["value"], rel=1e-3)

@@ -21,7 +21,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_wgt import UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.head_statistics import SHARES, set_exact_statistics
+from lightning_wgt.dpsgd.head_statistics import SHARES, Units, set_exact_statistics, set_statistics
 from lightning_wgt.models import LinearHead
 from lightning_wgt.privacy.mechanisms import Mechanism
 
@@ -44,7 +44,7 @@ def exact_sums(module, records, groups):
         patch.setattr(
             "lightning_wgt.peers.group.SingleProcess.all_gather", lambda _, v: [(9, 1.0) if type(v) is tuple else v]
         )
-        trainer(max_steps=1, callbacks=[DPSGD(8.0, groups=groups)]).fit(module, loader(records, 8))
+        trainer(max_steps=1, callbacks=[DPSGD(8.0, groups=groups, calibrate=False)]).fit(module, loader(records, 8))
     return found
 
 
@@ -85,7 +85,7 @@ def test_many_findings_move_the_class_sizes_no_further_than_one(findings, images
 def test_the_statistics_and_the_steps_together_spend_the_budget_with_the_stated_noise():
     features = torch.zeros(200, 60)
     features[:, 0] = 1
-    private = DPSGD(1.0, public_size=200)
+    private = DPSGD(1.0, public_size=200, calibrate=False)
     trainer(max_epochs=2, callbacks=[private]).fit(
         Net(LinearHead(60, 2)), loader(TensorDataset(features, torch.arange(200) % 2), 50)
     )
@@ -96,6 +96,17 @@ def test_the_statistics_and_the_steps_together_spend_the_budget_with_the_stated_
     assert 0.99 < reference.get_epsilon(1e-5) <= private.spent + 1e-3 <= 1.001
     noisy = np.frombuffer(base64.b64decode(written[2]["result"]["float32"]), "<f4")
     assert_noise_level(noisy, written[2]["event"]["noise_multiplier"])
+
+
+@pytest.mark.parametrize(("noise", "whitens"), [(0.001, True), (0.1, False)])
+def test_under_much_noise_the_mean_is_measured_twice_and_shrunk(noise, whitens):
+    features, head = normalize(torch.randn(300, 400) + 2), LinearHead(400, 2)
+    set_statistics(
+        head, [Units(features[:, None], None)], lambda _, total: (total / 300 + noise * torch.randn_like(total), noise)
+    )
+    assert torch.equal(head.whitening, torch.eye(400)) != whitens
+    # One measurement is off by 20 times the noise, and the mean of two by 14.
+    assert (head.centre - features.mean(dim=0)).norm() < noise * (22 if whitens else 9)
 
 
 def test_exact_statistics_whiten_the_features():
@@ -131,7 +142,8 @@ def test_a_resumed_run_keeps_its_statistics_and_spends_nothing_on_them_again():
     trainer(max_steps=8, callbacks=[DPSGD(2.0), Saving()]).fit(first, loader())
     trainer(max_steps=8, callbacks=[private]).fit(second, loader(), ckpt_path="saved.ckpt")
     assert torch.equal(first.network.whitening, second.network.whitening)
-    assert (len(entries()), private.spent) == (1 + 3 + 8, pytest.approx(2, abs=0.01))
+    names = [entry["name"] for entry in entries() if not entry["name"].startswith("calibration")]
+    assert (len(names), private.spent) == (1 + 3 + 8, pytest.approx(2, abs=0.01))
 
 
 def test_without_dpsgd_the_head_reads_nothing_off_the_data():

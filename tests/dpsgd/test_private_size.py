@@ -17,6 +17,7 @@ from support import (
     at_sites,
     bars,
     by_dp_accounting,
+    first_always,
     flat,
     loader,
     on_ranks,
@@ -103,7 +104,7 @@ def blind_the_mechanisms(patch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arm", "images_of_a_patient"), [("dpsgd", 2), ("opacus", 1)])
+@pytest.mark.parametrize(("arm", "images_of_a_patient"), first_always(("dpsgd", 2), ("opacus", 1)))
 def test_no_file_of_a_published_model_tells_neighbours_apart(tmp_path, monkeypatch, arm, images_of_a_patient):
     blind_the_mechanisms(monkeypatch)
     monkeypatch.setattr(training, "_ATTACKED_STEP", 1)

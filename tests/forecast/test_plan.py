@@ -47,6 +47,13 @@ def test_whatever_adds_signal_lowers_the_cost(patients, classes, epsilon, evenne
         assert all(np.less_equal(accuracy_lost(easier), [low, high]))
 
 
+@given(st.integers(1000, 10**6), st.integers(2, 100), st.floats(0.1, 10))
+def test_from_1000_patients_on_the_range_is_at_most_10_points_of_the_wider_one(patients, classes, epsilon):
+    found = advice.forecast(Study(patients, classes, Budget(epsilon, 1e-5)), 1.0)
+    (low, high), (lowest, highest) = found["accuracy_lost"], found["accuracy_lost_in_9_of_10"]
+    assert lowest <= low < high <= min(highest, low + 0.1)
+
+
 def test_what_is_needed_is_enough_and_half_of_it_is_not(plan):
     found = plan("--patients 1,000 --classes 4 --epsilon 1 --rarest 10% --max-loss 8 --json")
     for patients, epsilon in ((found["patients_needed"], 1), (1000, found["epsilon_needed"])):

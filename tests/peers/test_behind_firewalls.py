@@ -27,6 +27,7 @@ def until(holds, seconds=180):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_training_finishes_with_cut_links_and_a_killed_site_and_gives_the_same_weights():
     addresses = [f"{hosts.address_of(0)}:{PORT}", None, f"{hosts.address_of(2)}:{PORT}"]
     cards = [create_identity(Path(name, "identity"), name, own) for name, own in zip(NAMES, addresses, strict=True)]

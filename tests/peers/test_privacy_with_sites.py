@@ -243,7 +243,8 @@ def test_patients_and_a_pretrained_head_s_statistics_are_pooled_too(tmp_path):
         assert score > 0.85
         assert "all images of one patient" in statement
         names = Counter(name for name, _ in ledger_of(rank).entries)
-        assert names - Counter(step=99) == {"size": 1, "class sizes": 1, "feature mean": 1, "feature covariance": 1}
+        assert set((names - Counter(step=99)).values()) == {1}
+        assert {"size", "class sizes", "feature mean", "feature covariance", "calibration: thresholds 5"} < set(names)
     assert Path("site1/killed").exists()
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import Net, assert_all_refused, bars, flat, loader, on_ranks, points, trainer
+from support import Net, assert_all_refused, bars, first_always, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.optim import SGD
 from wgt.reference import LeastSquares, optimum
@@ -132,7 +132,16 @@ def fit_until_a_fault(rank, culprit, fault, folder):
 
 @pytest.mark.parametrize(
     ("culprit", "fault"),
-    [(2, "kill"), (0, "kill"), (3, "freeze"), (0, "freeze"), (1, "freeze in a collective"), (1, "hang"), (2, "raise")],
+    first_always(
+        (2, "kill"),
+        (2, "raise"),
+        (3, "freeze"),
+        (0, "kill"),
+        (0, "freeze"),
+        (1, "freeze in a collective"),
+        (1, "hang"),
+        count=3,
+    ),
 )
 def test_a_failed_peer_ends_all_others_with_its_name(tmp_path, culprit, fault):
     results = on_ranks(4, fit_until_a_fault, culprit, fault, tmp_path, may_fail=True, ignore=[culprit], seconds=60)

@@ -18,6 +18,7 @@ def the_one_result(folder, ranks):
 
 
 @pytest.mark.skipif(not hosts.available(), reason="needs root and iproute2 for network namespaces")
+@pytest.mark.exhaustive
 def test_four_hosts_with_different_data_learn_one_model(tmp_path):
     with hosts.hosts(4) as network:
         network.torchrun([SCRIPT, "-1"], tmp_path, seconds=300)
@@ -26,6 +27,7 @@ def test_four_hosts_with_different_data_learn_one_model(tmp_path):
     assert result["accuracy"] > 0.95
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_killed_run_and_it_finishes(tmp_path):
     launcher = (
         "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port "

@@ -14,6 +14,7 @@ from support import (
     Net,
     assert_all_refused,
     at_sites,
+    first_always,
     flat,
     kill_once,
     loader,
@@ -109,7 +110,8 @@ def fit_until_killed(rank, sites, victim, when):
 
 
 @pytest.mark.parametrize(
-    ("victim", "when"), [(0, 15), (1, "in a save"), (2, 3), (0, "at the start"), (2, "in the first save")]
+    ("victim", "when"),
+    first_always((0, 15), (1, "in a save"), (2, 3), (0, "at the start"), (2, "in the first save"), count=2),
 )
 def test_a_killed_site_rejoins_and_the_others_only_wait(tmp_path, over_gloo, victim, when):
     results = at_sites(3, fit_until_killed, roster_of(tmp_path, (True, False, True)), victim, when)

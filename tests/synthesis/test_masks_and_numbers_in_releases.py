@@ -88,6 +88,7 @@ def test_one_more_patient_moves_the_votes_for_a_mask_by_at_most_one():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_comparison_trains_on_such_a_release_and_searches_it_for_copies():
     flags = {
         "generator": f"pool:{shapes.pictures('pool', 20, (26, 34))}",

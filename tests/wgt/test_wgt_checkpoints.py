@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
-from support import Net, assert_all_refused, bars, flat, loader, on_ranks, points, trainer
+from support import Net, assert_all_refused, bars, first_always, flat, loader, on_ranks, points, trainer
 from torch import nn
 
 from lightning_wgt import ImageDataModule, Notice, WGTStrategy
@@ -157,7 +157,7 @@ def fit_saving_last(rank, folder, kill_at=None, resume=None):
     return weights(fit(rank, 2, [ModelCheckpoint(folder, "latest", enable_version_counter=False)], resume)[0])
 
 
-@pytest.mark.parametrize("kill_at", [(1, 2), (0, 3), (0, 4)])
+@pytest.mark.parametrize("kill_at", first_always((1, 2), (0, 3), (0, 4)))
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path, kill_at):
     whole = on_ranks(2, fit_saving_last, tmp_path / "whole")
     assert on_ranks(2, fit_saving_last, tmp_path / "cut", kill_at, may_fail=True)[kill_at[0]] == "no result"

@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
-from support import Net, assert_all_refused, flat, loader, on_ranks, points, trainer
+from support import Net, assert_all_refused, first_always, flat, loader, on_ranks, points, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -396,7 +396,7 @@ sys.stdout.write(f"accuracy {accuracy(model, bars(seed=1))}")  # One write, whic
 """
 
 
-@pytest.mark.parametrize(("launch", "lines"), [("script", 2), ("notebook", 1)])
+@pytest.mark.parametrize(("launch", "lines"), first_always(("script", 2), ("notebook", 1)))
 def test_lightning_launches_the_ranks_itself(tmp_path, launch, lines):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, tmp_path / "train.py", launch], capture_output=True, text=True, timeout=200)

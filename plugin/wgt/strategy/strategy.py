@@ -42,8 +42,8 @@ class _NotingLauncher(_MultiProcessingLauncher):
     """Lightning attaches a fit's data only in the ranks that it starts, and `publish` needs it in their parent."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        result = super().launch(function, *args, trainer=trainer, **kwargs)
-        if function.__name__ == "_fit_impl":
+        is_fit, result = trainer.state.fn == "fit", super().launch(function, *args, trainer=trainer, **kwargs)
+        if is_fit:
             module, training, validation, data = args[:4]
             data, training = (training, None) if isinstance(training, L.LightningDataModule) else (data, training)
             trainer._data_connector.attach_data(module, training, validation, datamodule=data)
