@@ -17,6 +17,8 @@ from lightning_wgt.forecast.curves import Study, accuracy_lost, likeliest_loss
 from lightning_wgt.privacy.events import Budget
 
 IMAGES, BANDWIDTH = {"train": 6000, "test": 1000}, 0.35
+FEWEST_BEYOND = 15
+"""A curve is fitted only as far as this many studies have a stronger signal, or one run would decide its end."""
 ENDS = {"low": (0.04, 0.6, 0.0), "median": (0.5, 0.8, 0.0), "high": (0.96, 1.0, 0.02)}
 """Each curve's quantile, and its highest and lowest value."""
 
@@ -73,17 +75,21 @@ def fitted(points: list[dict[str, Any]]) -> dict[str, Any]:
 
     tried = ({"classes": a / 4, "evenness": b / 4} for a in range(2, 8) for b in range(1, 4))
     exponents = min(tried, key=error)
-    weakest, *_, strongest = sorted(study.signal(exponents) for study in studies)
-    signals = np.arange(math.ceil(4 * weakest) / 4, strongest - 1, 0.25)
-    curves = exponents | {"most_classes": max(own.classes for own in studies), "weakest_signal": round(weakest, 2)}
-    # Far below the measurements a model learns nothing, and far above them only the runs' own spread is left.
-    curves["signals"] = [-1.0, *signals.tolist(), 9.0]
+    own_signals = sorted(study.signal(exponents) for study in studies)
+    signals = np.arange(math.ceil(4 * own_signals[0]) / 4, own_signals[-FEWEST_BEYOND], 0.25)
+    curves = exponents | {"most_classes": max(own.classes for own in studies)}
+    curves["weakest_signal"] = round(own_signals[0], 2)
+    # Far below the measurements a model learns nothing. Above them the loss is taken to fall with the signal's square
+    # root, which is slower than within them, until only the runs' own spread is left.
+    beyond = np.arange(1, 9) / 2
+    curves["signals"] = [-1.0, *signals.tolist(), *(signals[-1] + beyond).tolist()]
     for name, (quantile, at_most, at_least) in ENDS.items():
         each = [
             np.quantile(losses, quantile, weights=own, method="inverted_cdf") for own in nearness(signals, exponents)
         ]
-        falling = isotonic_regression(each, increasing=False).x.clip(at_least, at_most)
-        curves[name] = [at_most, *falling.round(3).tolist(), at_least]
+        falling = isotonic_regression(each, increasing=False).x
+        values = np.array([at_most, *falling, *falling[-1] * np.exp(-beyond / 2)])
+        curves[name] = values.clip(at_least, at_most).round(3).tolist()
     return curves
 
 

@@ -120,7 +120,7 @@ def evaluate(flags: Namespace) -> None:
 
     options = {name: getattr(flags, name) for name in ("model", "predictions", "by", "split", "positive", "device")}
     results = evaluate.evaluate(flags.data, flags.out, reading, prevalence=prevalence, **options)
-    for lines in (page.listing(results), *(page.table(*column, ", ") for column in results["by"].items())):
+    for lines in (page.listing(results), *(page.table(name, parts, ", ") for name, parts in results["by"].items())):
         print(*console.aligned(lines), "", sep="\n")
     _say([*[f"The positive class is {results.get('positive')}."] * bool(results.get("positive")), *results["notes"]])
     print(f"Report: {flags.out / evaluate.REPORT} (no ε covers its figures)")

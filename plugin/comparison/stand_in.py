@@ -99,6 +99,13 @@ class _Head(Classifier):
 
 
 def balanced_accuracy(train: Embedded, test: Embedded, budget: Budget | None) -> float:
+    logits = logits_after_training(train, test, budget)
+    classes = list(map(str, range(logits.shape[1])))
+    return float(CLASSIFICATION.scores(logits, test.labels.numpy(), classes, None)["balanced_accuracy"])
+
+
+def logits_after_training(train: Embedded, test: Embedded, budget: Budget | None, **options: Any) -> torch.Tensor:
+    """Those of `test`. `options` are for `DPSGD`."""
     size, classes = len(train.labels), list(map(str, range(int(test.labels.max()) + 1)))
     rows, mu = train.features[:, None, None], gaussian_mu(budget) if budget else None
     recipe = pretrained_recipe("dpsgd", size, mu, 1.0)
@@ -113,10 +120,10 @@ def balanced_accuracy(train: Embedded, test: Embedded, budget: Budget | None) ->
         drop_last=has_a_short_end(size, schedule.batch_size),
     )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        private: Any = [DPSGD(budget.epsilon, budget.delta, recipe.max_grad_norm)] if budget else []
-        options: Any = {f"enable_{name}": False for name in ("checkpointing", "model_summary", "progress_bar")}
-        options |= {"accelerator": "cpu", "devices": 1, "logger": False, "default_root_dir": folder}
-        L.Trainer(max_epochs=schedule.epochs, callbacks=private, **options).fit(model, loader)
+        private: Any = [DPSGD(budget.epsilon, budget.delta, recipe.max_grad_norm, **options)] if budget else []
+        quiet: Any = {f"enable_{name}": False for name in ("checkpointing", "model_summary", "progress_bar")}
+        quiet |= {"accelerator": "cpu", "devices": 1, "logger": False, "default_root_dir": folder}
+        L.Trainer(max_epochs=schedule.epochs, callbacks=private, **quiet).fit(model, loader)
     with torch.no_grad():
-        logits = model.eval()(test.features[:, None, None])
-    return float(CLASSIFICATION.scores(logits, test.labels.numpy(), classes, None)["balanced_accuracy"])
+        logits: torch.Tensor = model.eval()(test.features[:, None, None])
+    return logits

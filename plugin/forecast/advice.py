@@ -52,7 +52,7 @@ def _at(study: Study, epsilon: float) -> Study:
 
 def in_short(study: Study, unit: str = "patient") -> Iterator[str]:
     """For a run that is about to begin."""
-    yield f"At ε = {study.budget.epsilon:g}, privacy will cost {_points(accuracy_lost(study))} of balanced accuracy."
+    yield f"At ε = {study.budget.epsilon:g}, privacy will cost {_points(likeliest_loss(study))} of balanced accuracy."
     if is_near_chance(study):
         cure = f"About {needed:,} {unit}s would lose under 15." if (needed := patients_needed(study, 0.15)) else ""
         yield f"The model may well be NEAR CHANCE, and its budget wasted. {cure}"

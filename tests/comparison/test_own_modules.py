@@ -89,7 +89,7 @@ def test_a_hugging_face_vit_with_peft():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arms", first_always(["pe_wgt", "dpsgd"], ["nonprivate", "wgt", "dpsgd_wgt"]))
-def test_the_example_runs_as_a_script_without_a_guard_and_with_every_default_arm(arms):
+def test_the_example_runs_as_a_script_without_a_guard(arms):
     """Its classes then live in `__main__`, as those of a notebook do."""
     quicker = {
         'if __name__ == "__main__":': "if True:",
@@ -107,8 +107,8 @@ def test_the_example_runs_as_a_script_without_a_guard_and_with_every_default_arm
     assert done.returncode == 0, done.stderr[-4000:]
     scores = dict(line.split(": ") for line in done.stdout.splitlines())
     assert list(scores) == arms
-    assert int(scores["nonprivate"][:-1]) > 80
-    assert len(list(Path("out/models").glob("*/model.onnx"))) == 3
+    assert int(scores[arms[0]][:-1]) > (80 if "nonprivate" in arms else 50), scores
+    assert len(list(Path("out/models").glob("*/model.onnx"))) == len(set(arms) - {"nonprivate", "wgt"})
 
 
 @pytest.mark.slow

@@ -17,11 +17,11 @@ from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
 
 
-def overlapping(counts, seed):
+def overlapping(counts, seed, scale=1.0):
     """The best balanced accuracy is 84%, and the best plain accuracy all but ignores the rare class."""
     labels = torch.arange(2).repeat_interleave(torch.tensor(counts))
     images = torch.randn(len(labels), 1, 12, 12, generator=torch.Generator().manual_seed(seed))
-    return TensorDataset(images + (labels.view(-1, 1, 1, 1) - 0.5) / 6, labels)
+    return TensorDataset((images + (labels.view(-1, 1, 1, 1) - 0.5) / 6) * scale, labels)
 
 
 def ledger():
@@ -32,15 +32,16 @@ def ledger():
 def test_a_rare_class_is_recognised_within_the_same_budget():
     recalls = []
     for balances in (True, False):
-        module, private = own.Linear(0.01), DPSGD(4.0, balance=balances)
-        trainer(max_steps=40, callbacks=[private]).fit(module, DataLoader(overlapping((2850, 150), 0), 500))
-        images, labels = overlapping((500, 500), 1).tensors
+        module, private = own.Linear(0.1), DPSGD(4.0, balance=balances)
+        trainer(max_steps=40, callbacks=[private]).fit(module, DataLoader(overlapping((2850, 150), 0, 1 / 12), 500))
+        images, labels = overlapping((500, 500), 1, 1 / 12).tensors
         recalls.append((module(images).argmax(dim=1) == labels).view(2, -1).float().mean(dim=1))
         if balances:
             names, events = zip(*ledger().entries, strict=True)
             assert names.count(balance.ENTRY) == 1
             assert 3.9 < by_dp_accounting({event: events.count(event) for event in events}) <= 4
-    assert recalls[0].min() > 0.65 > 0.4 > recalls[1].min()
+    assert recalls[0].min() > 0.45 > 0.3 > recalls[1].min()
+    assert recalls[0].mean() > recalls[1].mean() + 0.04
 
 
 def test_a_step_is_the_weighted_sum_of_the_gradients_as_clipped_by_hand(monkeypatch):
