@@ -64,9 +64,7 @@ class Calibration:
         if self._sensitivities:
             error = 4 * classes / (gaussian_mu(budget) * min(units, calibration.MOST_UNITS) * math.sqrt(found[-1]))
             if error > 0.1:
-                notify(
-                    f"With so few patients DPSGD may miss a sensitivity by {100 * min(error, 1):.0f} points or more."
-                )
+                notify("With so few patients DPSGD can set a sensitivity only roughly. Check it with `evaluate`.")
         return found
 
     def answers_of(self, units: Iterable[Any], noise: NoiseSource) -> Answers:

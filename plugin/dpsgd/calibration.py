@@ -27,6 +27,8 @@ _ROUNDS = {"class sizes": 1, "spread": 3, "thresholds": 6, "temperature": 3, "se
 _SMALLEST_SHARE, _MOST_NOISE_FOR_A_TEMPERATURE = 0.0005, 0.08
 _USUAL_LENGTH, _USUAL_LEAD, _MOST_STRETCH = 1.8, 1.4, 3.0
 """Of the centred logits of a useful classifier of two classes: their length, and how far the true class's is ahead."""
+_USUAL_SPREAD, _OFF_NORMAL = 1.6, 0.03
+"""The standard deviation of that lead, and how far the share in one bin lies from that of a normal distribution."""
 _MARGINS = torch.arange(-6.0, 4.1, 1.25, dtype=torch.float64)
 
 
@@ -165,9 +167,10 @@ class _Search:
             rivals = logits[:, question].index_fill(1, torch.tensor(choice), -math.inf).amax(dim=1)
             bins = torch.bucketize(logits[:, question, choice] - rivals, _MARGINS[1:-1])
             rows.append(torch.eye(len(_MARGINS) - 1)[bins] * self._answers.truth[:, question, choice, None])
-        histograms, _ = self._mean("sensitivity 0", torch.stack(rows, dim=1), math.sqrt(len(rows)))
+        histograms, noise = self._mean("sensitivity 0", torch.stack(rows, dim=1), math.sqrt(len(rows)))
         for place, wanted, histogram in zip(places, sensitivities.values(), histograms, strict=True):
-            missed = pad(histogram.cumsum(dim=0), (1, 0)) / self._sizes[place]
+            size = float(self._sizes[place])
+            missed = pad(_denoised(histogram / size, noise / size).cumsum(dim=0), (1, 0))
             # Noise makes these sums fall here and there, so take the middle of the rising curves around them.
             rising = (missed.cummax(dim=0).values + missed.flip(0).cummin(dim=0).values.flip(0)) / 2
             self.offsets[place] -= float(np.interp(1 - wanted, rising, _MARGINS))
@@ -188,6 +191,22 @@ class _Search:
         """Over the units, with the standard deviation of its noise. A record's term is cut to `length`."""
         mean, noise = self._measure(PREFIX + name, self._answers.total(terms / length))
         return mean * length, noise * length
+
+
+def _denoised(histogram: torch.Tensor, noise: float) -> torch.Tensor:
+    """The posterior mean of a class's shares in the bins of `_MARGINS`, if its margins are roughly normal.
+
+    With a few dozen patients in a class, the noise is as large as the shares, and would put the threshold anywhere.
+    """
+    steps = torch.linspace(-3, 3, 25, dtype=torch.float64)
+    first, second = torch.cartesian_prod(steps, steps).T
+    means, spreads = _USUAL_LEAD + 0.8 * first, _USUAL_SPREAD * (0.25 * second).exp()
+    below = torch.special.ndtr((_MARGINS[1:-1] - means[:, None]) / spreads[:, None])
+    normals = pad(pad(below, (1, 0)), (0, 1), value=1.0).diff(dim=1)
+    variance = noise**2 + _OFF_NORMAL**2
+    misfit = (histogram - normals).square().sum(dim=1) / variance + first**2 + second**2
+    expected = (-misfit / 2).softmax(dim=0) @ normals
+    return expected + (histogram - expected) * _OFF_NORMAL**2 / variance
 
 
 def _centred(values: torch.Tensor) -> torch.Tensor:

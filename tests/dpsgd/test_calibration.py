@@ -87,6 +87,16 @@ def test_a_sensitivity_is_met(wanted):
     )
 
 
+def test_with_60_patients_in_a_class_noise_does_not_throw_a_sensitivity_far_off():
+    logits, labels, _ = made_up_logits([0.5, 0.5], 5000, 1.3, scale=0.2, offset=1.5)
+    found = []
+    for _ in range(30):
+        own, _, truth = made_up_logits([0.8, 0.2], 300, 1.3, scale=0.2, offset=1.5)
+        scale, offsets = point_for(own, truth, sensitivities={1: 0.9})
+        found.append(float((scale * logits + offsets).argmax(dim=1)[labels == 1].float().mean()))
+    assert np.mean(np.abs(np.array(found) - 0.9)) < 0.07
+
+
 @given(st.integers(0, 99), st.booleans(), st.sampled_from([1e-3, 1, 1e30, math.nan]), st.integers(1, 4))
 def test_one_more_unit_moves_each_sum_by_at_most_1(seed, one_class_each, size, records):
     """Each noisy answer is the same on both sides, as a proof by composition assumes."""
