@@ -34,7 +34,9 @@ class PredictionTable:
             raise UsageError(f"{file} needs a header with path, label and each class, and a line for each image.")
         self._file, self._rows = file, table.rows
         path, label = (positions(table.header, name)[:1] for name in ("path", "label"))
-        self._places = [place for place, cell in enumerate(table.header) if cell and place not in (*path, *label)]
+        others = (place for place, cell in enumerate(table.header) if cell and place not in (*path, *label))
+        # A column without any number holds remarks.
+        self._places = [place for place in others if not all(math.isnan(_number(own[place])) for _, own in table.rows)]
         self.paths = [_as_meant(cells[path[0]]) for _, cells in table.rows]
         self.classes = [re.sub("^class (path|label)$", r"\1", _as_meant(table.header[n])) for n in self._places]
         self._labels = [_as_meant(cells[label[0]]) for _, cells in table.rows] if label else None

@@ -90,6 +90,23 @@ def test_two_classes_and_their_subgroups(evaluate):
     assert Path("out/report.html").stat().st_mode & 0o077 == 0
 
 
+def test_a_column_of_remarks_is_passed_over(evaluate):
+    study()
+    plain, (header, *rows) = evaluate(), lines_of()
+    write("found.csv", [[*header, "remarks"], *([*row, "checked"] for row in rows)])
+    assert evaluate()["auroc"] == plain["auroc"]
+
+
+def test_a_stored_evaluation_has_today_s_fields_and_may_be_replaced(evaluate):
+    study()
+    stored = json.loads((shutil.copytree(STORED / "evaluation1", Path("out")) / "results.json").read_text())
+    results = evaluate("--by", "sex")
+    for old, new in ((stored, results), (stored["by"]["sex"]["F"], results["by"]["sex"]["F"])):
+        assert old.keys() <= new.keys()
+        numbers = {name: value for name, value in old.items() if isinstance(value, int | float)}
+        assert {name: new[name] for name in numbers} == pytest.approx(numbers)
+
+
 def test_intervals_count_patients_and_a_perfect_score_has_one_too(evaluate):
     study(patients=30, each=9, noise=3)
     widths = [np.ptp(evaluate(*flags)["intervals"]["accuracy"]) for flags in ((), ("--patients", "none"))]
@@ -213,6 +230,8 @@ def test_an_array_s_numbered_labels_follow_the_given_classes(evaluate):
 def test_numbers(evaluate):
     manifest = shapes.pictures("data", 30)
     truth = np.array([float(row[2]) for row in lines_of(manifest)[1:]])
+    header, *rows = lines_of(manifest)
+    write(manifest, [header, *([*row[:2], f"{float(row[2]):.8e}", *row[3:]] for row in rows)])  # As NumPy saves them.
     found = truth + np.random.default_rng(0).normal(3, 5, 30)
     write("found.csv", [("path", "radius"), *((f"images/{n}.png", own) for n, own in enumerate(found))])
     results = evaluate("--columns.label", "radius", data=manifest)

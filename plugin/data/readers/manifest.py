@@ -44,7 +44,8 @@ def catalog_of_manifest(path: Path, options: ReadOptions) -> Catalog:
             row = {role: cells[place] for role, (place,) in places.items()}
             label_cells = tuple(cells[place] for place in label_places)
             checked = {role: cell for role, cell in row.items() if role not in unchecked}
-            _check(checked, label_cells if len(label_cells) == 1 else (), cells[len(table.header) :])
+            is_a_name = len(label_cells) == 1 and options.target.gives_classes
+            _check(checked, label_cells if is_a_name else (), cells[len(table.header) :])
             if (label := labels.label(label_cells) if label_cells else "") is None:
                 for file in files.find(row["path"]):
                     listing.leave_out(file)
