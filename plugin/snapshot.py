@@ -20,11 +20,15 @@ _MOST_BYTES_OF_DATA = 2**26
 
 
 @contextmanager
-def restored(module: nn.Module, *others: Any, outside: Sequence[Any] = ()) -> Iterator[list[Any]]:
+def restored(
+    module: nn.Module, *others: Any, outside: Sequence[Any] = (), changed: list[Any] | None = None
+) -> Iterator[list[Any]]:
     """Undo what the block does to all that is `reachable` from `module` and `others`, which is also what it yields.
 
-    Of the arrays in data sets and in `others`, only the smallest 64 MB are put back.
+    Of the arrays in data sets and in `others`, only the smallest 64 MB are put back. `changed` gets each container,
+    array and field that had to be put back.
     """
+    lists_changes, changed = changed is not None, [] if changed is None else changed
     held = reachable([*module.modules(), *others], outside).state
     parameters, buffers = ({id(tensor): tensor for tensor in kind} for kind in (module.parameters(), module.buffers()))
     arrays = {id(value): value for value in held} | parameters | buffers
@@ -33,21 +37,23 @@ def restored(module: nn.Module, *others: Any, outside: Sequence[Any] = ()) -> It
         for layer in module.modules():
             undo.callback(setattr, layer, "training", layer.training)  # A scripted layer has it outside `vars`.
         for value in held:
-            _keep_contents(value, undo)
+            _keep_contents(value, undo, changed)
         room = _MOST_BYTES_OF_DATA
         for array in sorted(filter(_is_dense, arrays.values()), key=lambda array: array.nbytes):
             if id(array) in parameters:
                 _keep_tensor(array, undo)
+                if lists_changes:
+                    undo.callback(_compare, array, array.data, changed)
                 # The block gets a copy, because WGT may still be sending from the parameter's own memory.
                 array.data, array.grad = array.data.clone(), None
             elif id(array) in own or (room := room - array.nbytes) >= 0:
-                _keep_values(array, undo)
+                _keep_values(array, undo, changed)
         yield held
 
 
-def _keep_contents(value: Any, undo: ExitStack) -> None:
+def _keep_contents(value: Any, undo: ExitStack, changed: list[Any]) -> None:
     if isinstance(value, dict | list | set | deque):
-        undo.callback(_refill, value, _items(value), list(value.values()) if isinstance(value, dict) else [])
+        undo.callback(_refill, value, _items(value), list(value.values()) if isinstance(value, dict) else [], changed)
     elif isinstance(value, random.Random):
         with suppress(NotImplementedError):  # SystemRandom has no state.
             undo.callback(value.setstate, value.getstate())
@@ -57,16 +63,25 @@ def _keep_contents(value: Any, undo: ExitStack) -> None:
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     for field in fields_of(value):
         with suppress(AttributeError, ValueError):
-            undo.callback(field.__set__, value, field.__get__(value))
+            undo.callback(_set_field, field, value, field.__get__(value), changed)
+
+
+def _set_field(field: Any, owner: Any, value: Any, changed: list[Any]) -> None:
+    with suppress(AttributeError, ValueError):  # It has been deleted.
+        if field.__get__(owner) is value:
+            return
+    changed.append(field)
+    field.__set__(owner, value)
 
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, items: list[Any], values: list[Any]) -> None:
+def _refill(container: Any, items: list[Any], values: list[Any], changed: list[Any]) -> None:
     if list(map(id, _items(container))) == list(map(id, items)):
         return
+    changed.append(container)
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(items, values, strict=False):
@@ -89,12 +104,19 @@ def _keep_tensor(tensor: torch.Tensor, undo: ExitStack) -> None:
             undo.callback(setattr, tensor, name, getattr(tensor, name))
 
 
-def _keep_values(array: torch.Tensor | np.ndarray, undo: ExitStack) -> None:
+def _keep_values(array: torch.Tensor | np.ndarray, undo: ExitStack, changed: list[Any]) -> None:
     if isinstance(array, torch.Tensor):
         _keep_tensor(array, undo)
-        undo.callback(_write_back, array.data, array.data.clone())
+        undo.callback(_write_back, array.data, values := array.data.clone())
+        undo.callback(_compare, array, values, changed)
     else:
-        undo.callback(np.copyto, array, array.copy())
+        undo.callback(np.copyto, array, copy := array.copy())
+        undo.callback(lambda: changed.extend([array] * (array.tobytes() != copy.tobytes())))
+
+
+def _compare(tensor: torch.Tensor, values: torch.Tensor, changed: list[Any]) -> None:
+    if (tensor.device, tensor.dtype) != (values.device, values.dtype) or not torch.equal(tensor, values):
+        changed.append(tensor)
 
 
 def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -49,13 +49,15 @@ def run_no_steps(loop: Any) -> None:
     loop.on_run_end()
 
 
-def changes_undone(trainer: Any) -> AbstractContextManager[list[Any]]:
-    """Whatever the block does to the module or to the data module is undone."""
+def changes_undone(trainer: Any, *others: Any, changed: list[Any] | None = None) -> AbstractContextManager[list[Any]]:
+    """Whatever the block does to the module, the data module or the `others` is undone, and listed in `changed`."""
     ours = [c for c in trainer.callbacks if any(k.__module__.startswith("lightning_wgt.") for k in type(c).__mro__)]
     return restored(
         trainer.lightning_module,
         *([] if trainer.datamodule is None else [trainer.datamodule]),
+        *others,
         outside=[trainer, trainer.strategy, *ours, *trainer.loggers, *trainer.optimizers],
+        changed=changed,
     )
 
 

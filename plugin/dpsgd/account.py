@@ -82,6 +82,8 @@ class Account:
         """The facts for the statement that do not follow from the plans."""
         self.pretrained: list[str] = []
         """The pretrained networks that the model holds."""
+        self.class_shares: list[Any] = []
+        """The noisy shares for `balance`, and their noise. A ledger forgets pooled results when a site leaves."""
         self.final_weights = ""
         """Their checksum, once a fit has ended."""
 
@@ -394,6 +396,7 @@ class Account:
             "sites": self._sites,
             "pools": self._pools,
             "weakest": self._weakest,
+            "class_shares": self.class_shares,
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -401,7 +404,7 @@ class Account:
             raise UsageError(f"The checkpoint's DP-SGD state has format {state['format']}. Upgrade lightning-wgt.")
         if state["run"] != self._run:
             self._ledger, self._place = None, 0
-        self._weakest = state.get("weakest", [])
+        self._weakest, self.class_shares = state.get("weakest", []), state.get("class_shares", [])
         self._run, self._steps_at_save = state["run"], state["steps"]
         self._guarantee = (Budget(state["epsilon"], state["delta"]), state["secure"])
         self.caveats, self.pretrained = set(state.get("caveats", ())), state.get("pretrained", [])

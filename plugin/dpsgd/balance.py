@@ -13,7 +13,6 @@ import torch
 
 from lightning_wgt.data.records import image_and_label
 from lightning_wgt.dpsgd.batches import Stack
-from lightning_wgt.dpsgd.head_statistics import Measure
 from lightning_wgt.errors import UsageError
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget, GaussianEvent
@@ -33,8 +32,7 @@ def exact_sizes(stacks: Iterable[Stack], classes: int) -> torch.Tensor:
 
 
 class ClassWeights:
-    def __init__(self, sizes: torch.Tensor, measure: Measure) -> None:
-        shares, noise = measure(ENTRY, sizes)
+    def __init__(self, shares: torch.Tensor, noise: float) -> None:
         shares = shares.clamp_min(max(noise, float(shares.max()) / _LARGEST_RATIO, 1e-9))
         self._weights = shares.min() / shares
         self.mean = float(shares @ self._weights / shares.sum())

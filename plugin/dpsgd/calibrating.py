@@ -1,7 +1,7 @@
 """Calibrating a classifier when its private fit ends: whether to, what it costs, and the passes over the data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning_wgt.dpsgd import calibration
@@ -15,15 +15,12 @@ from lightning_wgt.peers.group import Group
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.privacy.statements import BALANCED, SENSITIVE
 
 
 class Calibration:
-    """Guarantee: each unit passes the user's code by itself, so no unit's logits depend on another's."""
-
-    def __init__(self, trainer: Any, layer: LastLayer, options: Options) -> None:
-        self._trainer, self._layer, self._options = trainer, layer, options
+    def __init__(self, layer: LastLayer, options: Options) -> None:
+        self._layer, self._options = layer, options
         self._sensitivities = layer.sensitivities(options.sensitivity)
 
     @classmethod
@@ -51,7 +48,7 @@ class Calibration:
             if options.calibrate:
                 notify(f"DPSGD does not calibrate this module: {cause}.")
             return None
-        return cls(trainer, layer, options)
+        return cls(layer, options)
 
     @property
     def terms(self) -> list[Any]:
@@ -69,14 +66,7 @@ class Calibration:
 
     def answers_of(self, units: Iterable[Any], noise: NoiseSource) -> Answers:
         """Each of `units` is the batch of one."""
-        generators = generators_in(self._trainer.lightning_module) + generators_in(self._trainer.datamodule)
-
-        def seeded_apart() -> Iterator[Any]:
-            for batch in units:
-                with secretly_seeded(noise.key(), generators):
-                    yield batch
-
-        return self._layer.answers(seeded_apart())
+        return self._layer.answers(units, noise)
 
     def require_planned(self, shares: tuple[float, ...]) -> None:
         if self._sensitivities and not any(shares[-1:]):

@@ -24,7 +24,7 @@ PREFIX = "calibration: "
 MOST_UNITS = 4000
 """Of more, a random part is enough."""
 _ROUNDS = {"class sizes": 1, "spread": 3, "thresholds": 6, "temperature": 3, "sensitivity": 1}
-_SMALLEST_SHARE, _MOST_NOISE_FOR_A_TEMPERATURE = 0.0005, 0.08
+_SMALLEST_SHARE, _MOST_NOISE_FOR_A_TEMPERATURE, _USUAL_ROUNDING = 0.0005, 0.08, 0.05
 _USUAL_LENGTH, _USUAL_LEAD, _MOST_STRETCH = 1.8, 1.4, 3.0
 """Of the centred logits of a useful classifier of two classes: their length, and how far the true class's is ahead."""
 _USUAL_SPREAD, _OFF_NORMAL = 1.6, 0.03
@@ -116,8 +116,12 @@ class _Search:
         self._answers, self._measure = answers, measure
         _, self._questions, self._choices = answers.logits.shape
         self.scale, self.offsets = 1.0, torch.zeros(answers.logits.shape[1:], dtype=torch.float64)
+        self._units = 1.0
+        """Those that have a class, over those that the run was planned for, which may be a rounded number."""
         sizes, noise = self._mean("class sizes 0", answers.truth, math.sqrt(self._questions))
-        self._sizes = (_centred(sizes) + 1 / self._choices).clamp_min(max(noise, 1e-4))
+        trust = _USUAL_ROUNDING**2 / (_USUAL_ROUNDING**2 + noise**2 * self._choices / self._questions)
+        self._units = max(1 + trust * (float(sizes.sum(dim=1).mean()) - 1), 0.05)
+        self._sizes = (_centred(sizes) / self._units + 1 / self._choices).clamp_min(max(noise, 1e-4))
         self._sizes /= self._sizes.sum(dim=1, keepdim=True)
         self.offsets -= 0 if is_balanced else _centred(self._sizes.log())
 
@@ -190,7 +194,7 @@ class _Search:
     def _mean(self, name: str, terms: torch.Tensor, length: float) -> tuple[torch.Tensor, float]:
         """Over the units, with the standard deviation of its noise. A record's term is cut to `length`."""
         mean, noise = self._measure(PREFIX + name, self._answers.total(terms / length))
-        return mean * length, noise * length
+        return mean * length / self._units, noise * length / self._units
 
 
 def _denoised(histogram: torch.Tensor, noise: float) -> torch.Tensor:

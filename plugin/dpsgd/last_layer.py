@@ -3,8 +3,10 @@
 The module, its later checkpoints and its exported files then all give the same calibrated logits.
 """
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,11 +18,14 @@ from lightning_wgt.dpsgd.calibration import Answers, OperatingPoint
 from lightning_wgt.errors import UsageError
 from lightning_wgt.logits import Logits
 from lightning_wgt.models.linear_head import LinearHead
+from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import seeded
 from lightning_wgt.tasks import Task
-from lightning_wgt.trainers import running_averages
+from lightning_wgt.trainers import changes_undone, running_averages
 
-_LAYERS_TO_TRY = 6
+Rows = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_LAYERS_TO_TRY, _UNITS_AT_A_TIME = 6, 64
 
 
 class LastLayer:
@@ -28,6 +33,10 @@ class LastLayer:
 
     def __init__(self, trainer: Any, form: Any, task: Task, *, has_hooks: bool = True) -> None:
         self._trainer, self._form, self.task, self._hooks = trainer, form, task, trainer if has_hooks else None
+        with changes_undone(trainer):
+            self._find(form)
+
+    def _find(self, form: Any) -> None:
         network, like = self._network(), image_and_label(form)[0]
         with seeded(0):
             images = network.placed(torch.rand(2, *like.shape[1:]).to(like.dtype))
@@ -54,21 +63,38 @@ class LastLayer:
             )
         return found
 
-    def answers(self, units: Iterable[Any]) -> Answers:
-        """Of the weights that the fit ends with. Each of `units` is the batch of one."""
-        for callback in self._trainer.callbacks:
+    def answers(self, units: Iterable[Any], noise: NoiseSource) -> Answers:
+        """Of the weights that the fit ends with. Each of `units` is the batch of one.
+
+        Guarantee: every unit meets the user's objects in the same state, with secret seeds of its own, and leaves
+        nothing in them. So no unit's logits depend on another's, and none of it reaches the weights.
+        """
+        trainer, found = self._trainer, [(*torch.zeros(2, 0, self.classes), torch.zeros(0))]
+        for callback in trainer.callbacks:
             if isinstance(callback, WeightAveraging):  # It is about to do this anyway.
-                callback.on_train_end(self._trainer, self._trainer.lightning_module)
-        network, found = self._network(), [(*torch.zeros(2, 0, self.classes), torch.zeros(0))]
-        for batch in units:
-            # The model has been paid for, so a unit on which the user's code fails only counts for nothing.
-            with suppress(Exception):
-                found.append(self._rows(network, batch))
+                callback.on_train_end(trainer, trainer.lightning_module)
+        with changes_undone(trainer):
+            network = self._network()
+        generators = [g for own in (network, trainer.lightning_module, trainer.datamodule) for g in generators_in(own)]
+
+        def rows_of(some: list[tuple[Any, int]]) -> list[Rows]:
+            rows, changed = list[Rows](), list[Any]()
+            with changes_undone(trainer, *network.modules(), changed=changed):
+                for batch, key in some:
+                    # The model has been paid for, so a unit on which the user's code fails only counts for nothing.
+                    with secretly_seeded(key, generators), suppress(Exception):
+                        rows.append(self._rows(network, copy.deepcopy(batch)))
+            # Undoing is slow, so units share it unless one of them has changed something.
+            return [own for unit in some for own in rows_of([unit])] if changed and len(some) > 1 else rows
+
+        with_keys = ((batch, noise.key()) for batch in units)
+        while some := list(islice(with_keys, _UNITS_AT_A_TIME)):
+            found += rows_of(some)
         logits, truth, weights = map(torch.cat, zip(*found, strict=True))
         return Answers.of(logits, truth, weights, one_class_each=self.task.one_class_each)
 
     @torch.no_grad()
-    def _rows(self, network: Logits, batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _rows(self, network: Logits, batch: Any) -> Rows:
         """The logits, the true classes, and weights that add up to at most 1, however many rows the unit has."""
         images = network.placed(image_and_label(batch)[0].as_subclass(torch.Tensor))
         logits, labels = (

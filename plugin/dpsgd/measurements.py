@@ -46,14 +46,21 @@ class Measurements:
             scale.set_to(*self.group.broadcast(ends))
 
     def class_weights(self) -> balance.ClassWeights:
+        if not all(self.group.all_gather(bool(self.account.class_shares))):
+            sizes, events = self._class_sizes(), {balance.ENTRY: balance.event_for(self.ledger.budget)}
+            shares, noise = self._privately(events)(balance.ENTRY, sizes)
+            self.account.class_shares = [shares.tolist(), noise]
+        shares, noise = self.account.class_shares
+        return balance.ClassWeights(torch.tensor(shares, dtype=torch.float64), noise)
+
+    def _class_sizes(self) -> torch.Tensor:
         """The number of classes is that of the module's outputs, since the labels are private."""
         with self._reading():
             batch = self.loader.form()
             network = Logits(self.trainer.lightning_module, batch, hooks=self.trainer)
             with torch.no_grad(), seeded(0):
                 classes = network(network.placed(image_and_label(batch)[0][:1])).shape[1]
-            sizes = balance.exact_sizes(self._stacks(), classes)
-        return balance.ClassWeights(sizes, self._privately({balance.ENTRY: balance.event_for(self.ledger.budget)}))
+            return balance.exact_sizes(self._stacks(), classes)
 
     def set_statistics(self, head: LinearHead, inputs_of: Callable[[list[Stack]], list[head_statistics.Units]]) -> None:
         with self._reading():

@@ -61,13 +61,13 @@ def test_a_step_is_the_weighted_sum_of_the_gradients_as_clipped_by_hand(monkeypa
 @pytest.mark.parametrize("labels", [[[0], [2], [7], [-100]], [[1, 1, 1], [0, 0, 0], [9, -9, 0], [np.nan, np.inf, 1]]])
 def test_no_label_can_raise_a_weight_or_a_count_above_one(labels):
     rows = torch.tensor(labels).float()
-    weights = balance.ClassWeights(torch.zeros(3), lambda *_: (torch.tensor([0.9, -0.2, 0.1]).double(), 0.01))
+    weights = balance.ClassWeights(torch.tensor([0.9, -0.2, 0.1]).double(), 0.01)
     for stack in (Stack((None, rows[:, None]), 4, 1), Stack((None, rows[None]), 1, 4)):
         assert 0 < weights.of(stack).min() <= weights.of(stack).max() <= 1
         assert all(balance.exact_sizes([stack.between(n, n + 1)], 3).norm() <= 1 for n in range(stack.units))
 
 
-def test_a_resumed_run_counts_no_second_time_and_must_keep_balancing():
+def test_a_resumed_run_counts_no_second_time_and_must_keep_balancing(monkeypatch):
     def fit(steps, **options):
         fitting = trainer(max_steps=4, callbacks=[DPSGD(8, balance=options.pop("balance", True))])
         fitting.fit_loop.epoch_loop.advance = _stopping(fitting, steps)
@@ -77,6 +77,7 @@ def test_a_resumed_run_counts_no_second_time_and_must_keep_balancing():
     fit(2).save_checkpoint("last.ckpt")
     with pytest.raises(UsageError, match="balance= as they were"):
         fit(4, ckpt_path="last.ckpt", balance=False)
+    monkeypatch.delattr(balance, "exact_sizes")  # The checkpoint has the result, which a pool's ledger may lack.
     fit(4, ckpt_path="last.ckpt")
     assert [name for name, _ in ledger().entries] == ["size", balance.ENTRY, *["step"] * 4]
 
