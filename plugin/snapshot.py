@@ -42,12 +42,14 @@ def restored(
         for array in sorted(filter(_is_dense, arrays.values()), key=lambda array: array.nbytes):
             if id(array) in parameters:
                 _keep_tensor(array, undo)
-                if lists_changes:
-                    undo.callback(_compare, array, array.data, changed)
                 # The block gets a copy, because WGT may still be sending from the parameter's own memory.
-                array.data, array.grad = array.data.clone(), None
+                values, array.data, array.grad = array.data, array.data.clone(), None
             elif id(array) in own or (room := room - array.nbytes) >= 0:
-                _keep_values(array, undo, changed)
+                values = _keep_values(array, undo)
+            else:
+                continue
+            if lists_changes:
+                undo.callback(_compare, array, values, changed)
         yield held
 
 
@@ -104,19 +106,22 @@ def _keep_tensor(tensor: torch.Tensor, undo: ExitStack) -> None:
             undo.callback(setattr, tensor, name, getattr(tensor, name))
 
 
-def _keep_values(array: torch.Tensor | np.ndarray, undo: ExitStack, changed: list[Any]) -> None:
+def _keep_values(array: torch.Tensor | np.ndarray, undo: ExitStack) -> Any:
+    """Returns the copy."""
     if isinstance(array, torch.Tensor):
         _keep_tensor(array, undo)
         undo.callback(_write_back, array.data, values := array.data.clone())
-        undo.callback(_compare, array, values, changed)
+        return values
+    undo.callback(np.copyto, array, copy := array.copy())
+    return copy
+
+
+def _compare(array: Any, values: Any, changed: list[Any]) -> None:
+    if isinstance(array, np.ndarray):
+        is_same = np.array_equal(array, values)
     else:
-        undo.callback(np.copyto, array, copy := array.copy())
-        undo.callback(lambda: changed.extend([array] * (array.tobytes() != copy.tobytes())))
-
-
-def _compare(tensor: torch.Tensor, values: torch.Tensor, changed: list[Any]) -> None:
-    if (tensor.device, tensor.dtype) != (values.device, values.dtype) or not torch.equal(tensor, values):
-        changed.append(tensor)
+        is_same = (array.device, array.dtype) == (values.device, values.dtype) and torch.equal(array, values)
+    changed += [] if is_same else [array]
 
 
 def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
