@@ -20,7 +20,7 @@ from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Budget
 
 MOST_PATIENTS, MOST_CLASSES = 10**9, 1000
-_LARGE_STUDY, _WIDEST_RANGE = 1000, 0.099
+_LARGE_STUDY, _WIDEST_RANGE, _GOOD_MODEL = 1000, 0.099, 0.9
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ def _on_the_curve(name: str, study: Study, curves: dict[str, Any] | None) -> flo
 
 
 def is_near_chance(study: Study) -> bool:
-    """Whether privacy may take half of all that a perfect model has above chance."""
-    return accuracy_lost(study)[1] >= (1 - 1 / study.classes) / 2
+    """Whether privacy may take half of all that a good model has above chance."""
+    return accuracy_lost(study)[1] >= (_GOOD_MODEL - 1 / study.classes) / 2
 
 
 def is_measured(study: Study) -> bool:
