@@ -149,7 +149,7 @@ def fit_saving_last(rank, folder, kill_at=None, resume=None):
 
     def replace_or_die(path, target):
         writes.append(target)
-        if (rank, len(writes)) == kill_at:
+        if [rank, len(writes)] == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
         return replace(path, target)
 
@@ -157,7 +157,7 @@ def fit_saving_last(rank, folder, kill_at=None, resume=None):
     return weights(fit(rank, 2, [ModelCheckpoint(folder, "latest", enable_version_counter=False)], resume)[0])
 
 
-@pytest.mark.parametrize("kill_at", first_always((1, 2), (0, 3), (0, 4)))
+@pytest.mark.parametrize("kill_at", first_always([1, 2], [0, 3], [0, 4]))
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path, kill_at):
     whole = on_ranks(2, fit_saving_last, tmp_path / "whole")
     assert on_ranks(2, fit_saving_last, tmp_path / "cut", kill_at, may_fail=True)[kill_at[0]] == "no result"
