@@ -101,7 +101,9 @@ def router(address, inner, *, cut_after):
 
 
 @pytest.mark.slow
-def test_large_sums_pass_a_router_that_keeps_dropping_the_connection_and_sees_only_ciphertext():
+def test_large_sums_pass_a_router_that_keeps_dropping_the_connection_and_sees_only_ciphertext(monkeypatch):
+    # If a cut takes the very last acknowledgement, the site that is left waits this long for it.
+    monkeypatch.setattr("lightning_wgt.peers.tls.mailboxes._SECONDS_TO_DELIVER", 20)
     a, b = roster_of(".", (True, False))
     address = a._roster.cards[0].address
     inner = address.replace("127.0.0.1", "127.0.0.2")
