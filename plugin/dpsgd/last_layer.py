@@ -21,6 +21,7 @@ from lightning_wgt.models.linear_head import LinearHead
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.randomness import seeded
+from lightning_wgt.snapshot import restored
 from lightning_wgt.tasks import Task
 from lightning_wgt.trainers import changes_undone, running_averages
 
@@ -119,19 +120,14 @@ class LastLayer:
 
     def _gives_the_logits(self, layer: nn.Module, network: Logits, images: torch.Tensor) -> bool:
         point = OperatingPoint(2.0, torch.linspace(-1, 1, self.classes))
-        saved = [(parameter, parameter.data.clone()) for parameter in layer.parameters() if parameter.requires_grad]
-        try:
-            with suppress(RuntimeError):  # It has another number of outputs.
-                before = seeded(0)(network)(images.clone()).float().cpu()
-                _rewrite(layer, point)
-                after = seeded(0)(network)(images.clone()).float().cpu()
-                gap = after - (point.scale * before + point.offsets)
-                gap = gap - gap.mean(dim=1, keepdim=True) * self.task.one_class_each
-                return bool(gap.abs().max() < 0.02 * (1 + before.abs().max()))
-            return False
-        finally:
-            for parameter, values in saved:
-                parameter.data.copy_(values)
+        with restored(layer), suppress(RuntimeError):  # It has another number of outputs.
+            before = seeded(0)(network)(images.clone()).float().cpu()
+            _rewrite(layer, point)
+            after = seeded(0)(network)(images.clone()).float().cpu()
+            gap = after - (point.scale * before + point.offsets)
+            gap = gap - gap.mean(dim=1, keepdim=True) * self.task.one_class_each
+            return bool(gap.abs().max() < 0.02 * (1 + before.abs().max()))
+        return False
 
 
 def _can_be_rewritten(layer: nn.Module) -> bool:

@@ -376,4 +376,4 @@ def test_the_summary_in_a_browser(comparison, width, media):
     assert sorted(re.findall("[0-9a-f]{64}", text)) == sorted(hashlib.sha256(f.read_bytes()).hexdigest() for f in files)
     assert all(words in text for words in ("each image", "Signature", version("lightning-wgt"), "found †"))
     source = (out / "summary.html").read_text()
-    assert not any(words in source for words in ("<img", "data:image", out.parent.name, "scans.npz"))
+    assert not any(words in source for words in ("<img", "data:", out.parent.name, "scans.npz"))

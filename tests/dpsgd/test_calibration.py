@@ -170,7 +170,7 @@ def recalls(module):
 @pytest.mark.parametrize(("outputs", "averaging"), [(2, []), (1, []), (2, [EMAWeightAveraging(decay=0.5)])])
 def test_the_module_itself_is_left_balanced_within_epsilon(outputs, averaging):
     _, module, private = fitted(Small(outputs), averaging)
-    assert min(recalls(module)) > 0.5  # The best is 0.76 for both.
+    assert min(recalls(module)) > 0.6  # The best is 0.76 for both.
     assert "thresholds were set within this ε" in private.statement
     (ledger,) = map(Ledger.copy_of, Path().glob("privacy_ledgers/*.jsonl"))
     assert sum(name.startswith("calibration") for name, _ in ledger.entries) == 13
@@ -206,7 +206,7 @@ def test_a_fit_that_stops_early_is_calibrated_when_it_is_finished():
     fit, module, private = fitted(callbacks=[StopsOnce()])
     assert (recalls(module)[1] < 0.3, "thresholds" in private.statement) == (True, False)
     fit.save_checkpoint("early.ckpt")
-    assert min(recalls(fitted(ckpt_path="early.ckpt")[1])) > 0.5
+    assert min(recalls(fitted(ckpt_path="early.ckpt")[1])) > 0.6
 
 
 @pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 1}])
