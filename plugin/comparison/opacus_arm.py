@@ -6,7 +6,7 @@ import math
 import secrets
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,11 @@ from lightning_wgt.patches import patched
 from lightning_wgt.peers.group import SingleProcess
 from lightning_wgt.privacy.events import Budget, GaussianEvent
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.privacy.secret_seeds import secretly_seeded
+from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
 from lightning_wgt.privacy.statements import about_opacus
 from lightning_wgt.randomness import seeded
 from lightning_wgt.tasks import CLASSIFICATION, MULTILABEL
+from lightning_wgt.trainers import changes_undone
 
 _MODES = ("hooks", "ew", "functorch")
 """Hooks are Opacus's default. Expanded weights take the in-place operations of torchvision's ResNets, and functorch
@@ -110,7 +111,9 @@ class OpacusSGD(L.Callback):
         self._session.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Full backward hook is firing")
         # Samples, noise and dropout all come from the global generators, whose seed is known up to here.
-        self._session.enter_context(secretly_seeded(secrets.randbits(256)))
+        owners = (network, self._network, pl_module, self._trainer.datamodule, self._pairs.dataset)
+        held = [generator for owner in owners for generator in generators_in(owner)]
+        self._session.enter_context(secretly_seeded(secrets.randbits(256), held))
 
     def _before_the_first_step(self, network: nn.Module) -> None:
         self._is_first_step = False
@@ -215,7 +218,10 @@ class _Pairs(Dataset[Any]):
 
     def _batch(self, index: int) -> Any:
         module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
-        return after_batch_hooks(module, self._trainer, self._collate([self.dataset[index]]), device)
+        batch = self._collate([self.dataset[index]])
+        # A hook that kept something of one record would pass it on to the next, or into the weights without noise.
+        with changes_undone(self._trainer) if has_batch_hooks(self._trainer) else nullcontext():
+            return after_batch_hooks(module, self._trainer, batch, device)
 
 
 class _FixedStatistics(nn.Module):
