@@ -2,7 +2,6 @@
 # DP-SGD at each of two sites, under WGT.
 trainer:
   strategy: wgt
-  accelerator: cpu
   devices: 2
   max_epochs: 15
   callbacks:

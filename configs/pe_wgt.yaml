@@ -2,7 +2,6 @@
 # WGT on differentially private synthetic images.
 trainer:
   strategy: wgt
-  accelerator: cpu
   devices: 2
   max_epochs: 3
   callbacks:

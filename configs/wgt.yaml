@@ -2,7 +2,6 @@
 # WGT on real images, with each of two ranks holding half of the classes. It gives no privacy guarantee.
 trainer:
   strategy: wgt
-  accelerator: cpu
   devices: 2
   max_epochs: 10
   callbacks:

@@ -11,7 +11,13 @@ from torch.nn.functional import normalize
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models import feature_cache
 from lightning_wgt.models.adapters import add_adapters
-from lightning_wgt.models.layer_features import fitted_side, layer_features
+from lightning_wgt.models.layer_features import (
+    features_of_every_stage,
+    fitted_side,
+    layer_features,
+    widths_of_every_stage,
+    without_early_stages,
+)
 from lightning_wgt.models.pretrained import Pretrained, load_timm, without_classifier
 
 TUNE = ("head", "adapters", "all")
@@ -49,8 +55,8 @@ class Backbone(Pretrained):
             if weights and not any(parameter.requires_grad for parameter in self.network.parameters()):
                 raise UsageError(f"{name} has no plain layer that could take an adapter. Use tune='head' or 'all'.")
         _freeze_buffers(self.network)
-        with torch.no_grad():
-            widths = [part.shape[1] for part in self._parts(torch.zeros(1, *image_shape))]
+        self._widths = widths_of_every_stage(self)
+        widths = without_early_stages(self.network, self._widths)
         # A private covariance gets noisier with its width, so wide parts are projected on fixed random axes.
         generator = torch.Generator().manual_seed(0)
         self.projections = nn.ParameterDict({
@@ -66,11 +72,8 @@ class Backbone(Pretrained):
             state |= {name: state.pop(f"_{name}") for name in ("name", "side", "checksum")}
             state["_normalisation"] = [old.mean, old.std]
         super().__setstate__(state)
-
-    @property
-    def description(self) -> list[Any]:
-        """All that decides the features, beside the weights."""
-        return [self.name, self.side]
+        if "_widths" not in state:
+            self._widths = widths_of_every_stage(self)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(list(bytes.fromhex(self.checksum)), dtype=torch.uint8)
@@ -79,17 +82,24 @@ class Backbone(Pretrained):
         self.checksum = bytes(state.tolist()).hex()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        needs_gradient = images.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
-        if needs_gradient or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not self._can_remember(images):
             return self.embed(images)
-        return feature_cache.features_of(self, images)
+        parts = feature_cache.features_of(self, features_of_every_stage, images).split(self._widths, dim=1)
+        return self._joined(without_early_stages(self.network, parts))
 
     def embed(self, images: torch.Tensor) -> torch.Tensor:
-        parts = [
+        return self._joined(self._parts(images))
+
+    def _can_remember(self, images: torch.Tensor) -> bool:
+        needs_gradient = images.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
+        return not (needs_gradient or torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+    def _joined(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        projected = [
             part @ self.projections[str(index)] if str(index) in self.projections else part
-            for index, part in enumerate(self._parts(images))
+            for index, part in enumerate(parts)
         ]
-        return torch.cat([normalize(part) for part in parts], dim=1)
+        return torch.cat([normalize(part) for part in projected], dim=1)
 
     def _parts(self, images: torch.Tensor) -> list[torch.Tensor]:
         # BatchNorm keeps its pretrained statistics and dropout stays off, also in training.

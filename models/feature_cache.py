@@ -1,85 +1,143 @@
 """The features of a frozen network, computed once for each image and then remembered by this process.
 
-They are looked up by the content of the weights and of the image, so a hit gives what the network would. They are as
-private as the images, and never reach a file.
+They are looked up by the content of the weights and of the image, so a hit gives what the network would. They stay on
+the device that computed them, are as private as the images, and never reach a file.
 """
 
-import hashlib
+import os
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from lightning_wgt.devices import all_32_bits, sent_to
+from lightning_wgt.devices import all_32_bits, sent_to, without_autocast
+from lightning_wgt.models.pretrained import Pretrained
 
+Embedding = Callable[[Pretrained, torch.Tensor], torch.Tensor]
 _MOST_VALUES = 2**29
-_IMAGES_AT_A_TIME = 16
-_networks: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_PIXELS_AT_A_TIME = {"cpu": 8 * 224**2, "other": 128 * 224**2}
+_MOST_IMAGES_AT_A_TIME = {"cpu": 16, "other": 256}
+_FINGERPRINT_WORDS = 3
+_networks: WeakValueDictionary[int, Pretrained] = WeakValueDictionary()
+_embeddings: dict[str, Embedding] = {}
 
-remembered: dict[bytes, NDArray[np.float32]] = {}
-"""A process that starts others may hand this on to them."""
+
+class _Memory:
+    def __init__(self) -> None:
+        self.seed = int.from_bytes(os.urandom(32))
+        """Of the fingerprints. It is secret, so that nobody can make an image that is taken for another."""
+        self.clear()
+
+    def clear(self) -> None:
+        self.rows: dict[Any, torch.Tensor] = {}
+        self.values = 0
+
+    def add(self, rows: dict[Any, torch.Tensor]) -> None:
+        if self.values > _MOST_VALUES:  # Under random augmentation, no image ever comes again.
+            self.clear()
+        self.rows |= rows
+        self.values += sum(row.numel() for row in rows.values())
+
+    def handed_on(self) -> tuple[int, dict[Any, Any]]:
+        """For `take_over`, in a process that this one starts."""
+        return self.seed, {key: row.cpu().numpy() for key, row in self.rows.items()}
+
+    def take_over(self, seed: int, rows: dict[Any, Any]) -> None:
+        self.seed = seed
+        self.add({key: torch.from_numpy(row) for key, row in rows.items()})
 
 
-def features_of(network: nn.Module, images: torch.Tensor) -> torch.Tensor:
-    """`network.embed(images)`, for a network that keeps the images of a batch apart and needs no gradient."""
-    _networks[id(network)] = network
-    return _look_up(images, id(network))
+remembered = _Memory()
+
+
+def features_of(network: Pretrained, embed: Embedding, images: torch.Tensor, *, pads: bool = False) -> torch.Tensor:
+    """`embed(network, images)`, for a network that keeps the images of a batch apart and needs no gradient.
+
+    Rounding depends on a batch's size. If it `pads`, all batches have one size, as they always have on a device.
+    """
+    _networks[id(network)], _embeddings[embed.__name__] = network, embed
+    return _look_up(images, id(network), embed.__name__, pads or not images.is_cpu)
 
 
 # As an operator of torch's, the look-up also works under vmap, where Python cannot read a tensor's values.
 @torch.library.custom_op("lightning_wgt::frozen_features", mutates_args=())
-def _look_up(images: torch.Tensor, network_id: int) -> torch.Tensor:
-    network = _networks[network_id]
-    pixels, checksum = _on_the_host(images, network)
-    prefix = hashlib.sha256(repr([network.description, images.shape[1:], checksum]).encode()).digest()
-    keys = [prefix[:8] + hashlib.sha256(image).digest() for image in pixels]
-    found = {key: remembered[key] for key in keys if key in remembered}
+def _look_up(images: torch.Tensor, network_id: int, embedding: str, pads: bool) -> torch.Tensor:
+    network, rows = _networks[network_id], remembered.rows
+    *words, checksum = torch.cat([_fingerprints(images).flatten(), _checksum(network)[None]]).tolist()  # The one wait.
+    kind = (network.name, network.side, checksum, embedding, *images.shape[1:])
+    keys = [(*kind, *words[start : start + _FINGERPRINT_WORDS]) for start in range(0, len(words), _FINGERPRINT_WORDS)]
+    # Features from a padded batch serve every caller, and the others only a caller that does not pad.
+    found = {key: rows[key, padded] for key in keys for padded in (pads, True) if (key, padded) in rows}
+    new = {key: sent_to(row, images.device) for key, row in found.items() if row.device != images.device}
     if missing := {key: index for index, key in enumerate(keys) if key not in found}:
-        found |= dict(zip(missing, _computed(network.embed, images, list(missing.values())), strict=True))
-    if len(remembered) * network.width > _MOST_VALUES:  # Under random augmentation, no image ever comes again.
-        remembered.clear()
-    remembered.update(found)
-    features = torch.from_numpy(np.array([found[key] for key in keys]).reshape(-1, network.width))
-    return sent_to(features, images.device, images.dtype)
+        chosen = images[sent_to(torch.tensor(list(missing.values())), images.device)]
+        new |= dict(zip(missing, _computed(network, _embeddings[embedding], chosen, pads), strict=True))
+    remembered.add({(key, pads): row for key, row in new.items()})
+    found |= new
+    features = torch.stack([found[key] for key in keys]) if keys else _embeddings[embedding](network, images)
+    return features.to(images.dtype)
 
 
 @_look_up.register_vmap
-def _look_up_for_each_unit(info: Any, axes: Any, images: torch.Tensor, network_id: int) -> tuple[torch.Tensor, int]:
+def _look_up_for_each_unit(info: Any, axes: Any, images: torch.Tensor, *others: Any) -> tuple[torch.Tensor, int]:
     images = images.movedim(axes[0], 0)
-    return _look_up(images.flatten(0, 1), network_id).unflatten(0, images.shape[:2]), 0
+    return _look_up(images.flatten(0, 1), *others).unflatten(0, images.shape[:2]), 0
 
 
-def _computed(
-    embed: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor, indices: list[int]
-) -> NDArray[np.float32]:
-    batches = sent_to(torch.tensor(indices), images.device).split(_IMAGES_AT_A_TIME)
-    # In fewer bits, the rounding of one image's features could depend noticeably on which others share its batch.
-    with torch.no_grad(), torch.autocast(images.device.type, enabled=False), all_32_bits():
-        return torch.cat([embed(images[batch]).float() for batch in batches]).cpu().numpy()
+@torch.no_grad()
+@without_autocast()
+@all_32_bits()
+def _computed(network: Pretrained, embed: Embedding, images: torch.Tensor, pads: bool) -> torch.Tensor:
+    """In fewer bits, an image's features could depend noticeably on its place in the batch."""
+    place = "cpu" if images.is_cpu else "other"
+    size, parts = max(min(_PIXELS_AT_A_TIME[place] // network.side**2, _MOST_IMAGES_AT_A_TIME[place]), 1), []
+    with _LinearByOneDNN():
+        for batch in images.split(size):
+            filled = functional.pad(batch, (0, 0, 0, 0, 0, 0, 0, (size - len(batch)) * pads))
+            parts.append(embed(network, filled)[: len(batch)].float())
+    return torch.cat(parts)
 
 
-def _on_the_host(images: torch.Tensor, network: nn.Module) -> tuple[NDArray[np.int32], int]:
-    """The bits of each image, and the checksum of the weights. They leave a device in one copy, for one wait."""
-    bits, checksum = images.float().flatten(1).contiguous().view(torch.int32), _checksum(network)
-    if images.is_cpu:
-        return bits.numpy(), int(checksum)
-    both = torch.cat([bits.flatten(), checksum[None]]).cpu().numpy()
-    return both[:-1].reshape(bits.shape), int(both[-1])
+class _LinearByOneDNN(TorchFunctionMode):
+    """torch gives linear layers to MKL, which runs at less than half of oneDNN's speed on AMD's processors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_plain = func is functional.linear and len(args) == 3 and args[0].is_cpu and args[0].dtype == torch.float32
+        if is_plain and torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **kwargs or {})
 
 
-def _checksum(network: nn.Module) -> torch.Tensor:
+def _fingerprints(images: torch.Tensor) -> torch.Tensor:
+    """Sums of each image's bits times random factors, so that the pixels need not leave the device.
+
+    Two different images have the same sum with a chance of at most 2⁻³³, and each sum has its own factors.
+    """
+    bits = images.float().flatten(1).contiguous().view(torch.int32)
+    return torch.stack([(bits * own).sum(dim=1) for own in _factors(remembered.seed, bits.shape[1], bits.device)], 1)
+
+
+@lru_cache(4)
+def _factors(seed: int, count: int, device: torch.device) -> torch.Tensor:
+    factors = np.random.default_rng(seed).integers(-(2**63), 2**63, (_FINGERPRINT_WORDS, count))
+    return sent_to(torch.from_numpy(factors), device)
+
+
+@torch.no_grad()
+def _checksum(pretrained: Pretrained) -> torch.Tensor:
     """All weights' bits, added as integers, which gives one result on any device.
 
     It is taken at every look-up, because a write through `.data`, as a teacher's update is, leaves no other trace.
     """
-    weights: list[torch.Tensor] = list(network.parameters())
-    with torch.no_grad():
-        if not weights[0].is_cpu and len({weight.dtype for weight in weights}) == 1:
-            # On a GPU one more pass over the memory costs less than starting a kernel for each tensor.
-            weights = [torch._utils._flatten_dense_tensors(weights)]
-        bits = [weight.flatten().view(torch.int32 if weight.itemsize >= 4 else torch.int16) for weight in weights]
-        return torch.stack([values.sum(dtype=torch.int32) for values in bits]).sum(dtype=torch.int32)
+    network = pretrained.network
+    weights = [weight for weight in (*network.parameters(), *network.buffers()) if weight.is_floating_point()]
+    if not weights[0].is_cpu and len({weight.dtype for weight in weights}) == 1:
+        # On a GPU one more pass over the memory costs less than starting a kernel for each tensor.
+        weights = [torch._utils._flatten_dense_tensors(weights)]
+    bits = [weight.flatten().view(torch.int32 if weight.itemsize >= 4 else torch.int16) for weight in weights]
+    return torch.stack([values.sum(dtype=torch.int32) for values in bits]).sum(dtype=torch.int32).long()

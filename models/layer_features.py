@@ -1,12 +1,15 @@
 """Which of a timm network's layers make up the features of an image, and at which size it sees that image."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.functional import normalize
 
 from lightning_wgt.errors import UsageError
+from lightning_wgt.models.pretrained import Pretrained
 
+Part = TypeVar("Part")
 _SMALLEST_SIDE, _LARGEST_SIDE, _ENLARGEMENT = 112, 224, 2
 _MOST_STAGES, _WHOLE_STRIDE = 5, 32
 
@@ -18,8 +21,7 @@ def layer_features(network: Any, images: torch.Tensor, *, every_stage: bool = Fa
     """
     if not hasattr(network, "forward_intermediates") or (depth := len(getattr(network, "feature_info", ()))) < 2:
         return [network(images)]
-    # A plain transformer has many blocks of one width. Other networks have a few stages that grow wider.
-    is_plain = hasattr(network, "pos_embed") and depth > _MOST_STAGES
+    is_plain = _is_plain(network)
     layers = range(depth // 4, depth) if is_plain else range(0 if every_stage else depth - 2, depth - 1)
     try:
         last, maps = network.forward_intermediates(images, indices=list(layers), norm=True)
@@ -31,6 +33,28 @@ def layer_features(network: Any, images: torch.Tensor, *, every_stage: bool = Fa
         return [network.forward_head(last), *map(_mean, maps)]
     middle, late = map(_mean, maps[:-2]), map(_central_mean, maps[len(maps) // 2 :])
     return [network.forward_head(last), *(torch.stack(list(means)).sum(dim=0) for means in (middle, late))]
+
+
+def features_of_every_stage(pretrained: Pretrained, images: torch.Tensor) -> torch.Tensor:
+    """Side by side, for images in [0, 1]. Backbones and releases both start from these, so they can share them."""
+    prepared = pretrained.prepared(images, pretrained.side)
+    return torch.cat(layer_features(pretrained.network.eval(), prepared, every_stage=True), dim=1)
+
+
+@torch.no_grad()
+def widths_of_every_stage(pretrained: Pretrained) -> list[int]:
+    blank = next(pretrained.network.parameters()).new_zeros(1, 3, pretrained.side, pretrained.side)
+    return [part.shape[1] for part in layer_features(pretrained.network.eval(), blank, every_stage=True)]
+
+
+def without_early_stages(network: Any, parts: Sequence[Part]) -> list[Part]:
+    """What `layer_features` gives without `every_stage`, from the `parts` that it gives with it."""
+    return list(parts) if _is_plain(network) else [parts[0], *parts[1:][-1:]]
+
+
+def _is_plain(network: Any) -> bool:
+    """A plain transformer has many blocks of one width. Other networks have a few stages that grow wider."""
+    return hasattr(network, "pos_embed") and len(getattr(network, "feature_info", ())) > _MOST_STAGES
 
 
 def _mean(maps: torch.Tensor) -> torch.Tensor:

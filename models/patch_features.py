@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from lightning_wgt.errors import UsageError
+from lightning_wgt.models import feature_cache
 from lightning_wgt.models.backbone import Backbone
 from lightning_wgt.models.pretrained import Pretrained
 
@@ -16,7 +16,7 @@ _FEATURE_NORM, _KERNEL, _HIDDEN = 8.0, 5, 4
 
 
 class PatchBackbone(Backbone):
-    """Its features are a map of the shape `grid`, made flat while they are remembered."""
+    """Its features are a map of the shape `grid`."""
 
     def __init__(
         self, name: str, weights: bool | str | os.PathLike[str], image_shape: Sequence[int], tune: str
@@ -26,15 +26,10 @@ class PatchBackbone(Backbone):
             self.grid = tuple(patch_features(self, torch.zeros(1, *image_shape)).shape[1:])
         self.projections, self.width = nn.ParameterDict(), self.grid[0] * self.grid[1] * self.grid[2]
 
-    @property
-    def description(self) -> list[Any]:
-        return [*super().description, "patches"]
-
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return super().forward(images).unflatten(1, self.grid)
-
-    def embed(self, images: torch.Tensor) -> torch.Tensor:
-        return patch_features(self, images).flatten(1)
+        if self._can_remember(images):
+            return feature_cache.features_of(self, patch_features, images)
+        return patch_features(self, images)
 
 
 def patch_features(pretrained: Pretrained, images: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_wgt.errors import UsageError
@@ -36,6 +37,18 @@ def sent_to(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | Non
     """Like `tensor.to`, but the host does not wait for the device to empty its queue first."""
     # On the way to the CPU or to Apple's GPU, a copy that does not wait could be read before it is whole.
     return tensor.to(device, dtype, non_blocking=tensor.is_cpu and device.type not in ("cpu", "mps"))
+
+
+def copy_for(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy where `tensor` is. If it is large, CUDA can fetch it without stopping the host only from pinned memory."""
+    return torch.empty_like(tensor, pin_memory=tensor.is_cpu and device.type == "cuda").copy_(tensor)
+
+
+def large_zeros(size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """NumPy asks the system for large pages. With torch's small ones, new memory costs ten passes over it."""
+    if device.type != "cpu" or not size:
+        return torch.zeros(size, device=device, dtype=dtype)
+    return torch.from_numpy(np.zeros(size * dtype.itemsize, dtype=np.uint8)).view(dtype)
 
 
 class Reading:

@@ -304,3 +304,7 @@ def first_always(*cases, count=1):
 
 def steps_in(ledger):
     return [event for name, event in ledger.entries if name == "step"]
+
+
+def one_value(source):
+    return float(next(source.normal(1.0, 1, torch.device("cpu"))))

@@ -11,7 +11,7 @@ import torch
 from dpsgd.sums import with_notices
 from support import Net, accuracy, bars, flat, loader, on_ranks, points, trainer, weights_of
 
-from lightning_wgt import ImageDataModule, WGTStrategy, synthesize
+from lightning_wgt import ImageDataModule, WGTStrategy, compare, synthesize
 from lightning_wgt.callbacks import DPSGD, Leakage
 from lightning_wgt.models import Classifier
 
@@ -84,3 +84,11 @@ def test_dpsgd_and_leakage():
     assert 7.9 < private.spent <= 8
     assert accuracy(model, bars(seed=1)) > 0.9
     assert leakage.results["inversion"]["scale_free"]["psnr"] < 20
+
+
+@pytest.mark.slow
+def test_a_comparison_of_three_sites_runs_on_the_gpu_by_default(tmp_path):
+    quick = {"attack_seconds": 0.1, "fid_features": "none", "trainer": {"max_epochs": 1}}
+    found = compare("cnn", bars((100, 100)), epsilon=8.0, out=tmp_path / "out", devices=3, **quick)
+    assert found["setup"]["accelerator"] == "cuda"
+    assert len(found["runs"]) == 5

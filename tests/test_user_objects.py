@@ -134,11 +134,11 @@ def test_a_parameter_s_own_memory_and_gradient_are_never_touched():
 def test_noise_and_queues_are_not_wound_back():
     module = Net()
     module.noise, module.jobs = NoiseSource(), queue.Queue()
-    module.noise.normal(1, (1,))
+    module.noise.key()
     with restored(module):
-        drawn = module.noise.normal(1, (1,))
+        drawn = module.noise.key()
         module.jobs.put(1)
-    assert module.noise.normal(1, (1,)) != drawn
+    assert module.noise.key() != drawn
     assert module.jobs.qsize() == 1
 
 

@@ -18,6 +18,7 @@ from scipy import optimize, special, stats
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_wgt.data.images import ImageSet
+from lightning_wgt.devices import usable_device
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import Notice, UsageError
 from lightning_wgt.privacy.events import Budget
@@ -140,7 +141,8 @@ def _targets(budget: Budget, seed: int | None, included: Included) -> NDArray[np
 
 
 def _summed_answers(images: ImageSet, query: Query, budget: Budget, seed: int | None) -> torch.Tensor:
-    voters = Voters(images, lambda _: torch.nn.Flatten(), Ledger(budget, secure=seed is None), NoiseSource(seed))
+    ledger, device = Ledger(budget, secure=seed is None), usable_device("auto")
+    voters = Voters(images, lambda _: torch.nn.Flatten(), ledger, NoiseSource(seed), device=device)
     queries = NoisyQueries(voters.answer, budget, "gaussian", len(evolving_classes(images)))
     answers = [queries.ask(f"round {number}", query, queries.event(1 / _ROUNDS)) for number in range(_ROUNDS)]
     return torch.stack(list(map(torch.cat, answers))).sum(dim=0)
@@ -180,7 +182,7 @@ def _dpsgd(images_of_a_patient: int, budget: Budget, seed: int | None, included:
         warnings.simplefilter("ignore", Notice)
         warnings.filterwarnings("ignore", ".*barebones")
         private = DPSGD(budget.epsilon, budget.delta, groups=groups, ledger_dir=folder, insecure_seed=seed)
-        trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
+        trainer = L.Trainer(devices=1, max_epochs=_EPOCHS, callbacks=[private], barebones=True)
         trainer.fit(module, DataLoader(records, CANARIES // 2 // _STEPS))
     return (module.layer.weight.detach() - start)[0].numpy()
 

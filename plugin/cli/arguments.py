@@ -222,7 +222,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "pretrained", nargs="?", const=True, default=False, metavar="NAMES",
         help="make the release with DINOv2-S and ResNet-18, or with these timm models, each NAME or NAME=FILE",
     )  # fmt: skip
-    synthesize.add("device", default="cpu", help="where generators and embedders run their models")
+    synthesize.add("device", default="auto", help="where models run and votes are counted; auto prefers a GPU")
     inspect.add("epsilon", type=float, nargs="+", default=[1.0, 8.0], help="for the forecast (default: 1 and 8)")
     inspect.add_fields(Settings, only=("delta",))
     inspect.add("out", type=Path, default=Path(), help="the folder for the contact sheet and the list of problems")

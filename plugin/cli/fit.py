@@ -1,18 +1,31 @@
 """`lightning-wgt fit`: LightningCLI, with the ready configs by name."""
 
 import json
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import lightning as L
+import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_wgt.cli.config_files import read_config
 from lightning_wgt.errors import UsageError
+from lightning_wgt.shared_gpus import SharedGPUs
+from lightning_wgt.wgt.strategy.strategy import WGTStrategy
 
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UsageError(f"{' '.join(message.split())} See `lightning-wgt fit --help`.")
+
+
+class _CLI(LightningCLI):
+    def instantiate_trainer(self, **options: Any) -> L.Trainer:
+        """The ready configs have two ranks, which must also run where there is one GPU."""
+        given = self._get(self.config_init, "trainer")
+        is_simulated = (given.strategy, given.accelerator, given.num_nodes) == ("wgt", "auto", 1)
+        if is_simulated and str(given.devices).isdecimal() and 0 < torch.cuda.device_count() < int(given.devices):
+            options |= {"accelerator": SharedGPUs(), "strategy": WGTStrategy(process_group_backend="gloo")}
+        return super().instantiate_trainer(**options)
 
 
 def run(words: list[str]) -> None:
@@ -21,7 +34,7 @@ def run(words: list[str]) -> None:
         if word in ("--config", "-c"):
             words[position + 1] = json.dumps(read_config(words[position + 1]), default=str)
     try:
-        LightningCLI(
+        _CLI(
             L.LightningModule, L.LightningDataModule, subclass_mode_model=True, subclass_mode_data=True, args=words,
             parser_class=_Parser,
         )  # fmt: skip

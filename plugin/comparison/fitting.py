@@ -24,6 +24,7 @@ from lightning_wgt.dpsgd.plan import Size
 from lightning_wgt.errors import collecting_notices
 from lightning_wgt.privacy.cohort import cohort_for_a_run
 from lightning_wgt.privacy.statements import is_calibrated
+from lightning_wgt.shared_gpus import SharedGPUs
 from lightning_wgt.synthesis.release.release import Release
 from lightning_wgt.synthesis.spaces.networks import chosen_networks
 from lightning_wgt.trainers import Checkpointing
@@ -119,7 +120,7 @@ def trainer_for(run: Run, training: Training, folder: Path, callbacks: list[Any]
     kinds = {"checkpointing": Checkpoint, "model_summary": ModelSummary, "progress_bar": ProgressBar}
     options |= {f"enable_{name}": any(isinstance(own, kind) for own in callbacks) for name, kind in kinds.items()}
     return L.Trainer(
-        accelerator=run.accelerator,
+        accelerator=SharedGPUs() if run.accelerator == "cuda" else "cpu",
         devices=run.ranks if run.sites is None else [run.local_rank] if run.accelerator == "cuda" else 1,
         strategy=training.strategy,
         callbacks=callbacks,

@@ -33,6 +33,7 @@ from lightning_wgt.peers.identity import create_identity
 from lightning_wgt.peers.roster import CARD, Card, Roster
 from lightning_wgt.peers.sites import Sites, together
 from lightning_wgt.processes import end_with_parent
+from lightning_wgt.shared_gpus import backend_for, gpu_of
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.running import run_as_site
 from lightning_wgt.synthesis.release.release import Release
@@ -96,7 +97,7 @@ def in_processes(count: int, work: Callable[[int], None]) -> None:
         failure = Path(scratch, "error")
         inherited: tuple[Any, ...] = (
             dict(os.environ),
-            feature_cache.remembered,
+            feature_cache.remembered.handed_on(),
             max(1, torch.get_num_threads() // count),
         )
         inherited += (multiprocessing.get_start_method(allow_none=True),)
@@ -130,13 +131,13 @@ def _process(
     work: bytes,
     error: Path,
     environment: dict[str, str],
-    features: dict[bytes, Any],
+    features: tuple[int, dict[Any, Any]],
     threads: int,
     start_method: str | None,
 ) -> None:
     multiprocessing.set_start_method(start_method, force=True)  # A loader's workers start as in the user's process.
     os.environ.update(environment)
-    feature_cache.remembered.update(features)
+    feature_cache.remembered.take_over(*features)
     end_with_parent()
     console.tidy()
     torch.set_num_threads(threads)
@@ -155,8 +156,8 @@ def _as_rank(work: Train, runs: list[Run], splits: Splits, store: Path, rank: in
         if name in ("lo", "lo0"):
             os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
     if on_gpus:
-        torch.cuda.set_device(rank)
-    dist.init_process_group("nccl" if on_gpus else "gloo", store.as_uri(), rank=rank, world_size=ranks)
+        torch.cuda.set_device(gpu_of(rank))
+    dist.init_process_group(backend_for(ranks) if on_gpus else "gloo", store.as_uri(), rank=rank, world_size=ranks)
     for run in runs:
         work(run, splits)
     dist.barrier()
@@ -174,7 +175,7 @@ def _evolve_as_site(run: Run, job: Job, images: ImageSet, sites: list[Sites], ra
     own = replace(run, sites=sites[rank]).own_images(images)
     # The first site's ledger stands for the release in the total ε, as no sum is ever complete without it.
     folder = run.cache_folder.with_name(f"evolution-site{rank}") if rank else run.cache_folder
-    job = replace(job, device=torch.device("cuda", rank)) if run.accelerator == "cuda" else job
+    job = replace(job, device=torch.device("cuda", gpu_of(rank))) if run.accelerator == "cuda" else job
     together(sites[rank], "making a release", lambda group: run_as_site(job, group, lambda: (own, folder)))
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -34,7 +35,7 @@ from lightning_wgt.synthesis.method import Method
 from lightning_wgt.synthesis.private.job import Job
 from lightning_wgt.synthesis.private.running import run_alone
 from lightning_wgt.synthesis.release.release import MANIFEST, Release, require_room_for_release
-from lightning_wgt.synthesis.spaces.networks import name_of
+from lightning_wgt.synthesis.spaces.networks import PublicNetwork, name_of
 
 
 def compare(settings: Settings) -> tuple[dict[str, Any], list[Run]]:
@@ -90,8 +91,12 @@ def _embed_once(runs: list[Run], splits: Splits) -> None:
         model = frozen[0].module(splits.train).to(frozen[0].accelerator)
         releases = [Release.load(run.release_folder) for run in frozen if run.release_folder]
         for images in (splits.train, splits.test, *releases):
-            for indices in progress(torch.arange(len(images)).split(64), "Embedding images"):
-                model(images.take(indices).to(model.device))
+            _embed(lambda batch: model(batch.to(model.device)), images)
+
+
+def _embed(network: Callable[[torch.Tensor], Any], images: ImageSet) -> None:
+    for indices in progress(torch.arange(len(images)).split(256), "Embedding images"):
+        network(images.take(indices))
 
 
 def _describe_model(run: Run, result: dict[str, Any], images: ImageSet, *, is_withheld: bool) -> None:
@@ -152,6 +157,9 @@ def _release(run: Run, method: Method, private: ImageSet, reference: Reference |
         job = Job(run.budget, method, device=torch.device(run.accelerator), cohort=cohort, pooled=pooled)
         if pooled:
             require_room_for_release(folder)
+            for chosen in method.pretrained[:1]:  # The sites get the features from here, and so do the arms.
+                network = PublicNetwork(chosen, private.image_shape, torch.device(run.accelerator))
+                _embed(network.patches if private.task.has_masks else network, private)
             release = release_of_sites(run, job, private)
         else:
             release = run_alone(

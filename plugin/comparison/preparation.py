@@ -268,12 +268,10 @@ def digests_of(splits: Splits) -> list[str]:
 
 def _plan(settings: Settings) -> list[Run]:
     budgets = settings.budgets()
-    enough_gpus = torch.cuda.device_count() >= settings.devices
-    if settings.accelerator == "cuda" and not enough_gpus:
-        raise UsageError(
-            f"--devices {settings.devices} needs as many GPUs, but there are {torch.cuda.device_count()}. Lower it."
-        )
-    accelerator = "cuda" if enough_gpus and settings.accelerator != "cpu" else "cpu"
+    has_a_gpu = torch.cuda.device_count() > 0
+    if settings.accelerator == "cuda" and not has_a_gpu:
+        raise UsageError("--accelerator cuda needs a GPU, and torch finds none. Check nvidia-smi, or leave it out.")
+    accelerator = "cuda" if has_a_gpu and settings.accelerator != "cpu" else "cpu"
     runs = []
     for name, recipe in recipes_for(settings.arms, settings.recipes).items():
         arm = ARMS[name]

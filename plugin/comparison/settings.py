@@ -64,7 +64,9 @@ class Settings(FromFlags):
     delta: Annotated[float, flag("the δ at which ε is stated", type=float)] = 1e-5
     data: Annotated[Any, flag("the private images")] = EMBEDDED_DIGITS
     devices: Annotated[int, flag("processes, each standing for a site", type=int)] = 2
-    accelerator: Annotated[str, flag("auto is cuda if there are enough GPUs", choices=("auto", "cpu", "cuda"))] = "auto"
+    accelerator: Annotated[str, flag("auto prefers a GPU, which sites may share", choices=("auto", "cpu", "cuda"))] = (
+        "auto"
+    )
     arms: Annotated[list[str], flag(f"any of {','.join(RECIPES)} (default: the first five)", nargs="+")] = field(
         default_factory=DEFAULT_ARMS.copy
     )

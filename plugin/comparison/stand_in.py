@@ -21,6 +21,7 @@ from lightning_wgt.console import progress
 from lightning_wgt.data.images import ImageSet, class_sizes, independent
 from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.splits import Splits
+from lightning_wgt.devices import usable_device
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.dpsgd.head_statistics import set_exact_statistics
 from lightning_wgt.errors import UsageError
@@ -84,10 +85,9 @@ def embedded(images: ImageSet) -> Embedded:
     backbone: Any = Classifier(pretrained=True, num_classes=2, image_shape=images.image_shape).get_submodule(
         "network.backbone"
     )
-    # These images are public, so 16 bits may serve. They are twice as fast where the processor has them.
-    with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
-        batches = progress(torch.arange(len(images)).split(16), "Embedding images")
-        features = torch.cat([backbone.embed(images.take(indices)).float() for indices in batches])
+    backbone.to(device := usable_device("auto"))
+    batches = progress(torch.arange(len(images)).split(256), "Embedding images")
+    features = torch.cat([backbone(images.take(indices).to(device)).cpu() for indices in batches])
     return Embedded(features, torch.tensor(images.labels))
 
 

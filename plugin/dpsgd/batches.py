@@ -32,6 +32,21 @@ class Stack(NamedTuple):
         cut = map_fields(lambda v: Each(v.values[start:stop]) if isinstance(v, Each) else v[start:stop], self.fields)
         return Stack(cut, min(stop, self.units) - start, self.size)
 
+    def padded(self, units: int) -> "Stack":
+        """With copies of its first unit at the end, since made-up values might not be valid for the step."""
+
+        def pad(field: Any) -> Any:
+            if isinstance(field, Each):
+                return Each(field.values + field.values[:1] * (units - self.units))
+            return torch.cat([field, field[:1].expand(units - self.units, *field.shape[1:])])
+
+        return self if units == self.units else Stack(map_fields(pad, self.fields), units, self.size)
+
+    @property
+    def form(self) -> Hashable:
+        """What its units have in common."""
+        return self.size, *((v.shape[1:], v.dtype) for v in fields_of(self.fields) if isinstance(v, torch.Tensor))
+
 
 def collated(units: Iterable[list[Any]], collate: Callable[[list[Any]], Any]) -> list[Stack]:
     """Collate each unit by itself, so that no collate function can mix two of them."""
@@ -142,5 +157,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 def _form(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return type(value), value.shape, value.dtype
+    if type(value) is tuple:  # The usual record, which is worth a shorter way.
+        return tuple, *map(_form, value)
     parts = _parts(value)
     return type(value) if parts is None else (type(value), *[(key, _form(part)) for key, part in parts.items()])

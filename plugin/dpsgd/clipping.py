@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from lightning_wgt.devices import all_32_bits, sent_to, widest_float, without_autocast
 
@@ -17,31 +18,48 @@ class Factored(NamedTuple):
     """A weight's gradients as `backprops.mT @ inputs`, where that product would be too large to form for each unit."""
 
     inputs: torch.Tensor
-    """(units, positions, fan-in)"""
+    """(units, *positions, *fan-in). A convolution's is a view with overlaps, whose copy is large and is not kept."""
     backprops: torch.Tensor
     """(units, positions, fan-out)"""
+
+    @property
+    def matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs.reshape(*self.backprops.shape[:2], -1), self.backprops
 
     def squares(self) -> torch.Tensor:
         """An upper bound on the squared ghost norm (Li et al. 2022), whose terms can cancel, as on a blank image.
 
-        It adds the most that rounding can take away. In 64 bits that is next to nothing, and on a device without them
-        it makes the clip a little stricter.
+        It adds the most that rounding can take away. In 64 bits that is next to nothing. In bf16, or on a device
+        without 64 bits, it makes the clip a little stricter.
         """
-        wide = widest_float(self.inputs.device)
-        numbers = torch.finfo(wide)
-        of_inputs, of_backprops = (part @ part.mT for part in (self.inputs.to(wide), self.backprops.to(wide)))
+        in_16_bits = self.backprops.dtype == torch.bfloat16
+        wide = torch.float32 if in_16_bits else widest_float(self.inputs.device)
+        numbers, (inputs, backprops) = torch.finfo(wide), self.matrices
+        of_inputs, of_backprops = (_gram(part if in_16_bits else part.to(wide)) for part in (inputs, backprops))
         # No term is larger than the product of its two positions' lengths. The floor covers what underflows.
         floor = numbers.tiny / numbers.eps
         left, right = ((gram.diagonal(dim1=1, dim2=2) + floor).sqrt() for gram in (of_inputs, of_backprops))
         size = (left * right).sum(dim=1)
         # A sum of n products is off by less than n · eps of their sizes, in whatever order a device adds them.
-        roundings = self.inputs.shape[2] + self.backprops.shape[2] + 2 * self.inputs.shape[1] + 1
+        roundings = inputs.shape[2] + backprops.shape[2] + 2 * inputs.shape[1] + 1
         total = (of_inputs * of_backprops).sum(dim=2).sum(dim=1).clamp_min(0)
         norms = (total + roundings * numbers.eps * size**2).sqrt()
-        # The clipped sum is formed in 32 bits, with one rounding for each position.
-        norms += (self.inputs.shape[1] + 1) * _ROUNDING / 2 * size
+        # The clipped sum is formed in 32 bits, with one rounding for each position, and one of the scaled terms.
+        norms += (inputs.shape[1] * _ROUNDING + torch.finfo(backprops.dtype).eps) / 2 * size
         # Huge terms that cancel would round away the other units' terms in that sum, so their size is bounded too.
         return torch.maximum(norms, size / _MOST_CANCELLATION).square().float()[:, None]
+
+
+def _gram(matrices: torch.Tensor) -> torch.Tensor:
+    return _product(matrices, matrices.mT)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Factors of 16 bits have exact products in 32, in which they are added. CUDA does that at the speed of 16."""
+    if left.dtype != torch.bfloat16:
+        return left @ right
+    multiply: Any = torch.bmm if left.ndim == 3 else torch.mm
+    return multiply(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
 
 
 class _Rows(NamedTuple):
@@ -70,11 +88,11 @@ Gradients = dict[torch.Tensor, torch.Tensor | Factored]
 def added(first: Any, second: Any, parameter: torch.Tensor) -> torch.Tensor | Factored:
     """The gradients of a parameter that is used twice."""
     if isinstance(first, Factored) and isinstance(second, Factored):
-        both = Factored(*(torch.cat(pair, dim=1) for pair in zip(first, second, strict=True)))
+        both = Factored(*(torch.cat(pair, dim=1) for pair in zip(first.matrices, second.matrices, strict=True)))
         if both.inputs.shape[1] ** 2 <= parameter.numel():
             return both
     first, second = (
-        (part.backprops.mT @ part.inputs).view(-1, *parameter.shape) if isinstance(part, Factored) else part
+        (part.backprops.mT @ part.matrices[0]).view(-1, *parameter.shape) if isinstance(part, Factored) else part
         for part in (first, second)
     )
     return first + second
@@ -87,19 +105,25 @@ def add_clipped(sums: Sums, gradients: Gradients, max_norm: float, weights: torc
     """Add each unit's gradient to `sums`, scaled down to a norm of at most `max_norm`. Returns the norms.
 
     Guarantee: what a unit adds depends on its own gradient alone, and is no longer than `max_norm`. A gradient that is
-    not finite adds nothing. `weights` has a factor from 0 to 1 for each unit.
+    not finite adds nothing. `weights` has a factor from 0 to 1 for each unit. Rows past its end add nothing.
     """
     parts = {p: part if isinstance(part, Factored) else _Rows.of(part) for p, part in gradients.items()}
     norms = torch.cat([part.squares() for part in parts.values()], dim=1).sum(dim=1).sqrt()
     factors = (max_norm * (1 - 16 * _ROUNDING) / norms).clamp(max=1).nan_to_num(0.0)
-    factors = factors if weights is None else factors * sent_to(weights, factors.device)
+    if weights is not None:
+        factors *= sent_to(pad(weights, (0, len(factors) - len(weights))), factors.device)
     is_finite = norms.is_cpu and bool(norms.isfinite().all())  # Asking a GPU would make the host wait for it.
     for parameter, part in parts.items():
         finite: Any = (lambda tensor: tensor) if is_finite else (lambda tensor: tensor.nan_to_num(0, 0, 0))
-        if isinstance(part, Factored):
-            weighted = (finite(part.backprops) * factors[:, None, None]).flatten(0, 1)
-            total = (weighted.T @ finite(part.inputs).flatten(0, 1)).view(parameter.shape)
+        if parameter not in sums:
+            sums[parameter] = torch.zeros(parameter.shape, device=factors.device)
+        if isinstance(part, _Rows):
+            sums[parameter] += (factors @ finite(part.values)).as_strided(parameter.shape, part.strides)
+            continue
+        inputs, backprops = map(finite, part.matrices)
+        scaled = (backprops * factors[:, None, None]).to(backprops.dtype).flatten(0, 1).T
+        if scaled.dtype == torch.bfloat16:
+            sums[parameter] += _product(scaled, inputs.flatten(0, 1)).view(parameter.shape)
         else:
-            total = (factors @ finite(part.values)).as_strided(parameter.shape, part.strides)
-        sums[parameter] = sums[parameter].add_(total) if parameter in sums else total
+            sums[parameter].view(len(scaled), -1).addmm_(scaled, inputs.flatten(0, 1))
     return norms

@@ -20,8 +20,8 @@ from lightning_wgt.dpsgd import (
 )
 from lightning_wgt.dpsgd.account import Account
 from lightning_wgt.dpsgd.batches import fields_of, map_fields
+from lightning_wgt.dpsgd.buffer_guard import BufferGuard
 from lightning_wgt.dpsgd.calibrating import Calibration, planned_together
-from lightning_wgt.dpsgd.gradients.module_state import BufferGuard
 from lightning_wgt.dpsgd.gradients.tracing import mark_private
 from lightning_wgt.dpsgd.gradients.units import UnitSteps
 from lightning_wgt.dpsgd.measurements import Measurements, failure_explained
@@ -117,7 +117,7 @@ class PrivateFit:
             if stretch_cycles(trainer, int(steps)):
                 notify(f"DPSGD makes OneCycleLR as long as the run that it has planned, which has {steps} steps.")
             module_setup.set_new_variances(trainer.lightning_module)
-        self._units = UnitSteps(trainer, self._training_step, self._noise.for_purpose(1))
+        self._units = UnitSteps(trainer, self._training_step, self._noise.for_purpose(1), self._loader.expected)
         averaged = trainer_checks.has_callback(trainer, "WeightAveraging")
         self._buffers = BufferGuard(trainer.lightning_module, averaged=averaged)
         if trainer.global_step and not self._account.has_begun:
@@ -214,13 +214,15 @@ class PrivateFit:
 
     def clear_gradients(self) -> None:
         """Hooks that run before the noise is added expect gradients, and find zeros."""
-        for parameter in self._trained():
-            parameter.grad = torch.zeros_like(parameter)
+        accumulates = self._trainer.accumulate_grad_batches > 1
+        if accumulates or has_own_hooks(self._trainer, "on_after_backward", "on_before_optimizer_step"):
+            for parameter in self._trained():
+                parameter.grad = torch.zeros_like(parameter)
 
     def release_gradient(self) -> None:
         if self._sampling != self._plan.sampling or self._steps_left <= 0:
             raise BudgetExceededError("This step was not planned for: the data changed size, or the budget is spent.")
-        self.check_buffers()
+        self._buffers.check(waits=not self._has_spent)
         if not self._has_spent:
             self._account.pay_for_the_count()
             # The ledger remembers that all planned steps fit, so it need not run the accountant again for each.
@@ -262,7 +264,8 @@ class PrivateFit:
         own, everyone = Sampling.of(size, expected, samplers, unit), self._group.all_gather((size.units, expected))
         pooled, agreed = self._account.options.pooled, self._account.pooled_rate
         self._sampling, steps = planned_epoch(own, expected, everyone, pooled, agreed)
-        self._loader = PoissonLoader(loader, members, self._sampling, steps, pieces, self._sampling_noise)
+        shuffles = trainer.strategy.root_device.type != "cpu"
+        self._loader = PoissonLoader(loader, members, self._sampling, steps, pieces, self._sampling_noise, shuffles)
         return process(self._loader)
 
     def _size(self, loader: Any, members: list[NDArray[np.int64]], unit: str) -> Size:
@@ -325,8 +328,7 @@ class PrivateFit:
             notify(message)
         if self._is_first_batch:
             self._before_the_first_batch()
-        self._step.begin(self._piece.sample)
-        self._step.draw_ahead(self._trained())
+        self._step.begin(self._piece.sample, self._trained())
         add = (lambda *_: None) if self._piece.is_empty else self._step.add
         with failure_explained(self._account):
             output = self._units.run(self._piece.stacks, args, self._trained(), add)
@@ -338,8 +340,11 @@ class PrivateFit:
 
     def _stop_at_the_budget(self, steps_taken: int) -> None:
         trainer = self._trainer
-        if self._steps_left <= 0 and steps_taken < trainer.estimated_stepping_batches:
+        is_early = steps_taken < trainer.estimated_stepping_batches
+        if self._steps_left <= 0 and is_early:
             notify(f"DPSGD stops training after step {steps_taken}, because its budget is spent.")
+        # Epochs without privacy had another length, so the Trainer may have more steps left than it estimates.
+        if self._steps_left <= 0 and (is_early or "earlier training" in self._account.caveats):
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 

@@ -46,6 +46,7 @@ class _PoissonDraws(data.Sampler[_Draw]):
     steps: int
     pieces: int
     noise: NoiseSource
+    shuffled: Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
     def __len__(self) -> int:
         return self.steps * self.pieces
@@ -53,7 +54,7 @@ class _PoissonDraws(data.Sampler[_Draw]):
     def __iter__(self) -> Iterator[_Draw]:
         for _ in range(self.steps):
             for piece in self.noise.poisson_sample(len(self.members), self.rate, self.pieces):
-                units = piece if len(piece) else self.noise.choice(np.arange(len(self.members)), 1)
+                units = self.shuffled(piece) if len(piece) else self.noise.choice(np.arange(len(self.members)), 1)
                 yield _draw([self.members[unit] for unit in units], self.noise, in_sample=bool(len(piece)))
 
 
@@ -76,7 +77,9 @@ class _Reader(data.Dataset[tuple[list[Stack], bool]]):
             # Another data set's way of reading many records at once might mix them, by padding for example.
             is_ours = type(self.dataset) is ImageSet
             read = iter(self.dataset.__getitems__(indices)) if is_ours else map(self.dataset.__getitem__, indices)
-            draws_nothing = is_ours and self.collate is data.default_collate
+            draws_nothing = (
+                is_ours or type(self.dataset) is data.TensorDataset
+            ) and self.collate is data.default_collate
             records = ([next(read) for _ in unit] for unit in (units if draws_nothing else seeded_apart(units, key)))
             return collated(records, self.collate), in_sample
 
@@ -97,7 +100,10 @@ class PoissonLoader(data.DataLoader[Any]):
     """`steps` Poisson samples an epoch, each in `pieces` batches for Lightning to accumulate.
 
     `members` has the indices of each unit. `current` holds the units of the batch that was last handed out. `units` is
-    the size in the plan, which peers may be told.
+    the size in the plan, which peers may be told, and `expected` the number in a batch by that plan.
+
+    A GPU's rounding can depend on a unit's place in the batch. In the order of the data set, one more unit would move
+    all that follow it. If the loader `shuffles`, it is as if that unit had moved a single one, to the end.
     """
 
     def __init__(
@@ -108,18 +114,22 @@ class PoissonLoader(data.DataLoader[Any]):
         steps: int,
         pieces: int,
         noise: NoiseSource,
+        shuffles: bool = False,
     ) -> None:
         super().__init__(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
         self.units, self.current, self.is_handed_out = sampling.records, Piece([], 0, True), False
         self._original, self._members, self._noise, self._pieces = loader, members, noise, pieces
         self._reader = _Reader(loader.dataset, loader.collate_fn, [])
-        self._draws = self._loader_of(_PoissonDraws(members, sampling.rate, steps, pieces, noise))
+        self.expected = max(round(sampling.rate * sampling.records / pieces), 1)
+        self._shuffled = noise.for_purpose(4).shuffled if shuffles else _unchanged
+        self._draws = self._loader_of(_PoissonDraws(members, sampling.rate, steps, pieces, noise, self._shuffled))
 
     def every_unit(self, rate: float = 1.0) -> Iterator[list[Stack]]:
         """Each unit once, a batch at a time. With a `rate`, each is taken by a coin of its own."""
         self._find_generators()
         size = self._original.batch_sampler.batch_size
-        chosen = self._noise.poisson_sample(len(self._members), rate)[0] if rate < 1 else range(len(self._members))
+        chosen = self._noise.poisson_sample(len(self._members), rate)[0] if rate < 1 else np.arange(len(self._members))
+        chosen = self._shuffled(chosen)
         batches = [[self._members[n] for n in chosen[start : start + size]] for start in range(0, len(chosen), size)]
         draws = [_draw(batch, self._noise, in_sample=True) for batch in batches]
         return (stacks for stacks, _ in progress(self._loader_of(draws), "Measuring the data"))

@@ -2,6 +2,7 @@
 
 import torch
 
+from lightning_wgt.devices import large_zeros
 from lightning_wgt.dpsgd.balance import ClassWeights
 from lightning_wgt.dpsgd.batches import Stack
 from lightning_wgt.dpsgd.clipping import Gradients, Sums, add_clipped
@@ -9,9 +10,6 @@ from lightning_wgt.dpsgd.plan import Plan
 from lightning_wgt.privacy.ledger import Ledger
 from lightning_wgt.privacy.mechanisms import Mechanism
 from lightning_wgt.privacy.noise import NoiseSource
-from lightning_wgt.processes import cores
-
-_MOST_THREADS = 16
 
 
 class PrivateStep:
@@ -27,36 +25,47 @@ class PrivateStep:
         self._units = ledger.pool.terms.settings["units"] * sampling.samplers if ledger.pool else sampling.records
         self._mechanism = Mechanism(plan.event, plan.max_grad_norm, ledger, noise)
         self._sums: Sums = {}
+        self._flat: torch.Tensor | None = None
         self._sample = -1
         self.weights: ClassWeights | None = None
 
-    def begin(self, sample: int) -> None:
+    def begin(self, sample: int, parameters: list[torch.Tensor]) -> None:
         """Drop what is left of another sample, since pieces of two samples could hold one unit twice."""
         if sample != self._sample:
-            self._sums, self._sample = {}, sample
-
-    def draw_ahead(self, parameters: list[torch.Tensor]) -> None:
-        """While a device works on the gradients, the host's cores are free for the noise. On the CPU they are not."""
-        threads = 0 if parameters[0].is_cpu else min(cores(), _MOST_THREADS)
-        self._mechanism.draw_ahead(sum(parameter.numel() for parameter in parameters), threads)
+            self._sums, self._flat, self._sample = {}, None, sample
+        self._parameters = parameters
 
     def add(self, gradients: Gradients, units: Stack) -> None:
+        """Any gradients after those of `units` are padding, and add nothing."""
         if gradients:
-            weights = None if self.weights is None else self.weights.of(units)
+            self._lay_out(self._parameters)
+            weights = torch.ones(units.units) if self.weights is None else self.weights.of(units)
             add_clipped(self._sums, gradients, self._plan.max_grad_norm, weights)
 
     def release(self, parameters: list[torch.Tensor]) -> torch.Tensor:
         """Spend one step, and return the noisy mean gradient of all `parameters`, used or not, as one vector."""
         sampling = self._plan.sampling
-        sums, self._sums = self._sums, {}
-        device = parameters[0].device
-        pieces = [
-            sums[p].flatten().to(device) if p in sums else torch.zeros(p.numel(), device=device) for p in parameters
-        ]
-        noisy = self._mechanism.release("step", torch.cat(pieces), sampling.samplers, units=self._units)
-        return noisy / (sampling.rate * self._units * (self.weights.mean if self.weights else 1))
+        flat, self._sums, self._flat = self._lay_out(parameters), {}, None
+        noisy = self._mechanism.release("step", flat, sampling.samplers, units=self._units, reuses_memory=True)
+        return noisy.div_(sampling.rate * self._units * (self.weights.mean if self.weights else 1))
+
+    def _lay_out(self, parameters: list[torch.Tensor]) -> torch.Tensor:
+        """The sums are views of one vector. A hook may change which parameters are trained, even within a sample."""
+        if self._flat is None or list(map(id, self._sums)) != list(map(id, parameters)):
+            self._flat = large_zeros(sum(parameter.numel() for parameter in parameters), parameters[0].device)
+            earlier, self._sums = self._sums, dict(zip(parameters, _parts(self._flat, parameters), strict=True))
+            for parameter in earlier.keys() & self._sums.keys():
+                self._sums[parameter].copy_(earlier[parameter])
+        return self._flat
 
 
 def set_gradients(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:
-    for parameter, values in zip(parameters, flat.split([parameter.numel() for parameter in parameters]), strict=True):
-        parameter.grad = torch.empty_like(parameter).copy_(values.view(parameter.shape))
+    for parameter, values in zip(parameters, _parts(flat, parameters), strict=True):
+        gradient = values.to(parameter)
+        # Fused optimisers need a gradient that lies in memory as its parameter does.
+        parameter.grad = gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
+
+
+def _parts(flat: torch.Tensor, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    pieces = flat.split([parameter.numel() for parameter in parameters])
+    return [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]

@@ -17,6 +17,7 @@ _LOOK_AT_NO_BATCH = (
     "lightning.",
     "lightning_wgt.wgt.",
     "lightning_wgt.trainers",
+    "lightning_wgt.dpsgd.",
     "lightning_wgt.comparison.callbacks",
     "lightning_wgt.comparison.adjustments",
 )

@@ -21,9 +21,9 @@ def minutes(images: int, side: int) -> list[float]:
         Backbone(backbone_for("cnn"), False, shape, "head").to(device),
         torch.rand(_IMAGES_TO_TIME, *shape),
     )
-    backbone.embed(batch[:1].to(device)).cpu()
+    backbone(torch.rand_like(batch).to(device)).cpu()
     start = time.perf_counter()
-    backbone.embed(batch.to(device)).cpu()
+    backbone(batch.to(device)).cpu()
     each = (time.perf_counter() - start) / _IMAGES_TO_TIME
     # The rest is slower on a slower machine, but gains little from more cores or a GPU.
     slowness = max(each * (224 / backbone.side) ** 2 / _OF_AN_IMAGE_ON_THAT_MACHINE, 0.5)

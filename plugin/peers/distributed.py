@@ -44,15 +44,26 @@ class DistributedGroup(Group):
 
     def post(self, tag: int, sends: Messages, receives: Messages) -> list[Wait]:
         with self.waiting():
-            if self.receives_early:
-                works = [dist.irecv(tensor, peer, self._process_group, tag) for peer, tensor in receives.items()]
-                works += [dist.isend(tensor, peer, self._process_group, tag) for peer, tensor in sends.items()]
-                return [partial(self._wait, work, self._wait_limit) for work in works]
+            if self.receives_early:  # Gloo sends only from the host's memory to the host's.
+                waits = [self._receive_by_gloo(tensor, peer, tag) for peer, tensor in receives.items()]
+                works = [dist.isend(tensor.cpu(), peer, self._process_group, tag) for peer, tensor in sends.items()]
+                return waits + [partial(self._wait, work, self._wait_limit) for work in works]
             # NCCL has no tags, and needs concurrent sends and receives in one batch. Waiting then blocks the current
             # CUDA stream, and not the host.
             operations = [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sends.items()]
             operations += [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in receives.items()]
             return [partial(self._wait, work) for work in dist.batch_isend_irecv(operations)] if operations else []
+
+    def _receive_by_gloo(self, tensor: torch.Tensor, peer: int, tag: int) -> Wait:
+        inbox = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
+        work = dist.irecv(inbox, peer, self._process_group, tag)
+
+        def wait() -> None:
+            self._wait(work, self._wait_limit)
+            if inbox is not tensor:
+                tensor.copy_(inbox)
+
+        return wait
 
     def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
         with self.waiting():

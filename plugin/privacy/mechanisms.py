@@ -5,19 +5,18 @@ The one exception is the steps of the `opacus` arm, whose noise is Opacus's own.
 
 import math
 import secrets
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from lightning_wgt.devices import sent_to
+from lightning_wgt.devices import large_zeros, sent_to, widest_float
 from lightning_wgt.errors import UsageError, require_positive
 from lightning_wgt.privacy.events import Event, LaplaceEvent
 from lightning_wgt.privacy.ledger import Ledger
-from lightning_wgt.privacy.noise import DrawnAhead, NoiseSource
+from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.pooled_noise import STEPS_IN_A_DEVIATION, NoisePool, Share
+
+_BITS_BELOW_THE_NOISE = 24
 
 
 class Mechanism:
@@ -44,31 +43,30 @@ class Mechanism:
         self.scale = event.noise_multiplier * sensitivity
         self._ledger = ledger
         self._noise = noise
-        self._ahead: DrawnAhead | None = None
 
-    def draw_ahead(self, size: int, threads: int) -> None:
-        """Start on the Gaussian noise for the next release of `size` values. Nothing is spent until that release."""
-        if not isinstance(self.event, LaplaceEvent) and not (self._ahead and self._ahead.can_serve(size)):
-            self._ahead = DrawnAhead(self._noise, self._scale_to_draw, size, threads)
-
-    def release(self, name: str, value: torch.Tensor, copies: int = 1, *, units: float = math.inf) -> torch.Tensor:
+    def release(
+        self, name: str, value: torch.Tensor, copies: int = 1, *, units: float = math.inf, reuses_memory: bool = False
+    ) -> torch.Tensor:
         """Return `value` with noise, in 32 bits and on its device.
 
         The event is recorded `copies` times, once for each rank with the same records. `units` is a public bound on the
-        number of terms in a pooled total, which also covers those ranks' values.
+        number of terms in a pooled total, which also covers those ranks' values. With `reuses_memory`, the result may
+        overwrite `value`.
         """
-        noisy = self._noised(value)
+        _require_finite(value)
         for _ in range(copies):
             self._ledger.record(name, self.event)
-        if isinstance(noisy, Share):
+        if isinstance(noisy := self._noised(value, reuses_memory), Share):
             largest = units * self.scale / self.event.noise_multiplier
-            noisy = self._pool.total(name, noisy, largest=largest, all_devices=copies > 1)
-        return sent_to(torch.from_numpy(noisy), value.device)
+            noisy = torch.from_numpy(self._pool.total(name, noisy, largest=largest, all_devices=copies > 1))
+        return sent_to(noisy, value.device)
 
     def record_once(self, name: str, query: Callable[[], torch.Tensor]) -> None:
         """The part of `release_once` that needs no peer, and may be refused."""
         if self._ledger.result(name) is None:
-            self._ledger.record(name, self.event, self._noised(query()))
+            _require_finite((value := query()).sum().cpu())  # The ledger needs the result on the host in any case.
+            noisy = self._noised(value)
+            self._ledger.record(name, self.event, noisy if isinstance(noisy, Share) else noisy.cpu().numpy())
 
     def release_once(self, name: str, query: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Like `release`, but the result comes from the ledger, on the CPU. Asking for `name` again spends nothing."""
@@ -82,33 +80,31 @@ class Mechanism:
         return torch.from_numpy(noisy)
 
     @property
-    def _scale_to_draw(self) -> float:
-        """A share for a pool is measured in deviations of its noise."""
-        return self.scale if self._ledger.pool is None else 1.0
-
-    @property
     def _pool(self) -> NoisePool:
         assert self._ledger.pool is not None
         return self._ledger.pool
 
-    def _noised(self, value: torch.Tensor) -> NDArray[np.float32] | Share:
-        exact = value.detach().cpu().numpy()
-        if not np.isfinite(exact).all():
-            raise ValueError("A query of bounded sensitivity cannot be NaN or infinite.")
-        pool, flat = self._ledger.pool, exact.reshape(-1)
-        deviation = 1.0 if pool is None else pool.terms.deviation(self.scale)
-        noisy = np.empty(exact.size, dtype=np.float32 if pool is None else np.int64)
-        for place, noise in self._draws(exact.size):
-            part = flat[place].astype(np.float64)
-            # Rounding the 64-bit sum to 32 bits drops the low bits in which floating-point noise betrays its input.
-            noisy[place] = part + noise if pool is None else np.rint((part / deviation + noise) * STEPS_IN_A_DEVIATION)
-        shaped: Any = noisy.reshape(exact.shape)
-        return shaped if pool is None else Share(shaped, deviation, secrets.token_hex(16))
-
-    def _draws(self, size: int) -> Iterable[tuple[slice, NDArray[np.float64]]]:
-        """Noise for every place, which nothing has used."""
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None and ahead.can_serve(size):
-            return ahead.take()
+    def _noised(self, value: torch.Tensor, reuses_memory: bool = False) -> torch.Tensor | Share:
+        """The sum is formed in 64 bits and rounded to a grid, since its lowest bits would betray the exact value."""
+        device = value.device if widest_float(value.device) == torch.float64 else torch.device("cpu")
+        exact, pool = value.detach().flatten().to(device), self._ledger.pool
+        if pool is None:
+            deviation, step = self.scale, 2.0 ** (math.floor(math.log2(self.scale)) - _BITS_BELOW_THE_NOISE)
+        else:
+            deviation = pool.terms.deviation(self.scale)
+            step = deviation / STEPS_IN_A_DEVIATION
         draw = self._noise.laplace if isinstance(self.event, LaplaceEvent) else self._noise.normal
-        return [(slice(None), draw(self._scale_to_draw, (size,)))]
+        dtype, start = torch.float32 if pool is None else torch.int64, 0
+        noisy = exact if reuses_memory and exact.dtype == dtype else large_zeros(len(exact), device, dtype)
+        for steps in draw(deviation / step, len(exact), device):
+            place = slice(start, start := start + len(steps))
+            steps.add_(exact[place].double(), alpha=1 / step).round_()
+            noisy[place] = steps.mul_(step) if pool is None else steps
+        noisy = noisy.view(value.shape)
+        return noisy if pool is None else Share(noisy.cpu().numpy(), deviation, secrets.token_hex(16))
+
+
+def _require_finite(value: torch.Tensor) -> None:
+    """It could only be a fault of ours. Asking a device would make the host wait, so the CPU alone is asked."""
+    if value.is_cpu and not value.sum().isfinite():
+        raise ValueError("A query of bounded sensitivity cannot be NaN or infinite.")

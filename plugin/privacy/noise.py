@@ -1,17 +1,22 @@
 """The source of this package's privacy noise and Poisson samples."""
 
+import math
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from randomgen import ChaCha
 
-_BLOCK = 2**18
+from lightning_wgt.privacy.chacha import WORDS_IN_A_BLOCK, keystream
+
+_RUN = 2**10
+"""The stream is read as runs of so many words, which in turn give lengths and directions."""
+_WORDS_AT_A_TIME = {"cpu": 2**16, "other": 2**23}
+"""On the CPU they fit its cache. Their number does not change the noise."""
 
 
 class NoiseSource:
@@ -36,12 +41,6 @@ class NoiseSource:
         """An independent source. Under `insecure_seed`, how much is drawn for one purpose then shifts no other."""
         return NoiseSource(None if self._insecure_seed is None else self._insecure_seed + (purpose << 64))
 
-    def spawn(self) -> "NoiseSource":
-        """A new and independent source at each call. It is keyed here, so any thread may draw from it later."""
-        child = NoiseSource(None if self.secure else self.key())
-        child._stream()
-        return child
-
     def _stream(self) -> np.random.Generator:
         if self._owner != os.getpid():
             bits = ChaCha(key=secrets.randbits(256), rounds=20) if self.secure else ChaCha(self._insecure_seed)
@@ -49,11 +48,25 @@ class NoiseSource:
             self._owner = os.getpid()
         return self._generator
 
-    def normal(self, sigma: float, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        return self._stream().normal(0.0, sigma, shape)
+    def normal(self, sigma: float, size: int, device: torch.device) -> Iterator[torch.Tensor]:
+        """`size` independent values of 64 bits, in pieces. They are made on `device`, and the host does not wait."""
+        return self._pieces(normal_from, sigma, size, device)
 
-    def laplace(self, scale: float, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        return self._stream().laplace(0.0, scale, shape)
+    def laplace(self, scale: float, size: int, device: torch.device) -> Iterator[torch.Tensor]:
+        return self._pieces(laplace_from, scale, size, device)
+
+    def _pieces(
+        self, law: Callable[[Any, float], Any], scale: float, size: int, device: torch.device
+    ) -> Iterator[torch.Tensor]:
+        key, first, is_cpu = self._stream().bytes(32), 0, device.type == "cpu"
+        while size:
+            count = min(size + -size % (2 * _RUN), _WORDS_AT_A_TIME["cpu" if is_cpu else "other"])
+            words = keystream(key, first, count // WORDS_IN_A_BLOCK, device).view(-1, 2, _RUN)
+            # NumPy's logarithm and tangent are several times as fast as torch's on the CPU.
+            values = torch.from_numpy(law(words.numpy(), scale)) if is_cpu else law(words, scale)
+            values = values.flatten()[:size]
+            first, size = first + count // WORDS_IN_A_BLOCK, size - len(values)
+            yield values
 
     def key(self) -> int:
         """256 bits from which to seed the generators that a user's code draws from."""
@@ -62,6 +75,9 @@ class NoiseSource:
     def choice(self, values: NDArray[np.int64], count: int) -> NDArray[np.int64]:
         """`count` of `values` without replacement, or all if there are no more."""
         return values if len(values) <= count else self._stream().choice(values, count, replace=False)
+
+    def shuffled(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._stream().permutation(values)
 
     def poisson_sample(self, records: int, rate: float, pieces: int = 1) -> list[NDArray[np.int64]]:
         """Indices of a sample that holds each record independently with probability `rate`, in disjoint pieces.
@@ -74,36 +90,41 @@ class NoiseSource:
         return [chosen[piece_of == piece] for piece in range(pieces)]
 
 
-class DrawnAhead:
-    """`size` independent normal values, in blocks. With `threads=0` each block is drawn only when it is taken.
+def normal_from(words: Any, sigma: float) -> Any:
+    """The Box-Muller transform of random `words`, an array or a tensor whose second axis holds pairs.
 
-    Guarantee: no value is handed out twice. `take` works once, and only in the process that made this object. A copy
-    or a pickle of it is None. The values are as secret as those of `source`, and do not depend on `threads`.
+    It reaches 10.2 deviations, beyond which a true normal value lies less than once in 10²³.
     """
+    library: Any = torch if torch.is_tensor(words) else np
+    radius = _log_uniform(words, library)
+    radius *= -2 * sigma**2
+    library.sqrt(radius, out=radius)
+    # With t = tan(angle / 2), the sine is 2t / (1 + t²) and the cosine 2 / (1 + t²) - 1. One function serves for two.
+    tangent = library.asarray(words[:, 1], dtype=library.float64)
+    tangent *= math.pi / 2**64
+    library.tan(tangent, out=tangent)
+    common = tangent * tangent
+    common *= 0.5
+    common += 0.5
+    library.divide(radius, common, out=common)
+    tangent *= common
+    common -= radius
+    return library.stack([common, tangent], 1)
 
-    def __init__(self, source: NoiseSource, sigma: float, size: int, threads: int) -> None:
-        self._size, self._owner = size, os.getpid()
-        lengths = [min(_BLOCK, size - start) for start in range(0, size, _BLOCK)]
-        self._blocks: list[Callable[[], NDArray[np.float64]]]
-        if len(lengths) == 1:  # A thread would cost about as much as it saves.
-            self._blocks = [partial(source.normal, sigma, (size,))]
-            return
-        # Each block has a stream of its own, so the order in which the threads run changes nothing.
-        self._blocks = [partial(source.spawn().normal, sigma, (length,)) for length in lengths]
-        if threads:
-            pool = ThreadPoolExecutor(threads, "privacy-noise")
-            self._blocks = [pool.submit(draw).result for draw in self._blocks]
-            pool.shutdown(wait=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+def laplace_from(words: Any, scale: float) -> Any:
+    library: Any = torch if torch.is_tensor(words) else np
+    return library.copysign(scale * _log_uniform(words, library), words[:, 1])
 
-    def can_serve(self, size: int) -> bool:
-        return bool(self._blocks) and size == self._size and self._owner == os.getpid()
 
-    def take(self) -> Iterator[tuple[slice, NDArray[np.float64]]]:
-        """Each block, after its place in the whole."""
-        if not self.can_serve(self._size):
-            raise RuntimeError("This noise has been used, or belongs to another process.")
-        blocks, self._blocks = self._blocks, []
-        return ((slice(start, start + _BLOCK), blocks.pop(0)()) for start in range(0, self._size, _BLOCK))
+def _log_uniform(words: Any, library: Any) -> Any:
+    """Of a number between 0 and 1 with 74 random bits. With the usual 53, rare large values would have gaps.
+
+    The last 11 bits come from the pair's second word, which as a float has no room for them.
+    """
+    uniform = library.asarray(2 * (words[:, 1] & 2047) + 1, dtype=library.float64)
+    uniform *= 2.0**-12
+    uniform += words[:, 0]
+    library.abs(uniform, out=uniform)
+    uniform *= 2.0**-63
+    return library.log(uniform, out=uniform)

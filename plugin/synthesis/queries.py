@@ -9,11 +9,13 @@ Assumptions: an image's embedding depends on no other image, and the fields come
 A query may come from a peer, so each one checks its fields when it is made.
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.synthesis.nearest import exact_product, on_grid
@@ -60,6 +62,11 @@ class Query:
 
     def _check_own_fields(self) -> None:
         raise NotImplementedError
+
+    def on(self, device: torch.device) -> Self:
+        moved = copy.copy(self)
+        vars(moved).update(tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), vars(self)))
+        return moved
 
     def require_fit(self, classes: int, columns: int) -> None:
         """Refuse a query that was not made for this many classes, or for a view with this many columns."""

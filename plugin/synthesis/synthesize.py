@@ -57,7 +57,7 @@ def synthesize(
     votes: str = "guided",
     rounds: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device = "auto",
     insecure_seed: int | None = None,
     cohort: str | os.PathLike[str] | None = None,
     task: str | None = None,
@@ -79,7 +79,7 @@ def synthesize(
         cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
             on without spending again. The folder is private. Without it, a killed call still goes on, but
             each finished one has spent a budget of its own, so a script that runs on several ranks needs it.
-        device: Where generators and embedders run their models. `"auto"` is a GPU if there is one.
+        device: Where models run and votes are counted. `"auto"` is a GPU if there is one.
         insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
             private.
         cohort: A `Cohort`, or its folder, that this release is charged to.

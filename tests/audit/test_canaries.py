@@ -17,7 +17,7 @@ def bound(mechanism):
 
 def quarter_the_noise(monkeypatch):
     normal = NoiseSource.normal
-    monkeypatch.setattr(NoiseSource, "normal", lambda source, sigma, shape: normal(source, sigma / 4, shape))
+    monkeypatch.setattr(NoiseSource, "normal", lambda source, sigma, *others: normal(source, sigma / 4, *others))
 
 
 def test_without_delta_the_bound_is_clopper_and_pearson_s():
@@ -52,7 +52,9 @@ def test_the_real_code_stays_under_its_claim_and_a_quarter_of_the_noise_does_not
 @pytest.mark.parametrize("mechanism", ["guided votes", "second moments", "error votes", "DP-SGD", "DP-SGD, patients"])
 def test_missing_clipping_is_caught(mechanism, monkeypatch):
     add_clipped = step.add_clipped
-    monkeypatch.setattr(step, "add_clipped", lambda sums, gradients, *_: add_clipped(sums, gradients, 1e9))
+    monkeypatch.setattr(
+        step, "add_clipped", lambda sums, gradients, _, weights: add_clipped(sums, gradients, 1e9, weights)
+    )
     monkeypatch.setattr(terms, "_within_unit_ball", lambda vectors: vectors)
     assert bound(mechanism) > 1
 

@@ -94,3 +94,12 @@ class _Group(dist.ProcessGroup):
 def install():
     dist.Backend.register_backend(NAME, _Group, devices=[stand_in.NAME])
     dist.Backend.backend_capability["gloo"].append(stand_in.NAME)  # Gloo is also registered for CUDA.
+
+
+def let_gloo_reduce_the_stand_in_s_tensors():
+    """Gloo does that for CUDA's tensors, though it cannot send them from one rank to another."""
+
+    def through_the_host(collective):
+        return lambda own, *args, **kwargs: collective(own if own.is_cpu else stand_in.on_host(own), *args, **kwargs)
+
+    dist.all_reduce, dist.broadcast = through_the_host(dist.all_reduce), through_the_host(dist.broadcast)

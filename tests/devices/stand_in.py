@@ -42,7 +42,8 @@ _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 class State:
     float64: bool = True
     tf32: bool = False
-    """Round the factors of a batch's convolution to 10 bits where torch's settings let cuDNN do so."""
+    """Round a convolution's factors to fewer bits where torch's settings let cuDNN do so. As if each size of batch had
+    a kernel of its own, even sizes are rounded and odd ones are not."""
     is_initialized: bool = False
     waits: list = field(default_factory=list)
     """For each time that the host waited for the device, the operator and the line that called it."""
@@ -131,6 +132,8 @@ def _foreach_copy(targets, sources, non_blocking=False):
 
 
 def _tf32(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return (tensor.contiguous().view(torch.int16) & -2).view(torch.bfloat16)
     return (tensor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
 
 
@@ -172,12 +175,14 @@ def _run(op, name, written, is_random, *args, **kwargs):
     host_kwargs = {key: _moved(value, op, given) for key, value in kwargs.items()}
     if _waits_in(op, name, args, kwargs):
         wait(name)
-    if name == "convolution" and state.tf32 and len(args[0]) > 1 and torch.backends.cudnn.conv.fp32_precision == "tf32":
+    may_round = state.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    if name == "convolution" and may_round and len(args[0]) % 2 == 0:
         host_args[:2] = map(_tf32, host_args[:2])
     if is_random:
         of_the_cpu = torch.get_rng_state()
         torch.set_rng_state(state.generator.get_state())
-    if name.startswith(("bitwise", "__")):  # torch unwraps a number for Python, and only another overload takes it.
+    if name.startswith(("bitwise", "__", "remainder")):
+        # torch unwraps a number for Python, and only another overload takes it.
         op = op.overloadpacket
     try:
         result = op(*host_args, **host_kwargs)

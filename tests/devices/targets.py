@@ -53,6 +53,7 @@ class Target:
 CPU = Target("cpu")
 STAND_IN, WITHOUT_FLOAT64 = Target(stand_in.NAME), Target(stand_in.NAME, float64=False)
 _CUDA = pytest.param(Target("cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+WITH_FLOAT64 = [STAND_IN, _CUDA]
 on_each_device = pytest.mark.parametrize("target", [STAND_IN, WITHOUT_FLOAT64, _CUDA], ids=str)
 on_one_stand_in_and_cuda = pytest.mark.parametrize("target", [WITHOUT_FLOAT64, _CUDA], ids=str)
 

@@ -1,17 +1,18 @@
-"""DP-SGD on a device gives what it gives on the CPU, keeps its guarantee there, and makes the host wait rarely."""
+"""DP-SGD on a device gives what it gives on the CPU, keeps its guarantee there, and does not make the host wait."""
 
-import itertools
 import os
 import tempfile
-import threading
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from devices import stand_in
 from devices.targets import (
     CPU,
+    STAND_IN,
+    WITH_FLOAT64,
     WaitsInEachStep,
     count_waits,
     on_each_device,
@@ -19,7 +20,7 @@ from devices.targets import (
     on_the_cpu,
     weights,
 )
-from dpsgd.sums import with_notices
+from dpsgd.sums import clipped_sum, with_notices
 from lightning.pytorch.strategies import DDPStrategy
 from support import Net, bars, loader, points, roster_of, weights_of
 from torch import nn
@@ -27,9 +28,16 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_wgt import ImageDataModule, UsageError, WGTStrategy
 from lightning_wgt.callbacks import DPSGD
+from lightning_wgt.dpsgd.buffer_guard import BufferGuard
 from lightning_wgt.dpsgd.clipping import Factored, add_clipped
+from lightning_wgt.dpsgd.gradients.chunks import Chunks
 from lightning_wgt.models import Classifier
 from lightning_wgt.models.backbone import Backbone
+from lightning_wgt.privacy import chacha
+from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.mechanisms import Mechanism
+from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import secretly_seeded
 from lightning_wgt.randomness import seeded
 
@@ -50,14 +58,14 @@ def pretrained(tune):
     return Classifier("test_resnet", pretrained=weights_of("test_resnet", "."), tune=tune, optimizer="sgd")
 
 
-# For each case: its module, its data, its options, and the most waits in a step.
+# For each case: its module, its data, its options, and the most waits in a step. Each look-up of features is one.
 CASES = {
-    "the default CNN": lambda: (Classifier(optimizer="sgd"), images(8), {}, 2),
-    "one layer with buffers, small batches": lambda: (deep(1), loader(points(64), 8), {}, 3),
-    "six layers with buffers, large batches": lambda: (deep(6), loader(points(512), 64), {}, 3),
-    "patients": lambda: (deep(1), loader(points(96), 8), {"groups": np.arange(96) ** 2 % 97}, 3),
-    "a pretrained head": lambda: (pretrained("head"), images(3), {}, 5),
-    "adapters": lambda: (pretrained("adapters"), images(1), {}, 3),
+    "the default CNN": lambda: (Classifier(optimizer="sgd"), images(8), {}, 0),
+    "one layer with buffers, small batches": lambda: (deep(1), loader(points(64), 8), {}, 0),
+    "six layers with buffers, large batches": lambda: (deep(6), loader(points(512), 64), {}, 0),
+    "patients": lambda: (deep(1), loader(points(96), 8), {"groups": np.arange(96) ** 2 % 97}, 0),
+    "a pretrained head": lambda: (pretrained("head"), images(3), {}, 3),
+    "adapters": lambda: (pretrained("adapters"), images(1), {}, 0),
 }
 
 
@@ -75,31 +83,59 @@ def fit_each_case(target):
 
 @pytest.mark.slow
 @on_each_device
-def test_a_fit_gives_the_cpu_s_weights_with_a_fixed_number_of_waits(target):
+def test_a_fit_gives_the_cpu_s_weights_and_the_host_does_not_wait(target):
     for name, (found, spent, steps, most) in target.run(fit_each_case).items():
         expected, expected_spent, *_ = on_the_cpu(fit_each_case)[name]
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3, err_msg=name)
         assert spent == expected_spent
-        assert all(1 <= len(waits) <= most for waits in steps), (name, steps)
+        # Without 64 bits, the noise is added on the host.
+        assert all(len(waits) <= most + (not target.float64) for waits in steps), (name, steps)
 
 
-def fit_large_model(target):
+def noised(target):
+    count_waits(target)
+    value, found = torch.arange(5000.0).to(target.device), []
+    for event in (GaussianEvent(5.0), LaplaceEvent(5.0)):
+        mechanism = Mechanism(event, 3.0, Ledger(Budget(10, 1e-5), secure=False), NoiseSource(0))
+        mechanism.release("first", value)  # The device's stream is checked once.
+        target.waits.clear()
+        noisy = mechanism.release("second", value)
+        assert (noisy.device, list(target.waits)) == (value.device, [])
+        found.append(noisy.cpu().numpy())
+    return found, chacha._method_for(value.device).__name__
+
+
+@pytest.mark.parametrize("target", WITH_FLOAT64, ids=str)
+def test_a_device_makes_its_own_noise_without_a_wait_and_it_is_the_cpu_s(target):
+    found, method = target.run(noised)
+    assert method == ("by_one_kernel" if target.type == "cuda" else "by_tensor_operations")
+    np.testing.assert_allclose(found, on_the_cpu(noised)[0], rtol=1e-6, atol=1e-5)
+
+
+def error_from_one_more_record(target, precision, pads):
+    """How far the sum with one more record is from the sum without it plus that record alone, in clipping norms."""
+    if not pads:
+        Chunks.cut = lambda _, stack, start: (stack.between(start, stack.units), stack.units - start)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = stand_in.state.tf32 = True
     torch.manual_seed(0)
-    module = Net(nn.Sequential(nn.Linear(4, 700), nn.Linear(700, 700), nn.Linear(700, 3)))
-    threads, start = [], threading.Thread.start
-    threading.Thread.start = lambda thread: threads.append(thread.name) or start(thread)
-    module.on_before_backward = lambda loss: threads.append("backward")
-    target.trainer(max_steps=2, callbacks=[DPSGD(8.0, insecure_seed=0)]).fit(module, loader())
-    return weights(module), [name.partition("_")[0] for name in threads]
+    layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 64)]
+    module = Net(nn.Sequential(*layers, nn.ReLU(), nn.Linear(64, 3)))
+    records = list(zip(torch.randn(25, 3, 8, 8), torch.randint(3, (25,)), strict=True))
+    options = {"planned_for": 25, "trainer": target.trainer, "precision": precision}
+    everyone, others, alone = (clipped_sum(module, own, 0.01, **options) for own in (records, records[1:], records[:1]))
+    assert 0.95 < alone.norm() / 0.01 <= 1
+    return float((everyone - others - alone).norm()) / 0.01
 
 
 @pytest.mark.slow
-@on_one_stand_in_and_cuda
-def test_a_large_model_s_noise_is_drawn_beside_the_step_and_is_the_cpu_s(target):
-    (found, threads), (expected, threads_on_the_cpu) = target.run(fit_large_model), on_the_cpu(fit_large_model)
-    assert [name for name, _ in itertools.groupby(threads)][-4:] == ["privacy-noise", "backward"] * 2
-    assert "privacy-noise" not in threads_on_the_cpu
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+@pytest.mark.parametrize("target", WITH_FLOAT64, ids=str)
+@pytest.mark.parametrize("bits", [32, 16])
+def test_in_tf32_or_bf16_one_more_record_changes_no_other_s_gradient(target, bits):
+    # The stand-in has no autocast.
+    precision = "32-true" if bits == 32 else "bf16-mixed" if target.type == "cuda" else "bf16-true"
+    assert target.run(error_from_one_more_record, precision, True) < 1e-4
+    if target.type != "cuda":  # Whether a GPU changes its kernel between these very sizes is not known.
+        assert target.run(error_from_one_more_record, precision, False) > 1e-3
 
 
 class Unwrapped(DDPStrategy):
@@ -124,10 +160,10 @@ def fit_on_ranks(target, rank):
 @on_one_stand_in_and_cuda
 def test_two_ranks_give_the_cpu_s_weights_under_wgt_and_ddp(target):
     for found, expected in zip(target.on_ranks(2, fit_on_ranks), on_the_cpu(fit_on_ranks, ranks=2), strict=True):
-        # Under DDP, Lightning itself waits twice in each step, to ask rank 0 for SIGTERM.
-        for (own, steps), (of_the_cpu, _), most in zip(found, expected, (2, 4), strict=True):
+        # One wait is for the lack of 64 bits. Under DDP, Lightning itself waits twice, to ask rank 0 for SIGTERM.
+        for (own, steps), (of_the_cpu, _), most in zip(found, expected, (1, 3), strict=True):
             np.testing.assert_allclose(own, of_the_cpu, atol=1e-4)
-            assert all(1 <= len(waits) <= most for waits in steps), steps
+            assert all(len(waits) <= most for waits in steps), steps
 
 
 def fit_as_site(target, rank, sites):
@@ -181,10 +217,29 @@ def test_a_step_with_metrics_gives_the_cpu_s_results_mapped_or_in_a_loop(target)
 
 
 def fit_with_a_hook_that_writes(target):
-    module = deep(3)
+    module, seen = deep(3), []
     module.on_train_batch_end = lambda *_: module.network[4].constant.add_(1e-6)
+    module.on_before_optimizer_step = lambda *_: seen.extend(module.network[4].constant.tolist())
     with pytest.raises(UsageError, match=r"buffer network\.4\.constant changed"):
         target.trainer(max_steps=2, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    assert set(seen) == {1.0}
+
+
+def check_buffers_of_a_busy_device(target):
+    module = deep(1).to(target.device)
+    guard = BufferGuard(module, averaged=False)
+    module.network[1].constant.add_(1)
+    stand_in.state.running.clear()
+    guard.check(waits=False)
+    stand_in.state.running.set()
+    assert module.network[1].constant.tolist() == [1, 1]
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"buffer network\.1\.constant changed"):
+            guard.check()
+
+
+def test_a_changed_buffer_is_put_back_before_the_device_has_answered_and_is_reported_later():
+    STAND_IN.run(check_buffers_of_a_busy_device)
 
 
 @on_one_stand_in_and_cuda
@@ -211,25 +266,30 @@ def test_remembered_features_serve_a_device_with_one_wait_and_follow_its_weights
     target.run(look_up_features)
 
 
-def longest_clipped_gradient(target):
-    """The positions' terms nearly cancel, so rounding in 32 bits is as large as the squared norm that is left."""
+def longest_clipped_gradient(target, dtype):
+    """The positions' terms nearly cancel, so rounding is as large as the squared norm that is left."""
     longest, weight = 0.0, torch.empty(64, 2048, device=target.device)
-    for closeness in (1e-2, 1e-3, 3e-4, 1e-4, 1e-5):
-        for _ in range(20):
+    for closeness in (1, 1e-1, 1e-2, 1e-3, 3e-4, 1e-4, 1e-5):
+        for _ in range(15):
             inputs = 1 + torch.rand(1, 1, 2048) + closeness * torch.randn(1, 2, 2048)
-            backprops = torch.randn(1, 1, 64) * torch.tensor([[100.0], [-100.0]])
-            add_clipped(sums := {}, {weight: Factored(inputs.to(target.device), backprops.to(target.device))}, 0.01)
+            backprops = (torch.randn(1, 1, 64) + closeness * torch.randn(1, 2, 64)) * torch.tensor([[100.0], [-100.0]])
+            both = Factored(inputs.to(target.device, dtype), backprops.to(target.device, dtype))
+            add_clipped(sums := {}, {weight: both}, 0.01)
             longest = max(longest, float(sums[weight].cpu().double().norm()))
-    tiny = Factored(torch.full((1, 2, 2048), 1e-24, device=target.device), weight.new_full((1, 2, 64), 1e18))
+    tiny = Factored(weight.new_full((1, 2, 2048), 1e-24).to(dtype), weight.new_full((1, 2, 64), 1e18).to(dtype))
     add_clipped(sums := {}, {weight: tiny}, 1e-5)
     return longest / 0.01, float(sums[weight].cpu().double().norm()) / 1e-5
 
 
+def longest_in_each_type(target):
+    return np.array([longest_clipped_gradient(target, dtype) for dtype in (torch.float32, torch.bfloat16)])
+
+
 @on_each_device
 def test_no_clipped_gradient_is_too_long_where_terms_cancel_or_underflow(target):
-    cancelling, underflowing = target.run(longest_clipped_gradient)
-    assert 0.1 < cancelling <= 1
-    assert 0 < underflowing <= 1
+    for cancelling, underflowing in target.run(longest_in_each_type):
+        assert 0.9 < cancelling <= 1
+        assert 0 < underflowing <= 1
 
 
 def draws(target, key, starts_inside):

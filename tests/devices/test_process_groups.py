@@ -5,13 +5,15 @@ from datetime import timedelta
 import lightning as L
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from devices import collectives, stand_in
 from devices.targets import STAND_IN, on_one_stand_in_and_cuda, on_the_cpu, weights
-from support import Net, assert_all_refused, loader, points
+from support import Net, loader, points, trainer
 from test_wgt_on_devices import Validated, network
 
 from lightning_wgt import PeerError, WGTStrategy
+from lightning_wgt.shared_gpus import SharedGPUs
 
 pytestmark = pytest.mark.slow
 
@@ -33,8 +35,25 @@ def test_a_group_from_a_bare_init_process_group_works(target):
         np.testing.assert_allclose(on_the_cpu(fit_in_own_group, ranks=2), expected, atol=1e-6)
 
 
-def test_a_gloo_group_is_refused_for_a_device():
-    assert_all_refused(STAND_IN.on_ranks(2, fit_in_own_group, "gloo", may_fail=True), "needs the nccl backend")
+def fit_on_one_gpu(target, rank):
+    """As the sites of `compare` do where there are fewer GPUs than sites."""
+    if target.type == "cuda":
+        options = {"accelerator": SharedGPUs(), "strategy": WGTStrategy(process_group_backend="gloo")}
+        fitting = trainer(devices=2, use_distributed_sampler=False, max_epochs=1, **options)
+    else:
+        if target.type == stand_in.NAME:
+            collectives.let_gloo_reduce_the_stand_in_s_tensors()
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        fitting = target.trainer(strategy=WGTStrategy(), devices=2, use_distributed_sampler=False, max_epochs=1)
+    torch.manual_seed(0)
+    fitting.fit(module := Net(), loader(points(64, seed=rank), 8))
+    return weights(module)
+
+
+@on_one_stand_in_and_cuda
+def test_ranks_that_share_a_gpu_send_by_gloo_and_get_the_cpu_s_weights(target):
+    found = target.on_ranks(2, fit_on_one_gpu, gpus=1)
+    np.testing.assert_allclose(found, on_the_cpu(fit_on_one_gpu, ranks=2), atol=1e-5)
 
 
 def fit_until_the_links_fail(target, rank, seconds, noticed):

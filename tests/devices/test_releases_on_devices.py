@@ -16,8 +16,15 @@ from torch import nn
 from lightning_wgt import ImageDataModule, PEDataModule, UsageError, WGTStrategy, synthesize
 from lightning_wgt.callbacks import FID, Leakage
 from lightning_wgt.cli.main import main
+from lightning_wgt.data.images import ImageSet
+from lightning_wgt.data.objections import with_patients
 from lightning_wgt.models import Classifier
+from lightning_wgt.privacy.events import Budget
+from lightning_wgt.privacy.ledger import Ledger
+from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.publishing.model_folder import WEIGHTS, Description
+from lightning_wgt.synthesis.private.voters import Voters
+from lightning_wgt.synthesis.queries import ErrorVotes, FamilyVotes, GuidedVotes, LogDistances, SecondMoments, Votes
 from lightning_wgt.synthesis.spaces.embedders import build_embedder
 
 
@@ -120,3 +127,29 @@ def test_a_device_that_cannot_be_used_is_refused_before_anything_is_spent(device
     with pytest.raises(UsageError, match="Cannot use the device"):
         synthesize(bars(), 1.0, pretrained=True, device=device, cache_dir="cache")
     assert not Path("cache").exists()
+
+
+def exact_answers(target):
+    generator = torch.Generator().manual_seed(0)
+    points = [torch.rand(5, 6, generator=generator).repeat(2, 1) for _ in range(2)]  # With twins, votes tie.
+    queries = [
+        Votes("", points, False),
+        FamilyVotes("", [own[:5] for own in points], False, 3, 5),
+        GuidedVotes("", points, True, [0.5, 0.5], projection=torch.eye(6)[:, :4]),
+        SecondMoments("", points, False, [torch.eye(6)] * 2, counted=True),
+        LogDistances("", points, False, 1.0),
+        ErrorVotes("", points, True, torch.rand(2, 7, generator=generator), torch.eye(6)[:, :2] / 2),
+    ]
+    images = ImageSet(torch.rand(200, 1, 2, 3, generator=generator).numpy(), np.arange(200) % 2, ["a", "b"])
+    found = []
+    for own in (images, with_patients(images, (np.minimum(np.arange(200), 60) // 3).astype("u8"))):
+        voters = Voters(own, lambda _: nn.Flatten(), Ledger(Budget(1, 1e-5)), NoiseSource(), device=target.device)
+        found += [voters._exact_sums(query) for query in queries]
+    return {answer.device.type for answer in found}, torch.cat(found).cpu().numpy()
+
+
+@on_each_device
+def test_votes_are_counted_on_a_device_that_has_64_bits_and_are_the_cpu_s(target):
+    places, found = target.run(exact_answers)
+    assert places == {target.type if target.float64 else "cpu"}
+    np.testing.assert_allclose(found, on_the_cpu(exact_answers)[1], atol=1e-9)

@@ -172,6 +172,11 @@ for AXES in (1, 2, 3):
     layer(CONVOLUTIONS, real(*IMAGE.shape[1:]), real(4, 4, *KERNEL), real(4))
     layer(f"conv{AXES}d", IMAGE, real(4, 1, *(3,) * AXES), real(4), padding="same", groups=4)
     layer(f"conv_transpose{AXES}d", IMAGE, real(4, 3, *KERNEL), stride=2, output_padding=1)
+    # Large maps and wide layers each get their weight's gradient in another way.
+    LARGE = real(2, 16, *((70,), (9, 10), (5, 5, 6))[AXES - 1])
+    layer(CONVOLUTIONS, LARGE, real(16, 16, *(3,) * AXES), real(16), padding=1)
+    layer(f"conv{AXES}d", LARGE, real(5, 16, *(1,) * AXES), stride=(2,))
+    layer(f"conv{AXES}d", real(1, 16, *(2,) * AXES), real(48, 16, *(3,) * AXES), stride=2, padding=1)
     layer(f"max_pool{AXES}d avg_pool{AXES}d adaptive_avg_pool{AXES}d adaptive_max_pool{AXES}d", IMAGE, 2)
     layer(f"adaptive_avg_pool{AXES}d adaptive_max_pool{AXES}d", IMAGE, 1)
     layer(f"max_pool{AXES}d", IMAGE, kernel_size=2, stride=1, padding=1, dilation=2, ceil_mode=True)

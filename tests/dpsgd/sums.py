@@ -9,7 +9,7 @@ from support import Net, trainer
 from torch.utils.data import DataLoader
 
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.privacy.noise import NoiseSource
+from lightning_wgt.privacy.mechanisms import Mechanism
 
 
 def stepping(loss, network=None, **hooks):
@@ -23,16 +23,21 @@ def trained(module):
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def clipped_sum(module, records, bound, *, groups=None, step=0, seed=0, collate=None, callbacks=(), **options):
+def clipped_sum(
+    module, records, bound, *, groups=None, step=0, seed=0, collate=None, callbacks=(), planned_for=0, trainer=trainer,
+    **options,
+):  # fmt: skip
     """Every unit is in every sample, and the weights do not move. The sum is that of the step numbered `step`."""
-    module = copy.deepcopy(module)
+    module, found = copy.deepcopy(module), []
     module.make_optimizer = lambda parameters: torch.optim.SGD(parameters, 0.0)
-    units = len(records if groups is None else set(groups))
+    units = planned_for or len(records if groups is None else set(groups))
     private = DPSGD(8.0, max_grad_norm=bound, insecure_seed=seed, groups=groups, public_size=units)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(NoiseSource, "normal", lambda *_: 0.0)
+        patch.setattr(Mechanism, "_noised", lambda _, value, *__: found.append(value.cpu().double()) or value.float())
         fitting = trainer(max_steps=step + 1, callbacks=[private, *callbacks], **options)
         fitting.fit(module, DataLoader(records, units, collate_fn=collate))
+    if planned_for:  # The weights' own gradients may have only 16 bits.
+        return found[-1]
     return units * torch.cat([parameter.grad.flatten() for parameter in trained(module)]).double()
 
 

@@ -45,7 +45,7 @@ def test_a_rare_class_is_recognised_within_the_same_budget():
 
 
 def test_a_step_is_the_weighted_sum_of_the_gradients_as_clipped_by_hand(monkeypatch):
-    monkeypatch.setattr(Mechanism, "_noised", lambda _, value: value.float().numpy())
+    monkeypatch.setattr(Mechanism, "_noised", lambda _, value, *__: value.float())
     records, module = overlapping((30, 10), 0), own.Linear()
     module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 1.0)
     before, total = flat(module), 0

@@ -114,7 +114,7 @@ def test_a_value_that_reaches_the_step_by_way_of_the_epoch_s_end_stops_the_run_b
         return cross_entropy(module(inputs - module.centre), labels)
 
     module = stepping(step, on_train_epoch_end=lambda self: setattr(self, "centre", torch.cat(self.bank).mean(dim=0)))
-    module.bank, module.centre, fitting = [], 0, trainer(max_epochs=2, callbacks=[DPSGD(8.0)])
+    module.bank, module.centre, fitting = [], 0, trainer(max_epochs=2, callbacks=[DPSGD(8.0, public_size=64)])
     with pytest.raises(UsageError, match="comes from other records"):
         fitting.fit(module, loader())
     assert fitting.global_step == 8

@@ -22,7 +22,7 @@ from torch.utils.data import default_collate
 
 from lightning_wgt import UsageError
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.gradients import units
+from lightning_wgt.dpsgd.gradients import chunks, units
 from lightning_wgt.dpsgd.module_setup import set_new_variances, statistics_held
 from lightning_wgt.models.networks import small_cnn
 
@@ -173,7 +173,7 @@ def test_a_patient_s_images_are_averaged_and_clipped_once(name):
 
 
 def test_chunks_leave_out_no_record_and_repeat_none(monkeypatch):
-    monkeypatch.setattr(units, "_VALUES_IN_A_CHUNK", {"cpu": 500})
+    monkeypatch.setattr(chunks, "_VALUES_IN_A_CHUNK", {"cpu": (500, 500)})
     assert_as_by_hand(Net(), list(points(61)))
 
 
@@ -402,7 +402,19 @@ def test_no_step_leaves_its_tensors_to_the_garbage_collector_or_for_good(network
     counts = []
     gc.disable()
     try:
-        trainer(max_steps=6, callbacks=[DPSGD(8.0), Counting()]).fit(Net(network()), loader(images(8), 8))
+        trainer(max_steps=6, callbacks=[DPSGD(8.0, public_size=8), Counting()]).fit(
+            Net(network()), loader(images(8), 8)
+        )
     finally:
         gc.enable()
     assert counts[-1] == counts[2]
+
+
+@pytest.mark.parametrize(
+    "network", [lambda: small_cnn((3, 32, 32), 3), lambda: timm.create_model("test_vit", img_size=32)]
+)
+def test_the_record_that_runs_alone_needs_a_backward_pass_in_the_first_step_only(network, monkeypatch):
+    calls, alone = [], units.UnitSteps._alone
+    monkeypatch.setattr(units.UnitSteps, "_alone", lambda *args: calls.append(alone(*args)) or calls[-1])
+    trainer(max_steps=3, callbacks=[DPSGD(8.0, public_size=8)]).fit(Net(network()), loader(images(8), 8))
+    assert [call.gradients is None for call in calls] == [False, True, True]

@@ -82,7 +82,7 @@ def in_both_ways(func, args, kwargs, roles, records=RECORDS):
     gradients, report = mapped.run(step)
     assert func in mapped.seen
     rows = [gradients.get(p, torch.zeros(len(records), *p.shape)) for p in trained]
-    rows = [row.backprops.mT @ row.inputs if isinstance(row, Factored) else row for row in rows]
+    rows = [row.backprops.mT @ row.matrices[0] if isinstance(row, Factored) else row for row in rows]
     fast, slow = [], []
     for unit in (unit for unit, record in enumerate(records) if record != "broken"):  # It must only spare the others.
         own = [row[unit].reshape(p.shape) for row, p in zip(rows, trained, strict=True)]

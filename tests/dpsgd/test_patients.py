@@ -128,8 +128,9 @@ def test_the_statement_gives_the_budget_the_unit_and_what_was_read_off_the_files
 
 
 @pytest.mark.slow
-def test_the_statement_names_earlier_training_without_privacy():
-    first, private = trainer(max_epochs=1), DPSGD(1.0)
+@pytest.mark.parametrize("size", [48, 80], ids=["shorter epochs", "longer epochs"])
+def test_the_statement_names_earlier_training_without_privacy(size):
+    first, private = trainer(max_epochs=1), DPSGD(1.0, public_size=size)
     first.fit(Net(), loader())
     first.save_checkpoint("plain.ckpt")
     trainer(max_epochs=2, callbacks=[private]).fit(Net(), loader(points(seed=1)), ckpt_path="plain.ckpt")

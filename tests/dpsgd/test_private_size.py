@@ -91,8 +91,8 @@ def blind_the_mechanisms(patch):
     """Every mechanism ignores its input. Whatever still differs between two data sets has passed none."""
     noised = Mechanism._noised
 
-    def blind(mechanism, value):
-        mechanism._noise, mechanism._ahead = NoiseSource(len(mechanism._ledger.entries)), None
+    def blind(mechanism, value, *_):
+        mechanism._noise = NoiseSource(len(mechanism._ledger.entries))
         return noised(mechanism, torch.full(value.shape, 1.0 if value.ndim else 100.0))
 
     def blind_opacus(optimizer):

@@ -20,6 +20,7 @@ from lightning_wgt.cli.main import main
 from lightning_wgt.dpsgd.module_setup import pretrained_in
 from lightning_wgt.models import Classifier, feature_cache
 from lightning_wgt.models.backbone import Backbone
+from lightning_wgt.synthesis.spaces.networks import PublicNetwork
 
 SHAPE = {"num_classes": 2, "image_shape": (1, 12, 12)}
 
@@ -100,7 +101,7 @@ def test_adapters_are_refused_where_no_layer_takes_one(tmp_path):
 
 
 def test_a_network_gets_a_side_that_it_can_take_or_is_refused(monkeypatch):
-    assert Backbone("dla46_c", False, (1, 12, 12), "head").description == ["dla46_c", 128]
+    assert Backbone("dla46_c", False, (1, 12, 12), "head").side == 128
     monkeypatch.setattr(timm.models.ResNet, "forward_head", lambda *_: torch._assert(False, ""))
     with pytest.raises(UsageError, match="test_resnet cannot serve as a pretrained backbone"):
         Backbone("test_resnet", False, (1, 12, 12), "head")
@@ -109,8 +110,8 @@ def test_a_network_gets_a_side_that_it_can_take_or_is_refused(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("callbacks", [list, lambda: [DPSGD(8.0)]])
 def test_a_frozen_backbone_sees_each_image_once_and_the_head_learns(tmp_path, monkeypatch, callbacks):
-    seen, embed = [], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, images: seen.append(len(images)) or embed(self, images))
+    seen, prepare = [], Backbone.prepared
+    monkeypatch.setattr(Backbone, "prepared", lambda *args: seen.append(len(args[1])) or prepare(*args))
     model = Classifier("test_resnet", pretrained=weights_of("test_resnet", tmp_path))
     trainer(max_epochs=25, callbacks=callbacks()).fit(model, data())
     assert 200 <= sum(seen) <= 203, "beside the real images, a few made-up ones find the last layer"
@@ -229,3 +230,27 @@ def test_a_deep_transformer_also_describes_the_middle_of_the_image(tmp_path):
     _, maps = backbone.network.forward_intermediates(backbone.prepared(image, 112), norm=True)
     middle = sum(torch.nn.functional.normalize(values[..., 1:6, 1:6].mean(dim=(2, 3))) for values in maps[3:])
     torch.testing.assert_close(backbone(image)[:, -64:], torch.nn.functional.normalize(middle))
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_a_release_and_a_backbone_share_one_pass_of_each_image(name, tmp_path):
+    file, images, seen = weights_of(name, tmp_path), torch.rand(21, 1, 12, 12), []
+    public = PublicNetwork(f"{name}={file}", (1, 12, 12), torch.device("cpu"))
+    backbone = Backbone(name, file, (1, 12, 12), "head")
+    expected, fresh = backbone.embed(images), public(images[1:])
+    feature_cache.remembered.clear()
+    backbone(images[:3])  # These were rounded as a batch of three is, which no vote may rest on.
+    for own in (public, backbone):
+        next(own.network.children()).register_forward_hook(lambda _, __, output: seen.append(len(output)))
+    assert public(images)[1:].equal(fresh)
+    torch.testing.assert_close(backbone(images), expected)
+    public(images)
+    assert seen == [16, 16]
+
+
+def test_images_that_differ_in_one_sign_or_in_their_order_of_pixels_are_told_apart():
+    images = torch.rand(1, 1, 4, 4).repeat(4, 1, 1, 1)
+    images[1, 0, 0, 0] *= -1
+    images[2, 0, 0, :2] *= -1
+    images[3] = images[3].flip(2)
+    assert len(feature_cache._fingerprints(images).unique()) == 12

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import assert_noise_level
+from support import assert_noise_level, one_value
 
 from lightning_wgt import BudgetExceededError
 from lightning_wgt.privacy.events import Budget, GaussianEvent, LaplaceEvent
@@ -39,19 +39,19 @@ def test_no_global_seed_copy_or_fork_repeats_the_noise():
     for _ in range(2):
         L.seed_everything(0)
         source = NoiseSource()
-        draws.append(source.normal(1, (1,))[0])
-    draws += [twin.normal(1, (1,))[0] for twin in (copy.deepcopy(source), pickle.loads(pickle.dumps(source)))]
+        draws.append(one_value(source))
+    draws += [one_value(twin) for twin in (copy.deepcopy(source), pickle.loads(pickle.dumps(source)))]
     reading, writing = os.pipe()
     if not (child := os.fork()):
-        os.write(writing, source.normal(1, (1,)).tobytes())
+        os.write(writing, np.float64(one_value(source)).tobytes())
         os._exit(0)
     os.waitpid(child, 0)
-    draws += [np.frombuffer(os.read(reading, 8))[0], source.normal(1, (1,))[0]]
+    draws += [np.frombuffer(os.read(reading, 8))[0], one_value(source)]
     assert len(set(draws)) == 6
 
 
 def test_a_seeded_source_repeats_and_cannot_serve_a_private_ledger():
-    assert NoiseSource(3).normal(1, (1,)) == NoiseSource(3).normal(1, (1,))
+    assert one_value(NoiseSource(3)) == one_value(NoiseSource(3))
     with pytest.raises(ValueError, match="seeded"):
         Mechanism(GaussianEvent(5.0), 1, Ledger(Budget(1, 1e-5)), NoiseSource(3))
 
@@ -84,3 +84,18 @@ def test_a_stored_result_is_reused_without_asking_again(tmp_path):
     second, ledger = release(lambda: pytest.fail("the private data was read again"))
     assert np.array_equal(first, second)
     assert len(ledger.entries) == 1
+
+
+def test_a_result_near_zero_keeps_no_low_bits_of_the_exact_value():
+    """Floats are finest around zero. There, the last bits of a sum would show which value the noise was added to."""
+    mechanism = Mechanism(GaussianEvent(4.0), 1, Ledger(Budget(1, 1e-5)), NoiseSource())
+    steps = mechanism.release("query", torch.full([100_000], 0.1)).double() * 2**22
+    assert steps.equal(steps.round())
+    assert (steps % 2 == 1).any()
+
+
+def test_no_noise_is_added_in_place_before_the_ledger_has_the_entry():
+    mechanism, value = Mechanism(GaussianEvent(0.1), 1, Ledger(Budget(1, 1e-5)), NoiseSource()), torch.zeros(3)
+    with pytest.raises(BudgetExceededError):
+        mechanism.release("step", value, reuses_memory=True)
+    assert not value.any()

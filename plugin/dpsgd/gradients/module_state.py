@@ -15,11 +15,11 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_wgt.errors import UsageError
+from lightning_wgt.dpsgd.tensor_lists import copies_of, copy_each, different
 from lightning_wgt.user_objects import may_be_state
 
 _LARGEST_ARRAY_TO_COMPARE = 2**16
-_OF_SPECTRAL_NORM = (".0._u", ".0._v", "weight_u", "weight_v")
+OF_SPECTRAL_NORM = (".0._u", ".0._v", "weight_u", "weight_v")
 _IN_EVERY_LAYER = frozenset(vars(nn.Module()))
 
 
@@ -29,23 +29,46 @@ class SavedWeights:
     def __init__(self, module: nn.Module) -> None:
         self.parameters = list(module.parameters())
         named = (*module.named_parameters(), *module.named_buffers())
-        self._saved = [(name, t, t.data, t.data.clone()) for name, t in named if t.layout == torch.strided]
+        self._saved = [(name, t, t.data, t._version) for name, t in named if t.layout == torch.strided]
+        # An expanded tensor cannot be written to.
+        self._memories = [memory for _, _, memory, _ in self._saved if 0 not in memory.stride()]
+        self._values: list[torch.Tensor] | None = None
         self._tables: list[Any] = [(t, dict(t.items())) for m in module.modules() for t in (m._parameters, m._buffers)]
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return any(tensor is own for _, own, _, _ in self._saved)
 
-    def first_changed(self) -> str | None:
-        if replaced := [name for _, _, name in self._replaced() if not name.endswith(_OF_SPECTRAL_NORM)]:
-            return replaced[0]
-        watched = [(name, now, then) for name, now, _, then in self._saved if not name.endswith(_OF_SPECTRAL_NORM)]
-        return _first_different(watched)
+    def first_changed(self, *, compares_values: bool) -> str | None:
+        """Only the values show a write through `.data`. Comparing them is slow, and makes the host wait for a GPU."""
+        names = [name for _, _, name in self._replaced()]
+        if compares_values:
+            values = dict(zip(map(id, self._memories), self._values or [], strict=True))
+            names += different([(name, now, values.get(id(memory), memory)) for name, now, memory, _ in self._saved])
+        else:
+            names += [name for name, now, _, version in self._saved if now._version != version]
+        return next((name for name in names if not name.endswith(OF_SPECTRAL_NORM)), None)
 
-    def restore(self) -> None:
+    def begin_call(self) -> None:
+        if self._values is None:
+            self._values = copies_of(self._memories)
+        else:
+            self._restore(self._values)
+
+    def end_calls(self) -> None:
+        """Put the weights back, and free the copy."""
+        if self._values is not None:
+            self._restore(self._values)
+        self._values = None
+
+    def _restore(self, values: list[torch.Tensor]) -> None:
+        self.put_back_replaced()
+        for _, tensor, memory, _ in self._saved:
+            tensor.data = memory
+        copy_each(self._memories, values)
+
+    def put_back_replaced(self) -> None:
         for table, saved, name in self._replaced():
             table[name] = saved.get(name)
-        for _, tensor, memory, values in self._saved:
-            tensor.data = memory if 0 in memory.stride() else memory.copy_(values)
 
     def _replaced(self) -> list[tuple[Any, dict[str, Any], str]]:
         return [(now, old, name) for now, old in self._tables for name, t in now.items() if t is not old.get(name)]
@@ -88,46 +111,6 @@ def _summary(value: Any, depth: int = 2) -> Any:
     if depth and hasattr(value, "__dict__") and may_be_state(value) and not isinstance(value, nn.Module):
         return _summary(vars(value), depth)
     return value if isinstance(value, int | float | str) else id(value)
-
-
-class BufferGuard:
-    """Catches a hook that writes to a buffer. Hooks see whole batches, and buffers are published with the weights."""
-
-    def __init__(self, module: nn.Module, *, averaged: bool) -> None:
-        self._module = module
-        # Weight averaging rounds constants, and truncates whole numbers.
-        self._tolerance = 1e-3 if averaged else 0.0
-        self._unwatched = _OF_SPECTRAL_NORM + ("num_batches_tracked",) * averaged
-        self._values = {name: buffer.clone() for name, buffer in module.named_buffers()}
-
-    def check(self) -> None:
-        buffers = {name: now for name, now in self._module.named_buffers() if not name.endswith(self._unwatched)}
-        new = (name for name in buffers if name not in self._values and name in self._module.state_dict())
-        known = [(name, now, self._values[name]) for name, now in buffers.items() if name in self._values]
-        if name := next(new, None) or _first_different(known, self._tolerance):
-            raise UsageError(
-                f"The buffer {name} changed outside training_step, where DPSGD cannot tell whether it learnt from "
-                "private data. Hold it fixed. To count or log something, use a torchmetrics metric."
-            )
-
-
-def _first_different(pairs: list[tuple[str, torch.Tensor, torch.Tensor]], tolerance: float = 0.0) -> str | None:
-    """Each comparison on a device would make the host wait, so the equal pairs there are ruled out in one go."""
-    device = next((now.device for _, now, _ in pairs if not now.is_cpu), None)
-    differs = {
-        name: now.ne(then).any()
-        for name, now, then in pairs
-        if now.device == then.device == device and now.shape == then.shape
-    }
-    answers = dict(zip(differs, torch.stack(list(differs.values())).tolist(), strict=True)) if differs else {}
-    return next(
-        (name for name, now, then in pairs if answers.get(name, True) and not _same(now, then, tolerance)), None
-    )
-
-
-def _same(first: torch.Tensor, second: torch.Tensor, tolerance: float = 0.0) -> bool:
-    second = second.to(first)
-    return first.shape == second.shape and (first.equal(second) or first.allclose(second, tolerance, 0, equal_nan=True))
 
 
 @contextmanager

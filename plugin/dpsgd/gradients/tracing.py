@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -87,6 +88,21 @@ class Trace(TorchFunctionMode):
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
+
+
+def graph_holding_no_originals() -> saved_tensors_hooks:
+    """The graph saves aliases, so that `Trace.kept` can be asked before the backward pass has freed it."""
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+        with torch._C.DisableTorchFunction():
+            return tensor.detach(), tensor._version
+
+    def unpack(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+        if saved[0]._version != saved[1]:  # With hooks, torch no longer checks this itself.
+            raise RuntimeError("A tensor that the backward pass needs was changed in place.")
+        return saved[0]
+
+    return saved_tensors_hooks(pack, unpack)
 
 
 def _flow(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

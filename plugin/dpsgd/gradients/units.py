@@ -4,8 +4,8 @@ Guarantee: each gradient that comes out of here is computed from one unit, the w
 Assumes: user code carries nothing that affects training from one call to the next, not even a count of the calls.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from lightning_wgt.devices import all_32_bits
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
 from lightning_wgt.dpsgd.clipping import Gradients
 from lightning_wgt.dpsgd.gradients.advice import AdvisingTrace
+from lightning_wgt.dpsgd.gradients.chunks import Chunks, MeasuredStep
 from lightning_wgt.dpsgd.gradients.module_state import (
     SavedWeights,
     attributes_of,
@@ -25,7 +26,7 @@ from lightning_wgt.dpsgd.gradients.module_state import (
     update_spectral_norms,
 )
 from lightning_wgt.dpsgd.gradients.reports import Reports
-from lightning_wgt.dpsgd.gradients.tracing import Private, Trace, mark_private
+from lightning_wgt.dpsgd.gradients.tracing import Private, Trace, graph_holding_no_originals, mark_private
 from lightning_wgt.dpsgd.gradients.vectorized import MappedStep
 from lightning_wgt.dpsgd.head_statistics import Units
 from lightning_wgt.dpsgd.trainer_checks import without_peers
@@ -35,8 +36,6 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, reseed, secretly_seeded
 from lightning_wgt.trainers import changes_undone
 
-_FIRST_CHUNK = 4
-_VALUES_IN_A_CHUNK = {"cpu": 2**24, "other": 2**28}
 _CARRIES = (
     "DPSGD cannot train this module: training_step uses a value that comes from other records, such as a memory bank, "
     "a running mean, a count of its own calls, a scheduler that it steps or a statistic of the whole batch, so ε would "
@@ -45,7 +44,8 @@ _CARRIES = (
 
 
 class _Call(NamedTuple):
-    gradients: Gradients
+    gradients: Gradients | None
+    """None if no backward pass was made."""
     report: Stack
     loss: torch.Tensor | None = None
     keeps_tensors: bool = False
@@ -54,14 +54,17 @@ class _Call(NamedTuple):
 
 
 class UnitSteps:
-    def __init__(self, trainer: Any, training_step: Callable[..., Any], noise: NoiseSource) -> None:
+    """`batch` is the expected number of units in a batch, which is public."""
+
+    def __init__(self, trainer: Any, training_step: Callable[..., Any], noise: NoiseSource, batch: int) -> None:
         self.latest_batch: list[Stack] = []
         """The tensors that the step was given in the latest batch, after the batch hooks."""
         self._trainer, self._module, self._training_step = trainer, trainer.lightning_module, training_step
-        self._noise, self._reports = noise, Reports(self._module)
-        self._values_of_a_record: dict[int, int] = {}
+        self._noise, self._reports, self._batch = noise, Reports(self._module), batch
+        self._chunks: dict[Hashable, Chunks] = {}
         self._epoch, self._said, self._generators = None, set[str](), list[Any]()
         self._watched = list[torch.Tensor]()
+        self._is_new = self._has_looped = True
 
     def run(
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients, Stack], Any]
@@ -91,23 +94,28 @@ class UnitSteps:
             # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
             # would be of no use outside it.
             before = attributes_of(self._trainer)
-            first = self._alone(stacks[0], 0, 0)
-            sets_attributes, schedules = attributes_of(self._trainer) != before, schedules_of(self._trainer)
-            obstacle = "it keeps a value or sets an attribute" if first.keeps_tensors or sets_attributes else None
+            first = self._alone(stacks[0], 0, 0, None if self._has_looped else before)
+            sets_attributes = first.gradients is not None and attributes_of(self._trainer) != before
+            schedules, keeps = schedules_of(self._trainer), first.keeps_tensors or sets_attributes
+            obstacles = ["it keeps a value or sets an attribute"] * keeps
             for stack in stacks:
-                start, keeps_batch_axis = 0, first.keeps_batch_axis and stack is stacks[0]
-                if first.has_squeezed and obstacle is None and stack is not stacks[0] and stack.size == 1:
+                # Each stack is tried by itself, so that how a unit is run does not depend on which others were drawn.
+                start, keeps_batch_axis, maps = 0, first.keeps_batch_axis and stack is stacks[0], not keeps
+                if first.has_squeezed and maps and stack is not stacks[0] and stack.size == 1:
                     keeps_batch_axis = self._alone(stack, 0, 0).keeps_batch_axis  # Another shape may need another way.
                 while start < stack.units:
-                    if obstacle is None:
+                    if maps:
                         try:
                             call = self._mapped(stack, start, len(reports), keeps_batch_axis)
                         except Exception as error:
-                            obstacle = str(error).split(". ")[0].partition("\n")[0] or type(error).__name__
+                            maps = False
+                            obstacles.append(str(error).split(". ")[0].partition("\n")[0] or type(error).__name__)
                             continue
                     else:
-                        call = self._alone(stack, start, len(reports)) if reports else first
-                    add(call.gradients, stack.between(start, start + call.report.units))
+                        call = self._alone(stack, start, len(reports)) if reports or first.gradients is None else first
+                    if stack is stacks[-1] and start + call.report.units == stack.units:
+                        self._weights.end_calls()  # Their copy makes room for the sum.
+                    add(call.gradients or {}, stack.between(start, start + call.report.units))
                     reports.append(call.report)
                     start += call.report.units
                     del call
@@ -115,9 +123,10 @@ class UnitSteps:
                 self._require_same_loss(stacks[0], first.loss)
             if schedules_of(self._trainer) != schedules:
                 raise UsageError(_CARRIES)
-        if obstacle is not None:
+        self._is_new, self._has_looped = False, bool(obstacles)
+        if obstacles:
             self._say("loop", (
-                f"DPSGD cannot run training_step on many records at once ({obstacle}), so it runs them in a loop. "
+                f"DPSGD cannot run training_step on many records at once ({obstacles[0]}), so it runs them in a loop. "
                 "The result is the same, but a step takes 3 to 15 times as long."
             ))  # fmt: skip
         return reports
@@ -126,6 +135,7 @@ class UnitSteps:
         """The whole batch, for hooks that look at it, with the batch hooks applied to each unit."""
         with self._isolated(), torch.no_grad(), Trace():
             units = []
+            self._weights.begin_call()
             for stack in stacks:
                 for index in range(stack.units):
                     self._reports.begin(lambda value: value)
@@ -142,12 +152,12 @@ class UnitSteps:
         with ExitStack() as stack:
             stack.enter_context(requeue_postponed(trainer))
             stack.enter_context(secretly_seeded(self._key, self._generators))
-            # A GPU picks its kernels by batch size, so under TF32 one more record could change the others' gradients.
-            stack.enter_context(all_32_bits())
+            if trainer.strategy.root_device.type == "cpu":  # Only chunks that are seen to have 16 bits are padded here.
+                stack.enter_context(all_32_bits())
             stack.enter_context(gradient_hooks_suspended(self._weights.parameters))
             stack.enter_context(without_peers(trainer.strategy))
             stack.enter_context(self._reports.collecting())
-            stack.callback(self._weights.restore)
+            stack.callback(self._weights.end_calls)
             stack.callback(torch.nn.Module.zero_grad, self._module)  # No hook may find the last unit's raw gradient.
             # Lightning names the running hook there, and does not undo that when a hook fails under vmap.
             stack.callback(setattr, self._module, "_current_fx_name", self._module._current_fx_name)
@@ -158,6 +168,7 @@ class UnitSteps:
         # vmap cannot draw from NumPy or Python for each unit. So all units get the same draws from them, in a loop too,
         # and it does not matter which units share a call.
         reseed(self._key, self._generators, torch_key=self._key + number)
+        self._weights.begin_call()
         for parameter in self._weights.parameters:
             parameter.grad = None
 
@@ -178,57 +189,67 @@ class UnitSteps:
         return loss, {"calls": calls, "batch": tensors, "watched": torch.cat(rows) if rows else None}
 
     def _mapped(self, stack: Stack, start: int, number: int, keeps_batch_axis: bool) -> _Call:
-        # Chunks of equal size bound the memory. Each pass over the weights has a cost, so large models get large ones.
-        room = _VALUES_IN_A_CHUNK["cpu" if self._trained[0].is_cpu else "other"]
-        room = max(room, 4 * sum(parameter.numel() for parameter in self._trained))
-        known, left = self._values_of_a_record.get(stack.size), stack.units - start
-        chunks = -(-left // (max(room // known, 1) if known else max(_FIRST_CHUNK // stack.size, 1)))
-        self._begin_call(number)
-        chunk = stack.between(start, start - (-left // chunks))
-        mapped = MappedStep(self._trained, chunk, keeps_batch_axis=keeps_batch_axis)
-        try:
+        form = stack.form, len(self._trained)
+        if form not in self._chunks:  # This call's gradient is dropped, since no other unit gets a chunk of its size.
+            self._begin_call(number)
+            measured = MeasuredStep(self._trained, stack.between(start, start + 1), keeps_batch_axis=keeps_batch_axis)
+            expected = max(self._batch // stack.size, 1)
+            self._chunks[form] = Chunks.of(measured, measured.run(self._step)[0], expected, self._trained)
+            del measured
+        while True:
+            chunk, units = (chunks := self._chunks[form]).cut(stack, start)
+            self._begin_call(number)
+            mapped = MappedStep(self._trained, chunk, keeps_batch_axis=keeps_batch_axis)
             gradients, report = mapped.run(self._step)
-        finally:
-            self._weights.restore()
-        self._values_of_a_record[stack.size] = mapped.values
-        return _Call(gradients, report)
+            if chunks.pads or not mapped.has_16_bits:
+                return _Call(gradients, report.between(0, units))
+            self._chunks[form] = chunks._replace(pads=True)
 
-    def _alone(self, stack: Stack, index: int, number: int, keeps_batch_axis: bool = False) -> _Call:
+    def _alone(
+        self, stack: Stack, index: int, number: int, attributes: Any = None, keeps_batch_axis: bool = False
+    ) -> _Call:
+        """Given the earlier `attributes`, it spares the backward pass if the call has left nothing behind."""
         self._begin_call(number)
         trace = AdvisingTrace(keeps_batch_axis=keeps_batch_axis)
+        gradients: Gradients | None = None
         try:
-            loss, report = self._forward_and_backward(trace, stack, index)
+            with nullcontext() if attributes is None else graph_holding_no_originals():
+                loss, report = self._forward(trace, stack, index)
+            if attributes is None or trace.kept() or attributes_of(self._trainer) != attributes:
+                if loss is not None and loss.requires_grad:
+                    loss.backward()
+                gradients = {p: p.grad.to_dense()[None] for p in self._trained if p.grad is not None}
         except Exception:
+            if attributes is not None:  # torch.func, for one, cannot run with such a graph.
+                return self._alone(stack, index, number)
             if keeps_batch_axis or stack.size > 1 or not trace.has_squeezed:
                 raise
             # This is not remembered, or one record's failure would change what the step computes for all later ones.
-            self._weights.restore()
             return self._alone(stack, index, number, keeps_batch_axis=True)
-        gradients: Gradients = {p: p.grad.to_dense()[None] for p in self._trained if p.grad is not None}
-        if not number and (name := self._weights.first_changed()):
+        loss = None if loss is None else loss.detach()
+        if not number and (name := self._weights.first_changed(compares_values=self._is_new)):
             self._say(name, (
                 f"training_step writes to {name}. DPSGD throws that away, as it could carry private values without "
                 "noise. A parameter that follows only other weights, as a teacher's does, can be set in "
                 "on_train_batch_end."
             ))  # fmt: skip
-        self._weights.restore()
+        self._weights.put_back_replaced()
         kept = [tensor for tensor in trace.kept() if not self._weights.holds(tensor)]
         mark_private(filter(trace.is_from_record, kept))
         for advice in trace.advice:
             self._say(advice, advice)
         return _Call(gradients, report, loss, bool(kept), trace.has_squeezed, keeps_batch_axis)
 
-    def _forward_and_backward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
+    def _forward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
+        """Both results are copies, so only the user's code can still hold a tensor that `trace` has seen."""
         batch = map_fields(trace.note, stack.unit(index))
         with trace:
             loss, report = self._step(batch, trace.note)
         if type(loss) is Private:
             raise UsageError(_CARRIES)
-        if loss is not None and loss.requires_grad:
-            loss.backward()
         with torch.no_grad():
             report = stacked([map_fields(_plain, report)], stack.size)
-        return None if loss is None else loss.detach().clone(), report
+        return None if loss is None else loss.clone(), report
 
     def _require_same_loss(self, stack: Stack, loss: torch.Tensor) -> None:
         """Python numbers cannot be traced. If one has carried a value, the first unit's loss is now another."""

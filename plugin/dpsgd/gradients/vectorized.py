@@ -17,8 +17,9 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_wgt.devices import copy_for
 from lightning_wgt.dpsgd.batches import Each, Stack, is_text, map_fields
-from lightning_wgt.dpsgd.clipping import Factored, Gradients, added
+from lightning_wgt.dpsgd.clipping import Gradients, added
 from lightning_wgt.dpsgd.gradients.aliases import call_following_writes, require_current
 from lightning_wgt.dpsgd.gradients.layers import ARGUMENTS, LayerCall
 from lightning_wgt.dpsgd.gradients.operations import DESCRIBING, LISTED, TAKING_SINGLE_NUMBERS, unlisted
@@ -38,9 +39,9 @@ class MappedStep(Trace):
 
     def __init__(self, parameters: list[torch.Tensor], stack: Stack, *, keeps_batch_axis: bool) -> None:
         super().__init__(keeps_batch_axis=keeps_batch_axis)
-        self.values = 0
-        """About how many numbers the passes hold for each unit."""
+        self.has_16_bits = False
         self._parameters, self._stack = {id(parameter): parameter for parameter in parameters}, stack
+        self._device = parameters[0].device
         self._views: dict[int, torch.Tensor] = {}
         self._calls: list[LayerCall] = []
         self._generators = [own for own in (torch.default_generator, device_generator()) if own is not None]
@@ -77,11 +78,10 @@ class MappedStep(Trace):
         for parameter, part in [*parts, *(found for call in self._calls for found in call.found)]:
             if part is not None and id(parameter) in self._parameters:
                 gradients[parameter] = added(gradients[parameter], part, parameter) if parameter in gradients else part
-                self.values += sum(t.numel() for t in (part if isinstance(part, Factored) else [part])) // units
         return gradients, Stack(reported[0], units, self._stack.size)
 
     def note(self, tensor: Any, from_record: bool = True) -> Any:
-        self.values += tensor.numel()
+        self.has_16_bits |= tensor.dtype in (torch.bfloat16, torch.float16)
         return super().note(tensor, from_record)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -178,7 +178,8 @@ class MappedStep(Trace):
 
     def _field_of_one(self, field: Any) -> Any:
         if not isinstance(field, Each):
-            return self.note(self._of_one(field.clone()))  # A loop may need the field after a step has changed it.
+            # It is a copy, because a loop may need the field after a step has changed it.
+            return self.note(self._of_one(copy_for(self._device, field)))
         if not is_text(first := field.values[0]):
             raise TypeError(f"its batch holds a {type(first).__name__}, which is not a plain tensor")
         return type(first)(_UnknownText(self._errors) for _ in first)

@@ -79,7 +79,8 @@ class Site:
         if seed is not None:
             notify("With insecure_seed the noise can be predicted, so this release is not private.")
         noise = NoiseSource(None if seed is None else seed + 7919 * rank)
-        return Voters(images, candidates.view_named, self._ledger, noise, average_patients=self.cache.averages_patients)
+        averages, device = self.cache.averages_patients, candidates.device
+        return Voters(images, candidates.view_named, self._ledger, noise, average_patients=averages, device=device)
 
     def guarantee(self, sites: list[Facts]) -> Facts:
         """What the release must state. Each site works it out for itself."""

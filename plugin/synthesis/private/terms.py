@@ -81,7 +81,7 @@ def weighted_sum(query: Query, label: int, terms: Terms, weights: torch.Tensor) 
     """The sum of one class's terms, each times its weight, as a vector."""
     shape, chosen = query.shape(label), terms.cells[:, 0]
     if isinstance(query, queries.Votes):
-        return terms.cells.flatten().bincount(weights.repeat_interleave(terms.cells.shape[1]), shape[0])
+        return _counts(terms.cells.flatten(), weights.repeat_interleave(terms.cells.shape[1]), shape[0])
     if isinstance(query, queries.ErrorVotes):
         errors, inputs = _factors(query, terms.values)
         return ((errors * weights[:, None]).T @ inputs).flatten()
@@ -90,8 +90,13 @@ def weighted_sum(query: Query, label: int, terms: Terms, weights: torch.Tensor) 
     scaled = terms.values * weights.sqrt()[:, None]
     sums = torch.stack([part.T @ part for part in (scaled[chosen == cell] for cell in range(shape[0]))]).flatten(1)
     if query.counted:
-        sums = torch.cat([COUNT_PART * chosen.bincount(weights, shape[0])[:, None], VALUE_PART * sums], dim=1)
+        sums = torch.cat([COUNT_PART * _counts(chosen, weights, shape[0])[:, None], VALUE_PART * sums], dim=1)
     return sums.flatten()
+
+
+def _counts(cells: torch.Tensor, weights: torch.Tensor, size: int) -> torch.Tensor:
+    """On a GPU, `bincount` with weights would fail under `Trainer(deterministic=True)`."""
+    return weights.new_zeros(size).index_add_(0, cells, weights)
 
 
 def squared_norms(query: Query, values: torch.Tensor, parts: torch.Tensor) -> torch.Tensor:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
 from lightning_wgt.data.images import ImageSet, batches_with_progress, patients_of
+from lightning_wgt.devices import widest_float
 from lightning_wgt.errors import BudgetExceededError, UsageError
 from lightning_wgt.privacy.accounting import gaussian_mu
 from lightning_wgt.privacy.events import Event, LaplaceEvent
@@ -18,8 +20,11 @@ from lightning_wgt.randomness import seeded
 from lightning_wgt.synthesis.classes import evolving_classes, memberships
 from lightning_wgt.synthesis.private.slopes import as_seen_by, require_fit_for_the_targets
 from lightning_wgt.synthesis.private.sums import Sums
-from lightning_wgt.synthesis.queries import FINDINGS, Query
+from lightning_wgt.synthesis.queries import FINDINGS, Query, SlopeVotes, TargetVotes
 from lightning_wgt.synthesis.spaces.embedders import Embedder, OwnEmbedder
+from lightning_wgt.synthesis.spaces.networks import PublicNetwork
+
+_CPU = torch.device("cpu")
 
 
 class Voters:
@@ -46,7 +51,9 @@ class Voters:
         noise: NoiseSource,
         *,
         average_patients: bool = False,
+        device: torch.device = _CPU,
     ) -> None:
+        self._device = device if widest_float(device) == torch.float64 else _CPU  # Exact products need 64 bits.
         self._images, self._view_named, self._ledger, self._noise = images, view_named, ledger, noise
         indices, labels = memberships(images)
         self._indices, self._labels = torch.from_numpy(indices), torch.tensor(labels)
@@ -95,12 +102,17 @@ class Voters:
         return 1 / event.noise_multiplier <= 1.001 * most and self._ledger.fits(event)
 
     def _exact_sums(self, query: Query, *, l1: bool = False) -> torch.Tensor:
-        sums = Sums(query, as_seen_by(query, self._rows(query.view), self._images), self._labels)
-        if self._owners is None:
-            return sums.weighted(torch.ones(len(self._labels), dtype=torch.float64))
-        if self._average_patients:
-            return sums.weighted(1 / self._owners.bincount().double()[self._owners])
-        return sums.clipped(self._owners, l1=l1)
+        device, rows = self._device, self._rows(query.view)
+        if isinstance(query, SlopeVotes | TargetVotes):  # These read masks or numbers, which lie on the host.
+            rows = as_seen_by(query, rows.cpu(), self._images)
+        sums = Sums(query.on(device), rows.to(device), self._labels.to(device))
+        owners = None if self._owners is None else self._owners.to(device)
+        with nullcontext() if device == _CPU else device:  # New tensors are then made there.
+            if owners is None:
+                return sums.weighted(torch.ones(len(self._labels), dtype=torch.float64))
+            if self._average_patients:
+                return sums.weighted(1 / owners.bincount().double()[owners])
+            return sums.clipped(owners, l1=l1)
 
     def _columns_of(self, view: str) -> int:
         if view not in self._columns:
@@ -119,10 +131,11 @@ class Voters:
             self._view = None
             embedder = self._view_named(view)
             embed = embedder.one_by_one if isinstance(embedder, OwnEmbedder) else embedder
-            rows, start = torch.empty(len(self._images), self._columns_of(view)), 0
+            embed = embedder.on_device if isinstance(embedder, PublicNetwork) else embed
+            rows, start = torch.empty(len(self._images), self._columns_of(view), device=self._device), 0
             with secretly_seeded(self._noise.for_purpose(1).key(), generators_in(embedder)):
                 for batch in batches_with_progress(self._images, "Embedding private images"):
-                    rows[start : start + len(batch)] = embed(batch)
+                    rows[start : start + len(batch)].copy_(embed(batch))
                     start += len(batch)
             self._view = (view, rows if self._images.task.one_class_each else rows[self._indices])
         return self._view[1]

@@ -2,23 +2,28 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
-from lightning_wgt.devices import all_32_bits
+from lightning_wgt.devices import sent_to
 from lightning_wgt.errors import UsageError
-from lightning_wgt.models.layer_features import fitted_side, layer_features
+from lightning_wgt.models.feature_cache import Embedding, features_of
+from lightning_wgt.models.layer_features import (
+    features_of_every_stage,
+    fitted_side,
+    layer_features,
+    widths_of_every_stage,
+)
 from lightning_wgt.models.patch_features import patch_features
 from lightning_wgt.models.pretrained import DEFAULT_BACKBONE, Pretrained, load_timm
 
 DEFAULT_NETWORKS = (DEFAULT_BACKBONE, "resnet18.a1_in1k")
 """Images that suit both a transformer and a convolutional network teach other networks more than those made for one."""
-_IMAGES_AT_A_TIME = 16
 Choice = bool | str | os.PathLike[str] | Sequence[str]
 
 
@@ -54,24 +59,23 @@ class PublicNetwork(Pretrained):
         weights = Path(file).expanduser() if file else None
         super().__init__(load_timm(name, weights, option=f"pretrained= (--pretrained) {name}=FILE"))
         self.side, self._device = fitted_side(self.network, self.side, max(shape[1:]), every_stage=True), device
+        self._widths = widths_of_every_stage(self)
         self.requires_grad_(False).to(device)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self._for_private_images(images, lambda batch: self._features(self.network, batch))
+        return self.on_device(images).to(images.device)
+
+    @torch.no_grad()
+    def on_device(self, images: torch.Tensor) -> torch.Tensor:
+        return _joined(self._remembered(features_of_every_stage, images).split(self._widths, dim=1))
 
     def patches(self, images: torch.Tensor) -> torch.Tensor:
         """A square map of features for each image, made flat."""
-        return self._for_private_images(images, lambda batch: patch_features(self, batch.to(self._device)).flatten(1))
+        return self._remembered(patch_features, images).flatten(1).to(images.device)
 
-    @torch.no_grad()
-    def _for_private_images(self, images: torch.Tensor, embed: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """Rounding depends on a batch's size, so all batches have one size, and 32 bits."""
-        rows = []
-        with torch.autocast(self._device.type, enabled=False), all_32_bits():
-            for part in images.split(_IMAGES_AT_A_TIME):
-                filled = pad(part, (0, 0, 0, 0, 0, 0, 0, _IMAGES_AT_A_TIME - len(part)))
-                rows.append(embed(filled)[: len(part)].cpu())
-        return torch.cat(rows)
+    def _remembered(self, embed: Embedding, images: torch.Tensor) -> torch.Tensor:
+        """A vote can flip at a tie, so not even an image's rounding may depend on how many others there are."""
+        return features_of(self, embed, sent_to(images.detach(), self._device), pads=True)
 
     def quickly(self, images: torch.Tensor) -> torch.Tensor:
         """With gradients, and in 16 bits where that is faster. No sensitivity may rest on this."""
@@ -89,5 +93,8 @@ class PublicNetwork(Pretrained):
     def _features(self, network: Any, images: torch.Tensor) -> torch.Tensor:
         prepared = self.prepared(images.to(self._device), self.side)
         prepared = prepared.to(next(network.parameters()).dtype, memory_format=torch.channels_last)
-        parts = layer_features(network, prepared, every_stage=True)
-        return normalize(torch.cat([normalize(part.float()) for part in parts], dim=1))
+        return _joined(layer_features(network, prepared, every_stage=True))
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return normalize(torch.cat([normalize(part.float()) for part in parts], dim=1))

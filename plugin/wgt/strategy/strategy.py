@@ -169,9 +169,6 @@ class WGTStrategy(DDPStrategy):
                 "WGT cannot use a time as val_check_interval, since the ranks' clocks would choose different steps. "
                 "Give a number of batches."
             )
-        backend = dist.get_backend() if dist.is_initialized() else self._get_process_group_backend()
-        if self.root_device.type != "cpu" and backend == "gloo" and self.world_size > 1:
-            raise UsageError("On GPUs WGT needs the nccl backend, as gloo cannot send their tensors point to point.")
         super().setup_environment()
         self._failed = self._uneven_evaluation = False
         group, undo = self._group, self._undo = self.peer_group, ExitStack()
