@@ -119,7 +119,10 @@ def _fingerprints(images: torch.Tensor) -> torch.Tensor:
     Two different images have the same sum with a chance of at most 2⁻³³, and each sum has its own factors.
     """
     bits = images.float().flatten(1).contiguous().view(torch.int32)
-    return torch.stack([(bits * own).sum(dim=1) for own in _factors(remembered.seed, bits.shape[1], bits.device)], 1)
+    factors = _factors(remembered.seed, bits.shape[1], bits.device)
+    if bits.is_cpu:  # NumPy needs no memory for the products.
+        return torch.from_numpy(np.einsum("ij,kj->ik", bits.numpy(), factors.numpy()))
+    return torch.stack([(bits * own).sum(dim=1) for own in factors], dim=1)
 
 
 @lru_cache(4)

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -83,9 +83,14 @@ def _parts(value: Any) -> Iterator[Any]:
 
 def fields_of(value: Any) -> list[Any]:
     """Descriptors of what an object keeps outside its `__dict__`."""
-    if isinstance(value, CellType):
+    return _fields_of_a_class(type(value))
+
+
+@lru_cache(1024)
+def _fields_of_a_class(own: type) -> list[Any]:
+    if own is CellType:
         return [vars(CellType)["cell_contents"]]
-    slotted = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
+    slotted = (kind for kind in own.__mro__ if "__slots__" in vars(kind))
     return [field for kind in slotted for field in vars(kind).values() if isinstance(field, MemberDescriptorType)]
 
 

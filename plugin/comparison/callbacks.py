@@ -52,7 +52,10 @@ class ExactStatistics(L.Callback):
             for batch in progress(data.evaluation_batches(images), "Measuring the features"):
                 yield image_and_label(batch)[0]
 
+        # The run that is attacked has batches of one, with which this would take long.
+        batch_size, data.batch_size = data.batch_size, max(data.batch_size, 32)
         set_exact_statistics(network, batches, torch.tensor(images.labels))
+        data.batch_size = batch_size
         for head in () if self._whitens else heads_in(pl_module):
             torch.nn.init.eye_(head.whitening)
 

@@ -90,7 +90,7 @@ def _embed_once(runs: list[Run], splits: Splits) -> None:
     if frozen and Preprocessing.of(splits.train).patch is None:
         model = frozen[0].module(splits.train).to(frozen[0].accelerator)
         releases = [Release.load(run.release_folder) for run in frozen if run.release_folder]
-        for images in (splits.train, splits.test, *releases):
+        for images in filter(None, (splits.train, splits.outsiders, splits.test, *releases)):
             _embed(lambda batch: model(batch.to(model.device)), images)
 
 

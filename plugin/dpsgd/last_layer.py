@@ -26,7 +26,7 @@ from lightning_wgt.tasks import Task
 from lightning_wgt.trainers import changes_undone, running_averages
 
 Rows = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-_LAYERS_TO_TRY, _UNITS_AT_A_TIME = 6, 64
+_LAYERS_TO_TRY, _UNITS_AT_A_TIME = 6, 128
 
 
 class LastLayer:
