@@ -6,7 +6,7 @@ SOURCES := $(shell find plugin callbacks models configs -type f -not -path '*/__
 # Strict editable mode links each file of the package, so a file that a wheel would lack is missing here too.
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --config-settings editable_mode=strict --editable
 
-.PHONY: demo quick test test-all gpu lint FORCE
+.PHONY: demo quick test test-all gpu lint reference FORCE
 
 demo: $(VENV)/installed
 	$(BIN)/lightning-wgt compare --config demo --out $(OUT)
@@ -33,6 +33,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/installed
+	$(BIN)/python docs/make_reference.py
 
 $(VENV)/installed: pyproject.toml constraints.txt $(VENV)/sources
 	$(INSTALL) .

@@ -36,12 +36,16 @@ _has_checkpoint = ContextVar("has_checkpoint", default=False)
 class Classifier(L.LightningModule):
     """Cross-entropy training of a small CNN, or of any torchvision or timm model.
 
+    It takes images in [0, 1], and logs `train_loss`, `val_loss`, `val_accuracy`, `test_loss` and `test_accuracy`.
+
     Args:
         architecture: `"cnn"`, `"lenet"`, or a torchvision or timm name.
         pretrained: True starts a timm model from the weights on its hub, and a path from those in that file. The
-            architecture is then DINOv2-S unless you name one. Images are resized and normalised inside the model.
+            architecture is then DINOv2-S unless you name one. Images are resized and normalised inside the model. Their
+            side is doubled, within 112 to 224 pixels.
         tune: What is trained of a pretrained model: a new `"head"`, that and low-rank `"adapters"`, or `"all"`. Under
-            `"head"` each image passes the backbone only once.
+            `"head"` each image passes the backbone only once. A random `train_transform` makes every image new, so the
+            backbone then runs in every step. Adapters have rank 4, and go on the later half of the backbone.
         num_classes: By default taken from the data module.
         multilabel: Labels are vectors of 0 and 1, and the loss is binary cross-entropy, summed over the classes. By
             default taken from the data.
@@ -54,6 +58,9 @@ class Classifier(L.LightningModule):
         label_smoothing: As in `cross_entropy`. It helps on synthetic images, whose classes are too easily told apart.
         group_norm: Use GroupNorm in place of BatchNorm, as DP-SGD needs to train well. A pretrained model keeps
             its BatchNorm, with fixed statistics.
+
+    Attributes:
+        network: The plain torch module.
     """
 
     _rates = RATES

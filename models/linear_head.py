@@ -20,6 +20,9 @@ class LinearHead(nn.Module):
     first step, on a part of its budget. The layer never reads them off the data by itself, so in a run without `DPSGD`
     it only scales each record's features to one length.
 
+    The class sizes take 2% of the budget, the mean 6% and the covariance 20%. To count the classes, `DPSGD` needs
+    whole-number labels, either second in the batch or under the key `label`.
+
     Args:
         features: The width of its input.
         classes: The number of logits.

@@ -48,10 +48,14 @@ def unset_scales_in(module: nn.Module) -> list[TargetScale]:
 class Regressor(Classifier):
     """Predicts one number for an image or a volume, in that number's own unit. The loss is the absolute error.
 
+    It logs `mae` in place of `accuracy`.
+
     Args:
-        architecture: As for `Classifier`, whose other arguments it takes too.
+        architecture: As for `Classifier`.
         target_range: The lowest and the highest value to expect, if that is public knowledge. Otherwise it is measured
-            on the training data. `DPSGD` does that with noise, which needs a few hundred patients at ε = 1.
+            on the training data. `DPSGD` does that with noise, which needs a few hundred patients at ε = 1. That takes
+            7% of the budget, and finds a narrow range far from zero, such as 1990 to 2000, only coarsely.
+        **options: Any other argument of `Classifier`.
     """
 
     _rates = RATES | {"head": {"adam": 0.02, "momentum": 0.1, "sgd": 0.5}}

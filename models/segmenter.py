@@ -25,8 +25,10 @@ _FINEST_LOSS = 4
 class Segmenter(Classifier):
     """Gives each pixel of a picture or a volume its class, with a small U-Net or a head on a pretrained network.
 
-    It takes the arguments of `Classifier`. `num_classes` counts the background and the structures. The loss is
-    cross-entropy plus Dice, for each record. An image of over a million pixels is predicted by a sliding window.
+    `num_classes` counts the background and the structures. The loss is cross-entropy plus Dice, for each record. An
+    image of over a million pixels is predicted by a sliding window. It logs `dice` in place of `accuracy`.
+
+    The other arguments are those of `Classifier`.
     """
 
     _rates = RATES | {name: {"adam": 0.02, "momentum": 0.05, "sgd": 0.3} for name in ("new", "head")}

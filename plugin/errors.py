@@ -12,7 +12,7 @@ class UsageError(ValueError):
 
 
 class BudgetExceededError(UsageError):
-    """A release would take a ledger past its privacy budget, so it was not made."""
+    """A run would pass its budget or its cohort's cap, and was stopped before it did."""
 
 
 class DivergenceError(UsageError):

@@ -24,13 +24,22 @@ class FID(L.Callback):
     are measured against the test images, which shows the floor. It runs on rank 0 when training starts. The result
     comes from private images, so it is outside ε.
 
+    These are the Fréchet and the kernel distance, and lower is better. Only Inception's figures compare with published
+    ones. The rounds are logged as `fid_by_round/<features>`. They are measured on about 200 images, so compare them
+    only with each other.
+
     Args:
-        features: `"inception"`, a timm name, or a module that takes colour images in [0, 1]. `"auto"` is Inception
-            if its weights can be had, and otherwise timm's ResNet-18, or ResNet-50 if that one made the release.
-        weights: A local file with the weights of `features`.
+        features: `"inception"`, a timm name, or a module that takes colour images in [0, 1]. `"auto"` is Inception if
+            its weights can be had, and otherwise timm's ResNet-18, or ResNet-50 if that one made the release. A network
+            that made the release would flatter it, and is refused.
+        weights: A local file with the weights of `features`. Otherwise they are downloaded, and the environment
+            variable `LIGHTNING_WGT_INCEPTION_URL` may name a mirror for Inception's.
         images: The most images to use on each side.
         real: The real images, if the data module does not supply them.
         rounds: Whether to measure the rounds too.
+
+    Attributes:
+        result: The `features`, the distance as `value`, `kid` and the numbers of images.
     """
 
     def __init__(

@@ -54,6 +54,32 @@ class Leakage(L.Callback):
         reference_models: An even number, for the likelihood-ratio attack. 0 leaves it out, and the controls too.
         held_out: Real images that training never sees, if the data module does not supply them. They pass the
             training loader's `collate_fn`.
+
+    Attributes:
+        results: The figures, as listed below.
+        pictures: The rebuilt images and the closest pairs, by name. They go only to files and to TensorBoard.
+
+    `results` has these entries, and so has `leakage` in a run of a comparison's `results.json`:
+
+    - `membership`: Of the loss attack, `auc`, `auc_interval`, `tpr_at_fpr`, `roc`, `p_value` and `null_control`.
+      `likelihood_ratio` holds the same for that attack. Also `positive_control`, `test_control` (the null control
+      against the test images), `outsiders_like_members` and the `verdict`.
+    - `inversion`: `dlg`, `soft_dlg` and `scale_free`, each with `psnr`, `ssim`, `held_out_psnr`, their worst cases,
+      `guess_psnr`, the numbers of images `scored` and `rebuilt`, `label_accuracy` and `match` (the cosine between its
+      own gradient and the one that was overheard). Also `reconstructed` (the images attempted), `adversary`, `lambda`,
+      `gradient_cosine`, `parameter_error` and `other_adversaries`.
+    - `release`: `private_distance` and `held_out_distance` (medians), `near_copies`, `held_out_near_copies`,
+      `exact_copies`, `copied` and its `p_value`, and `membership` by distance. `in_features` holds the same in the
+      features of the first network that made the release. A near copy is closer than half of what the closest 1% of
+      held-out images reach.
+
+    The `adversary` is a `listener` on all of one site's links, a single `neighbour`, or, without WGT, one who sees the
+    `update`. Judge a run by `listener`, because a real neighbour also has its links with the other sites.
+
+    With your own data module, the outsiders are its test images, or else its validation images. They and the members
+    pass your `collate_fn` and batch hooks, and what that changes in the module and the data is undone. Changes to
+    globals, files, most iterators, the items of containers with over 10,000, and arrays beyond the smallest 64 MB are
+    not undone.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from lightning_wgt.cli.class_paths import SECTIONS, split
 from lightning_wgt.cli.config_files import read_config, typed_value
+from lightning_wgt.cli.help_texts import DETAILS, Paragraphs
 from lightning_wgt.comparison.settings import EvolutionOptions, Settings
 from lightning_wgt.data.options import OFF, ON, ReadOptions
 from lightning_wgt.errors import UsageError
@@ -206,7 +207,12 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
         "site": "make a site's identity or a roster, or check the links between sites",
         "fit": "train from a LightningCLI config",
     }
-    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in descriptions.items()}
+    parsers = {
+        name: commands.add_parser(
+            name, help=text, description=text, epilog=DETAILS.get(name), formatter_class=Paragraphs
+        )
+        for name, text in descriptions.items()
+    }
     compare, synthesize, export, predict, evaluate, plan, budget, cache, inspect, audit, *_ = parsers.values()
     compare.add_fields(Settings)
     compare.add(
@@ -237,7 +243,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     predict.add("data", required=True, help="the images, which need no labels")
     predict.add("out", type=Path, required=True, help="the CSV file to write, or a new folder for masks")
     predict.add("per", choices=("image", "patient", "series"), default="image", help="what a row stands for")
-    predict.add("combine", choices=("mean", "max"), default="mean", help="how the answers for its images are joined")
+    predict.add("combine", choices=("mean", "max"), default="mean", help="how a row's images are joined")
     predict.add("positive", metavar="CLASS", help="with --combine max, take the image that is likeliest to have it")
     predict.add_fields(ReadOptions, "reading images", only=("intensity_range", "columns", "image_root", "patients"))
 
@@ -247,7 +253,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     evaluate.add("data", required=True, help="the labelled images")
     evaluate.add("out", type=Path, required=True, help="the folder for report.html and results.json")
     evaluate.add("by", nargs="+", default=[], metavar="COLUMN", help="also score each subgroup of these columns")
-    evaluate.add("split", choices=("train", "val", "test", "all"), help="default: test if the data has one, else all")
+    evaluate.add("split", choices=("train", "val", "test", "all"), help="what to score (default: test, or else all)")
     evaluate.add("positive", metavar="CLASS", help="of two classes, the one that is looked for (default: the second)")
     evaluate.add(
         "prevalence", nargs="+", metavar="SHARE",
@@ -258,15 +264,15 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
     for parser in (predict, evaluate):
         parser.add("device", default="auto", help="where the model runs, such as cpu or cuda:1; auto prefers a GPU")
 
-    plan.add("patients", type=count, required=True, help="how many you would train on; each image, if none are named")
+    plan.add("patients", type=count, required=True, help="how many patients would train, or images if none are named")
     plan.add("classes", type=count, required=True, help="how many classes there are")
     plan.add("epsilon", type=float, required=True, help="the budget")
     plan.add_fields(Settings, only=("delta",))
-    plan.add("rarest", metavar="SHARE", help="that of the rarest class, such as 15%% (default: all alike)")
+    plan.add("rarest", metavar="SHARE", help="the share of the rarest class, such as 15%% (default: all alike)")
     plan.add("sites", type=count, default=1, help="among how many hospitals the patients are spread")
-    plan.add("max_loss", type=points, default=5, metavar="POINTS", help="of balanced accuracy, that you could accept")
-    plan.add("images", type=count, help="for the time, how many there are in all (default: one for each patient)")
-    plan.add("size", type=count, metavar="SIDE", help="of an image, for the time (default: 224) and for --like")
+    plan.add("max_loss", type=points, default=5, metavar="POINTS", help="the balanced accuracy you could give up")
+    plan.add("images", type=count, help="the number of images, for the time (default: one for each patient)")
+    plan.add("size", type=count, metavar="SIDE", help="an image's side, for the time (default: 224) and for --like")
     plan.add("like", metavar="SOURCE", help="rehearse on these public images, which should be like yours")
     plan.add("json", action="store_true", help="print the forecast as JSON")
 
@@ -279,7 +285,7 @@ def all_parsers() -> tuple[Parser, dict[str, Parser]]:
 
     audit.add("epsilon", type=float, default=1.0, help="the claim to test")
     audit.add_fields(Settings, only=("delta",))
-    audit.add("confidence", type=float, default=0.99, help="of each lower bound")
+    audit.add("confidence", type=float, default=0.99, help="the confidence of each lower bound")
 
     for parser in (compare, synthesize, inspect):
         parser.add("config", help="a YAML file with any of these flags, or the name of a ready one")

@@ -37,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--listen", metavar="HOST:PORT", help="where to listen, if a router forwards this site's address"
     )
-    check.add_argument("--wait", type=float, default=15, metavar="SECONDS", help="for the other sites (default: 15)")
+    check.add_argument("--wait", type=float, default=15, metavar="SECONDS", help="how long to wait (default: 15)")
     return site
 
 

@@ -1,4 +1,10 @@
-"""The `opacus` arm: DP-SGD by Opacus's own `PrivacyEngine`, under the same Trainer and attacks as the other arms."""
+"""The `opacus` arm: DP-SGD by Opacus's own `PrivacyEngine`, under the same Trainer and attacks as the other arms.
+
+It has the model, steps, optimiser, schedule, clipping norm and weight averaging of the arm `dpsgd`. Opacus's PRV
+accountant sets the noise, which is raised where the noisy count, a head's statistics and the calibration need their
+share of the budget. Each step also goes in a ledger. The loss is the plain cross-entropy of the logits, because Opacus
+runs on whole batches, in which a user's step could mix records.
+"""
 
 import copy
 import logging

@@ -23,10 +23,10 @@ _MAY_CHANGE_ON_RESUME |= {"fid_features", "fid_weights", "fid_images", "image_ro
 class EvolutionOptions(FromFlags):
     """The settings of Private Evolution that can be typed as flags, and so stored as JSON."""
 
-    votes: Annotated[str, flag("counts is the published algorithm", choices=("guided", "counts"))] = "guided"
-    generator: Annotated[str, flag("warp, glyphs, pool:SOURCE or diffusion:MODEL")] = "warp"
-    embedder: Annotated[str | None, flag("dct (default), pixels, or a timm or Hugging Face model")] = None
-    rounds: Annotated[int | None, flag("default: chosen from noisy counts and the budget", type=int)] = None
+    votes: Annotated[str, flag("the kind of vote; counts is as published", choices=("guided", "counts"))] = "guided"
+    generator: Annotated[str, flag("what draws the candidates: warp, glyphs, pool:SOURCE or diffusion:MODEL")] = "warp"
+    embedder: Annotated[str | None, flag("for count votes: dct (default), pixels, or a public model's name")] = None
+    rounds: Annotated[int | None, flag("the rounds of votes (default: chosen from noisy counts)", type=int)] = None
     images: Annotated[int | None, flag("the size of the release", type=int)] = None
     pool: Annotated[int | None, flag("with diffusion:MODEL, draw this many public images once", type=int)] = None
     effort: Annotated[
@@ -63,7 +63,7 @@ class Settings(FromFlags):
     epsilon: Annotated[list[float], flag("the budget of each private arm; several for a curve", type=float, nargs="+")]
     delta: Annotated[float, flag("the δ at which ε is stated", type=float)] = 1e-5
     data: Annotated[Any, flag("the private images")] = EMBEDDED_DIGITS
-    devices: Annotated[int, flag("processes, each standing for a site", type=int)] = 2
+    devices: Annotated[int, flag("the processes of a distributed arm, each standing for a site", type=int)] = 2
     accelerator: Annotated[str, flag("auto prefers a GPU, which sites may share", choices=("auto", "cpu", "cuda"))] = (
         "auto"
     )
@@ -97,7 +97,7 @@ class Settings(FromFlags):
         list[str] | None,
         flag("the manifest's columns whose subgroups are scored (default: those with few values)", nargs="+"),
     ] = None
-    fid_features: Annotated[str, flag("auto, inception, a timm name, or none")] = "auto"
+    fid_features: Annotated[str, flag("the network that measures FID: auto, inception, a timm name, or none")] = "auto"
     fid_weights: Annotated[str | None, flag("a local file with the weights of --fid-features")] = None
     fid_images: Annotated[int, flag("the most images on each side of FID", type=int)] = 2000
     attack_seconds: Annotated[
@@ -111,7 +111,7 @@ class Settings(FromFlags):
         ),
     ] = None
     cohort: Annotated[Path | None, flag("the folder of the account that is charged; see `budget`", type=Path)] = None
-    study: Annotated[str | None, flag("its name, for the summary to sign (default: that of --out)")] = None
+    study: Annotated[str | None, flag("the study's name, for the summary to sign (default: that of --out)")] = None
     dry_run: Annotated[bool, flag("say what would be spent, and spend nothing", action="store_true")] = False
     trainer: dict[str, Any] = field(default_factory=dict)
     """The user's own arguments for every arm's Trainer."""

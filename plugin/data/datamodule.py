@@ -127,10 +127,10 @@ class ImageDataModule(L.LightningDataModule):
     """Real images for training, validation and test.
 
     Args:
-        source: Anything that `read_images` reads, and `size` to `pixel_cache` are its options. Or your own
-            `LightningDataModule`, whose records, collation and batch hooks are then used.
+        source: Anything that `read_images` reads. Or your own `LightningDataModule`, whose records, collation and batch
+            hooks are then used.
         batch_size: Images in a batch on each rank. A data module of your own keeps its own, unless you change this.
-        val_fraction: The share held out for validation if the source has no such split.
+        val_fraction: The share of the remaining images that is held out for validation if the source has no such split.
         test_fraction: The share held out for testing if the source has no such split.
         partition: Assign the training images to the ranks as if they were sites: `"shuffled"`, `"sorted"` by label,
             `"dirichlet"`, or by the source's `"site"` column. By default Lightning shards them anew in each epoch.
@@ -143,6 +143,16 @@ class ImageDataModule(L.LightningDataModule):
             test labels stay as they are.
         task: As in `read_images`. With masks, a transform takes the image and its mask, and gives both. An image of
             over a million pixels is then trained on in patches, with one from each image in an epoch.
+
+    Attributes:
+        batch_size: The images in a batch on each rank.
+
+    The other arguments are those of `read_images`.
+
+    A record goes to a hold-out or a site by a hash of its own pixels or patient, so that adding one record moves no
+    other. For the same reason, one record must not switch a hold-out off. A source's own split of one or two units is
+    therefore joined by a hold-out, and one of exactly three is refused unless its fraction is 0. On under 40 training
+    records, these sizes are smaller.
     """
 
     _soft_labels = _is_own_data_known = _keeps_a_dataset_s_form = False
@@ -238,18 +248,22 @@ class ImageDataModule(L.LightningDataModule):
 
     @property
     def classes(self) -> list[str]:
+        """The class names, in label order."""
         return self.training_images().classes
 
     @property
     def num_classes(self) -> int:
+        """How many classes there are."""
         return len(self.classes)
 
     @property
     def multilabel(self) -> bool:
+        """Whether an image may have several classes."""
         return self.training_images().multilabel
 
     @property
     def image_shape(self) -> Shape:
+        """The channels, and then the sides."""
         return self.training_images().image_shape
 
     def setup(self, stage: str | None = None) -> None:

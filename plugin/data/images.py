@@ -135,6 +135,11 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
 
     A source with a random transform gives other pixels at each read. `twins` then holds each record as it is under a
     fixed seed, and serves only to recognise the record in a later read. `repeatable` is False if nothing can.
+
+    Attributes:
+        classes: The class names, in label order.
+        labels: The label of each image, as an array.
+        image_shape: The channels, and then the sides.
     """
 
     _annotations: Annotations | None = None
@@ -190,6 +195,7 @@ class ImageSet(Dataset[tuple[torch.Tensor, Any]]):
 
     @property
     def multilabel(self) -> bool:
+        """Whether an image may have several classes."""
         return self.task == MULTILABEL
 
     def __len__(self) -> int:

@@ -68,12 +68,12 @@ class Columns:
 
     path: Annotated[str | None, flag("the manifest's column of file names", metavar="HEADER")] = None
     label: Annotated[
-        tuple[str, ...] | None, flag("its column of labels, or one column for each class", nargs="+", metavar="HEADER")
+        tuple[str, ...] | None, flag("the column of labels, or one column for each class", nargs="+", metavar="HEADER")
     ] = None
-    mask: Annotated[str | None, flag("for segmentation, its column of masks", metavar="HEADER")] = None
-    patient: Annotated[str | None, flag("its column of patients", metavar="HEADER")] = None
-    site: Annotated[str | None, flag("its column of sites", metavar="HEADER")] = None
-    split: Annotated[str | None, flag("its column that says train, val or test", metavar="HEADER")] = None
+    mask: Annotated[str | None, flag("for segmentation, the column of masks", metavar="HEADER")] = None
+    patient: Annotated[str | None, flag("the column of patients", metavar="HEADER")] = None
+    site: Annotated[str | None, flag("the column of sites", metavar="HEADER")] = None
+    split: Annotated[str | None, flag("the column that says train, val or test", metavar="HEADER")] = None
 
 
 @dataclass(frozen=True)

@@ -60,23 +60,32 @@ def read_images(
     pixel_cache: bool | str | os.PathLike[str] | None = None,
     task: str | None = None,
 ) -> ImageSet:
-    """Read one split of a source as a `Dataset` of (float32 CHW image in [0, 1], label) with `.classes`.
+    """Read one split of a source as a `Dataset` of images in [0, 1], channels first, with their labels.
 
     Every image is decoded once here, so a bad file is named now and not in the middle of a run. A `Dataset`'s random
     transform is applied once, under a secret seed.
 
     Args:
-        source: Class folders, a CSV of paths and labels, a `.npz`, a folder of IDX files, a release, or any
-            `Dataset`.
+        source: Class folders, which may lie under `train/`, `val/` and `test/`. A CSV of paths and labels, which is
+            called a manifest. A `.npz` with `train_images` and `train_labels` as in MedMNIST, or with `x_train` and
+            `y_train`. A folder of IDX files. A release or its folder. A `Dataset` of pairs, or of dicts with `image`
+            and `label`. Or `"embedded:digits"` for 5,000 MNIST digits.
         split: `"train"`, `"val"` or `"test"`. A source without splits is all `"train"`.
         size: Resize to this side or (height, width). Needed when sizes differ. Volumes take three sides, and by
             default about those that most of them have. Three sides also make each folder of DICOM slices a volume.
         channels: Convert to 1 (grey) or 3 (colour).
         classes: The class names, in label order. By default those of the source, in natural order.
-        intensity_range: The stored values that mean black and white. By default those of the file or its type.
-        columns: A manifest's own headers for `path`, `label`, `patient`, `site` and `split`. `label` may be a list,
-            with one column of 0 and 1 for each class.
-        image_root: The folder below which a manifest's images lie, at any depth. By default the manifest's own.
+        intensity_range: The stored values that mean black and white. By default an integer file has the range of its
+            type or of the depth that it states, and floats have 0 to 1. CT in DICOM has −1024 to 3071 Hounsfield units,
+            and other DICOM the range of `BitsStored`. Grey DICOM that would come out flat that way, or is signed and
+            not CT, takes its own window, or else its own extremes. A volume takes its own percentiles. For DICOM the
+            range is in rescaled units. Give one if the slices of a series must share a scale.
+        columns: A manifest's own headers for `path`, `label`, `mask`, `patient`, `site` and `split`. `label` may be a
+            list, with one column of 0 and 1 for each class. These headers need no naming: file, file name, image and
+            image name for the path; class, category and target for the label; patient id, subject and MRN for the
+            patient; hospital and centre for the site; set, subset and partition for the split.
+        image_root: The folder below which a manifest's images lie, at any depth. By default the manifest's own. A path
+            in the manifest may lack its first folders and its suffix, as long as only one file fits it.
         multilabel: An image may have any number of the classes. Its label is then a float vector over `.classes`.
         uncertain: What -1 means in a class's column: `"negative"`, `"positive"`, or `"drop"` to leave the image out.
         patients: A regular expression that finds the patient in a file's path, in its first group if it has one. By
@@ -85,9 +94,23 @@ def read_images(
         drop_overlaps: Keep one of equal records. From `"val"` and `"test"`, also drop the images and patients that are
             in `"train"`, and from `"val"` those in `"test"`. Use those two for evaluation only.
         pixel_cache: A folder for the private copy of the decoded files, or False for none. By default a split of 64
-            files or more is kept in the user's cache folder.
+            files or more is kept in the user's cache folder. Without a cache, up to 1 GiB of pixels stay in memory, and
+            more are decoded again in each epoch. The results are the same either way.
         task: `"classification"`, `"multilabel"`, `"regression"` for a number, or `"segmentation"` for a mask. The
             `classes` of a mask are the background and then its structures.
+
+    Pictures may be in any format that Pillow reads, or DICOM. JPEG-LS, lossless JPEG and 12-bit JPEG in DICOM need
+    `pip install "pylibjpeg[all]"`. EXIF orientation is applied, inverted DICOM is turned back, and transparency is put
+    on black. After resizing, pixels are rounded to 8 bits, or to 16 if their file has more than 8. A manifest may be
+    separated by commas, semicolons, tabs or bars, and be in UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    Larger inputs than these are refused, by their headers:
+
+    - A picture of 80 million pixels, or a volume of 537 million values in 16 channels.
+    - A `size` of 4,096 a side, or of 67 million voxels.
+    - 10,000 classes, or 255 structures in masks.
+    - An array of 32 GiB, which past 256 MiB may unpack to 200 times its stored size.
+    - A manifest of 512 MiB, or folders that are 100 deep.
     """
     reader = Reader(source, ReadOptions.among(locals()))
     if not drop_overlaps:

@@ -39,23 +39,57 @@ class DPSGD(L.Callback):
         epsilon: The budget for each record, or for each patient.
         delta: The δ at which ε is stated.
         max_grad_norm: The bound on each record's or patient's gradient.
-        groups: The patient of each record of the training data set. The batch size then counts patients. Images that
-            were read from a manifest with a `patient` column need no argument.
+        groups: The patient of each record of the training data set. The batch size then counts patients, and the step
+            sees up to 16 images of one patient as its batch. Data that names its patients needs no argument.
         ledger_dir: Where ledgers are kept. By default `privacy_ledgers` in the Trainer's root folder.
-        share_metrics: Let logged metrics of a site's own data reach other ranks. They are outside ε.
+        share_metrics: Let logged metrics of a site's own data reach other ranks. They are outside ε. Without it, on
+            several hosts or where each rank has its own data, metrics stay on their rank, and `all_gather` and whatever
+            steers by a metric are refused.
         insecure_seed: Makes noise and sampling repeatable, for tests. The result is then not private.
         cohort: A `Cohort`, or its folder, that all planned steps are charged to before the first is taken.
         pooled: Under `WGTStrategy(sites=...)`, let the sites share one dose of noise. The guarantee then assumes that
             no more of them collude than the roster allows.
         public_size: Your own public figure for the number of records, or of patients, at this site. The run is then
             planned for it. By default the plan follows from a count with noise, which takes a hundredth of the budget.
+            The figure need not be exact, and must not be computed from the data.
         balance: Let every class count equally, however rare. The classes are counted with noise, on a twenty-fifth of
-            the budget. This takes the place of class weights and of a `WeightedRandomSampler`.
-        calibrate: After the last step, set a classifier's temperature and thresholds with a part of the budget, and
-            write them into its last layer. Its highest logit then counts all classes equally. By default this is done
-            for a module with a `LinearHead`.
+            the budget. This takes the place of class weights and of a `WeightedRandomSampler`. The module needs one
+            output for each class, or a single one for two. No class is scaled down by more than a factor of 20.
+        calibrate: After the last step, set a classifier's temperature and thresholds, and write them into its last
+            layer, which must be a `LinearHead` or an `nn.Linear` with a bias. The highest logit then counts all classes
+            equally. By default this is done for a module with a `LinearHead`. It takes 3 to 18% of the budget, the more
+            the fewer patients there are. A fit that stops before its last planned step is not calibrated until it is
+            resumed and finished.
         sensitivity: Set the threshold so that this share of a class is recognised, as in `{1: 0.9}` for class 1. For
-            multi-label data it may name several findings, or be one number for all.
+            multi-label data it may name several findings, or be one number for all. It takes up to 10% more of the
+            budget.
+
+    It logs `epsilon`. Shares of the budget are shares of μ², where 1/μ is the noise multiplier of one Gaussian
+    mechanism that would spend all of it.
+
+    Since the step sees one record at a time, some code changes its meaning:
+
+    - Logged numbers, torchmetrics and the step's output are collected for each record, and passed on once for the
+      batch.
+    - torch draws random numbers anew for each record. NumPy and Python give all records of a batch the same draws.
+    - A write to a buffer or a parameter in the step is thrown away, and a gradient hook on a parameter has no effect.
+      Spectral normalisation keeps working.
+    - `on_train_batch_start` and `on_train_batch_end` see the whole batch, but cannot change what the step gets.
+    - Lightning's collectives in the step answer with this rank's own values.
+    - `OneCycleLR` is stretched to the planned steps, and `gradient_clip_val` is applied after the noise.
+    - BatchNorm uses its stored statistics, which never learn from the data.
+
+    These are refused:
+
+    - Custom samplers, a weighted one without `balance`, `RandomSampler(num_samples=...)`, iterable data sets and
+      records that are listed twice, because every record must have the same chance of being drawn.
+    - A loss that uses values from earlier calls, a scheduler that the step advances, and a buffer that a hook changes,
+      because one record would change the gradients of others.
+    - Manual optimisation, `16-mixed`, LBFGS, and `torch.distributed` in the step, because they act on values that have
+      no noise.
+    - A changing accumulation, stochastic weight averaging, and the batch size and learning rate finders, because they
+      use batches that were not planned for.
+    - `torch.compile` and lazy layers without a shape, because their parameters cannot be followed.
     """
 
     def __init__(

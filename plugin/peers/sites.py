@@ -34,6 +34,14 @@ class Sites:
     Attributes:
         name: This site's name.
         names: The names of all sites, in the order of their ranks.
+
+    WGT numbers the sites from 0, in the alphabetical order of their names. Two sites without an address have no link,
+    and one that has an address relays between them. A roster holds at most 256 sites, and a message at most 1 GiB.
+    Progress goes to the logger `lightning_wgt.sites`.
+
+    When a site is started again, all go back to a checkpoint. To callbacks that looks like a failed fit and then a
+    resumed one, and state that is in no checkpoint is not put back. In a script with several fits, a restart during a
+    later one ends all sites. Hyper-parameters that are not plain data need `fit(..., weights_only=False)`.
     """
 
     def __init__(

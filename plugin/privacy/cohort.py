@@ -43,16 +43,29 @@ class Entry:
 class Cohort:
     """A privacy budget that every run on one group of patients draws on. It is kept in a folder.
 
-    Guarantee: everything that runs with this cohort release is together differentially private at (`spent`,
+    Guarantee: the noisy results of all runs with this cohort are together differentially private at (`spent`,
     `delta`), and `spent` never passes `epsilon`. A run's whole budget is on disk before its first noisy result exists,
     its ledger then refuses anything else, and no entry is ever taken back.
 
     Assumptions: the whole folder is not put back to an older state. Unless all runs are releases with Gaussian noise,
     for which composition is exact in any case, a run's ε and length are not chosen from what earlier runs gave.
 
+    A run that fails before its first noisy result costs nothing, and neither does resuming one. A run that is killed
+    later counts in full. A run on several ranks or sites is one entry. Of two copies of an unfinished run, only the one
+    that goes on first keeps the entry. A release from a cache is entered if it was made without this cohort. Runs with
+    `insecure_seed`, and Laplace noise without `rounds`, are refused.
+
+    Sites that fail after telling each other their noisy sizes, and before the first step, pay only for that count.
+
+    Only its owner can read a new cohort. To share one, give a group write access to its folder and files.
+
+    Args:
+        folder: That of an account which `create` has opened.
+
     Attributes:
         epsilon: The cap.
         delta: The δ at which the cap and `spent` are stated.
+        folder: Where it is kept.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -64,7 +77,7 @@ class Cohort:
 
     @classmethod
     def create(cls, folder: str | os.PathLike[str], epsilon: float, delta: float = 1e-5) -> "Cohort":
-        """Open an account with the cap `epsilon`. If `folder` has one with the same cap, that one is returned."""
+        """Open an account with the cap `epsilon` at `delta`, or return the one with that cap which `folder` holds."""
         cap, place = Budget(epsilon, delta), Path(folder).expanduser()
         with _locked(place):
             if not (place / FILE).exists():
@@ -84,7 +97,7 @@ class Cohort:
 
     @property
     def remaining(self) -> float:
-        """About the largest ε that one more run may have."""
+        """The largest ε that one more run may have. It is exact for a release, and approximate for DP-SGD."""
         return room_left(self, [])
 
     def __fspath__(self) -> str:

@@ -1,4 +1,8 @@
-"""Pooled noise: the sites share one dose of noise, and learn only the sum of their answers."""
+"""Pooled noise: the sites share one dose of noise, and learn only the sum of their answers.
+
+Rounding each share differs from a post-processing of the exact sum by about exp(−π² · 1024²). The sites need not agree
+on a question's content, because each bounds its own answer, and the others' answers only shift the sum.
+"""
 
 import hashlib
 import json

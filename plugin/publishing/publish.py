@@ -61,6 +61,20 @@ def publish(
         classes: The names of the module's outputs. By default those that the data has.
         size: The side, or (height, width), of the model's input, if your images differ in size.
         intensity_range: The values of your own data set's records that mean black and white, if they cannot be told.
+
+    These models are refused:
+
+    - One that was fitted with neither `DPSGD` nor a release, or with an `insecure_seed`.
+    - One that was trained before the private fit. If that was on public data, load its weights into a new module.
+      Weights that you load count as public, because nothing can check that. A pretrained BatchNorm that ran without
+      `eval()` counts as trained.
+    - One that has changed since, as it does if you load the best checkpoint or set a temperature. On a plain
+      `DataLoader` of a release, only training and BatchNorm can be noticed. Under `ddp_spawn`, only changes to the
+      `state_dict` can.
+
+    Black and white are taken from `intensity_range`, or from the records' type, a `Normalize` in their transform or
+    their lying within [0, 1]. Otherwise they are the records' own extremes, unless a single image or patient would
+    decide those.
     """
     if not isinstance(trainer, L.Trainer):
         raise UsageError(f"publish takes the Trainer that has fitted the model, not a {type(trainer).__name__}.")

@@ -53,14 +53,24 @@ class PEDataModule(ImageDataModule):
         cache_dir: Keeps the ledger and the release, and is private. By default a folder for this source in
             `lightning_wgt_cache`, or the one that the same run had in another working directory.
         sites: A `Sites`, or True if each rank has private images of its own. They then evolve one population together,
-            and each adds full noise to its votes. Otherwise rank 0's source is the only one.
+            and each adds full noise to its votes. Otherwise rank 0's source is the only one. Give all sites the same
+            `classes`, `size`, `channels` and `intensity_range`. Each must keep its rank and its cache until the release
+            is done.
         pooled: With a `Sites`, share one dose of noise. The guarantee then assumes that no more of them collude than
             the roster allows.
         val_fraction: The share of the synthetic images that is used for validation, in whole families.
         test_fraction: The share of the private images that is held out if the source has no test split.
         method: Further options of `synthesize`'s method, such as `{"images": 20000}`.
 
-    The other arguments are those of `synthesize` and `ImageDataModule`.
+    The other arguments are those of `read_images`, `synthesize` and `ImageDataModule`.
+
+    It has the members of `ImageDataModule` too. Before it spends anything, it passes made-up images through your
+    transforms and through one step of a copy of your module. If your step cannot run on random pixels, ask for
+    `release` before the fit.
+
+    Synthetic records in the form of your own pass your `collate_fn` and batch hooks. Their fields other than the image
+    and the label hold 1, or an empty text. A random transform within your data set is applied once to each real image,
+    and not to the synthetic ones, so pass `train_transform` to augment those.
     """
 
     _keeps_a_dataset_s_form = True
@@ -130,7 +140,7 @@ class PEDataModule(ImageDataModule):
 
     @property
     def release(self) -> Release:
-        """Made, or loaded from the cache, on first use."""
+        """The `Release`, which is made, or loaded from the cache, on first use."""
         if self._release is None and self._roster_sites is not None:
             self._release = self._with_the_sites(self._job)
         if self._release is None:

@@ -66,26 +66,62 @@ def synthesize(
     """Make (epsilon, delta)-differentially private synthetic images by Private Evolution.
 
     Args:
-        source: Anything that `read_images` reads. `size` to `split` are its options. `drop_overlaps` drops only
-            the repeats within that split.
+        source: The private images: anything that `read_images` reads. `drop_overlaps` drops only the repeats within
+            `split`.
+        epsilon: The budget of the release.
+        delta: The δ at which ε is stated.
         labelled: False reads images without labels, as one class.
         groups: Each image's patient, or a function from its path to that. The guarantee then covers whole patients.
         pretrained: Make the release with public networks, which suits small data. True takes DINOv2-S and ResNet-18.
-            Otherwise a timm name, `"NAME=FILE"` for local weights, or a list of those.
-        generator: Where candidates come from. By default `Warp()`.
-        embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function.
-        votes: `"guided"`, or `"counts"` for the published algorithm.
-        rounds: By default chosen from the noisy counts and the budget.
-        cache_dir: Keeps the ledger and the release. A later call returns the same release, and a killed one goes
-            on without spending again. The folder is private. Without it, a killed call still goes on, but
-            each finished one has spent a budget of its own, so a script that runs on several ranks needs it.
+            Otherwise a timm name, `"NAME=FILE"` for local weights, or a list of those. A file without a name is taken
+            to hold DINOv2-S. The networks see images at twice their side, within 112 to 224 pixels, so a larger release
+            gains no detail.
+        generator: Where candidates come from. By default `Warp()`. It must never have seen the private images.
+        embedder: The space of count votes: `"dct"`, `"pixels"`, a timm or Hugging Face model's name, or a function. A
+            function gets one image at a time, under a secret seed, and must carry nothing from one call to the next.
+            `"dct"` is the cosine coefficients, and the default.
+        votes: `"guided"` votes also say in which direction a candidate should move. `"counts"` is the published
+            algorithm, which is only as good as the images that its generator starts with.
+        rounds: The rounds of votes. By default they follow from the noisy counts and the budget.
+        cache_dir: A private folder for the ledger and the release. A later call returns the same release, and a killed
+            one goes on without spending again. A call with other images or settings is refused, but a generator or an
+            embedder of your own is known only by its name. Without this folder, each finished call has spent a budget
+            of its own, so a script that runs on several ranks needs one. A killed call still goes on, unless it has a
+            generator or an embedder of your own.
         device: Where models run and votes are counted. `"auto"` is a GPU if there is one.
         insecure_seed: Makes the noise and all secret seeds repeatable, for tests. The release is then marked as not
             private.
         cohort: A `Cohort`, or its folder, that this release is charged to.
-        **method: `population` for each class and `images` in the release. With `pretrained` also the gradient
-            `steps` for each image, and the `effort` that scales all three. With count votes also `noise`,
-            `projection`, `threshold`, `scales`, `lookahead`, `top_k` and `selection`.
+        **method: Further options of Private Evolution, which are listed below.
+
+    The other arguments are those of `read_images`.
+
+    These options of the method apply to every release:
+
+    - `images`: The size of the release. By default five times the noisy count of the private images, up to 60,000
+      images or 512 MB. With `pretrained` it is 15 for each moved image, or ten for each chosen picture of a pool, from
+      600 to 3,000.
+    - `population`: The candidates for each class, which with `pretrained` are the images that are moved. By default it
+      follows from the noisy counts.
+
+    These need `pretrained` and guided votes:
+
+    - `steps`: The gradient steps for each moved image, 36 by default.
+    - `effort`: Scales the work on public images, through the defaults of `population`, `steps` and `images`. It changes
+      neither the votes nor ε. By default 1, and 8 on a GPU. If you give it, it also multiplies the 2,000 pictures that
+      are used of a pool at most.
+
+    These need `votes="counts"`:
+
+    - `noise`: `"gaussian"`, or `"laplace"`.
+    - `projection`: How noisy counts become probabilities. `"simplex"`, or `"bounded_lipschitz"` as in the convergence
+      theorem, or `"threshold"`.
+    - `threshold`: The standard deviations that the last of these takes off each count, 2 by default.
+    - `selection`: `"sample"` draws the next population by those probabilities, and `"rank"` keeps the most-voted
+      candidates.
+    - `scales`: How strongly each variation of a candidate differs from it, as a list of numbers up to 1.
+    - `top_k`: The votes of each image, 1 by default.
+    - `lookahead`: Place a candidate at the mean embedding of this many variations, 0 by default.
     """
     method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
     account = cohort_for_a_run(cohort, insecure_seed)

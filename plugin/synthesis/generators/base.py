@@ -15,33 +15,40 @@ class Generator:
     """Subclass it and write `random` and `vary`. Samples are the rows of a tensor, and usually images in [0, 1].
 
     Draw random numbers from torch's, NumPy's or Python's global generator, which a run seeds and restores.
+
+    A generator never sees a private image.
+
+    Attributes:
+        classes: The class names.
+        image_shape: The channels, height and width of the release.
+        label: The class of the samples that `vary` is being given.
+        varies_images: Whether `vary` takes any image, which guided votes need. True by default.
+        is_slow: Set it to make populations and releases default to small sizes.
+        denoises: Set it if a small variation makes an image more natural. With `pretrained`, each image then gets one
+            late on.
     """
 
     classes: Sequence[str]
     image_shape: tuple[int, int, int]
     label: int = 0
-    """The class of the samples that `vary` is being given."""
     varies_images: bool = True
-    """Whether `vary` takes any image, which guided votes need."""
     is_slow: bool = False
-    """Populations and releases then default to small sizes."""
     denoises: bool = False
-    """Whether a small variation makes an image more natural. With `pretrained`, each image then gets one late on."""
 
     def prepare(self, classes: Sequence[str], image_shape: tuple[int, int, int], device: torch.device) -> None:
         """Called once, before any budget is spent. Load and check here."""
         self.classes, self.image_shape = classes, image_shape
 
     def random(self, label: int, n: int) -> torch.Tensor:
-        """`n` samples for the class `self.classes[label]`."""
+        """Give `n` samples for the class `self.classes[label]`."""
         raise NotImplementedError
 
     def vary(self, samples: torch.Tensor, scale: float) -> torch.Tensor:
-        """One variation of each sample: hardly changed near scale 0, and only loosely related at 1."""
+        """One variation of each of the `samples`: hardly changed near `scale` 0, and only loosely related at 1."""
         raise NotImplementedError
 
     def render(self, samples: torch.Tensor) -> torch.Tensor:
-        """The samples as images, if they are something else."""
+        """Turn the `samples` into images, if they are something else."""
         return samples
 
 

@@ -25,9 +25,13 @@ _POOL_IMAGES_IN_A_FILE = 16
 
 
 class Diffusion(Generator):
-    """A variation adds noise part of the way and denoises. The model must not have been trained on the private images.
+    """A diffusers pipeline as a generator. Its model must not have been trained on the private images.
 
-    The denoising loop is run here, because img2img pipelines change sizes and fail on grey images and short runs.
+    A variation adds noise part of the way and denoises. The steps are DDIM's on the model's own noise schedule, since
+    a variation may start at any noise level. They are run here, because img2img pipelines change sizes and fail on grey
+    images and short runs.
+
+    It is slow, so give it a `pool`. A pipeline's safety checker is not run, so look at a release before you publish it.
 
     Args:
         model: A pipeline, its name or its folder. Unconditional, class-conditional (UNet or DiT), or text-to-image

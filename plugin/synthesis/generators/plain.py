@@ -13,7 +13,7 @@ _KNOTS = 5
 
 
 class Warp(Generator):
-    """Smooth random fields, varied by smooth deformations, contrast and noise."""
+    """The default generator: smooth random fields, varied by smooth deformations, contrast and noise."""
 
     def random(self, label: int, n: int) -> torch.Tensor:
         channels, *sides = self.image_shape
@@ -49,7 +49,7 @@ def sampling_grid(affine: torch.Tensor, bend: torch.Tensor, sides: list[int]) ->
 
 
 class Gaussian(Generator):
-    """Treats an image as a point in the unit cube, and varies it by Gaussian steps.
+    """For testing the theory: an image is a point in the unit cube, and is varied by Gaussian steps.
 
     Args:
         start: The point at which every sample begins. By default they are uniform in the cube.

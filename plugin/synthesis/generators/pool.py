@@ -20,9 +20,17 @@ _COEFFICIENTS = 256
 
 
 class Pool(Generator):
-    """The release holds copies or variations of these pictures, so the pool must be public.
+    """A set of public pictures. The release holds copies or variations of them, so ε does not protect them.
 
     With `pretrained`, they are labelled and varied. Otherwise a variation is a similar picture of the pool.
+
+    A pool that holds one of the private images is refused, also if the copy was compressed or has another brightness. A
+    cropped, turned or much smaller copy, or another scan of the same patient, is not recognised.
+
+    With `pretrained`, a pool's tones are matched to the private images, and pictures that are unlike them lose the
+    vote. If it lacks a class, some pictures are moved by gradient steps to stand for it. For multi-label data it must
+    show every finding. If most private images are far from all its pictures, it only gives the starting images, and a
+    notice says so.
 
     Args:
         source: Anything that `read_images` reads. It needs no labels, and any that it has are ignored.

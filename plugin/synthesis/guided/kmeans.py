@@ -1,4 +1,10 @@
-"""Private Evolution with guided votes, which amounts to private k-means. The convergence theorem does not cover it."""
+"""Private Evolution with guided votes, which amounts to private k-means. The convergence theorem does not cover it.
+
+A count says which candidate is nearest, but not how to improve it. A guided vote also carries the clipped offset from
+the candidate to the private image, in a cosine basis, so it needs no generator that knows the kind of image. All noise
+is Gaussian, so the queries' shares of μ² add up exactly to the budget. `SHARES`, here and in `gaussians.py`, lists
+them.
+"""
 
 import math
 from collections.abc import Iterator

@@ -52,6 +52,10 @@ class Release(ImageSet):
         probabilities: For each image, the probability of each class. `labels` holds the most likely ones.
         families: For each image, a number that it shares with the variations of the same ancestor.
         rounds: A few images from each round of the evolution.
+        epsilon: The ε of its guarantee.
+        delta: The δ at which that is stated.
+
+    It has the members of what `read_images` returns, too.
     """
 
     def __init__(self, images: ImageSet, rounds: Sequence[ImageSet], facts: Mapping[str, Any], ledger: str) -> None:
@@ -121,6 +125,7 @@ class Release(ImageSet):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Release":
+        """Open a release that was saved to `folder`."""
         if not Path(folder, MANIFEST).is_file():
             raise UsageError(f"{folder} holds no release, as it has no {MANIFEST}. Check the path.")
         return release_in(files_in(Path(folder)), str(folder))
@@ -133,6 +138,9 @@ class Release(ImageSet):
             releases: Releases with one image shape.
             disjoint: True if you know that no patient is in the data of two of them. The largest of their ε then
                 holds. Otherwise their budgets are composed, which is right whatever they share.
+
+        All images are kept, so a larger release weighs more in training. The combined ε covers patients only if that of
+        every part does.
         """
         given = [] if isinstance(releases, Release) or not isinstance(releases, Iterable) else list(releases)
         if not given or not all(isinstance(release, Release) for release in given):
