@@ -1,9 +1,10 @@
 """The manual's examples run, its links lead somewhere, and its reference is the public surface."""
 
-import ast
 import inspect
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,19 +22,25 @@ from lightning_wgt.models import Classifier
 from lightning_wgt.privacy.ledger import Ledger
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-REFERENCE = (ROOT / "docs/reference.md").read_text()
-WALK = ROOT / "docs/getting-started.md"
-# As printed, but on this one machine, and with features that need no download.
-ON_ONE_MACHINE = {
+DOCS = ROOT / "docs"
+README, REFERENCE, WALK = ROOT / "README.md", DOCS / "reference.md", DOCS / "getting-started.md"
+MANUAL = sorted(set(DOCS.glob("*.md")) - {REFERENCE})
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")])
+WITH_OWN_TESTS = {WALK, DOCS / "evaluating.md", DOCS / "several-sites.md"}
+# As printed, but short, on this one machine, and with networks that need no download.
+SHORTENED = {
     "devices=4": "devices=2, accelerator='cpu'",
     "num_nodes=4": "num_nodes=1",
+    "max_steps=100": "max_steps=4",
+    "max_epochs=10": "max_epochs=2",
+    "max_epochs=20": "max_epochs=2",
     "FID()": "FID(__import__('torch').nn.AdaptiveAvgPool2d(2))",
     "size=224": "size=16",
     'arms=["nonprivate", "dpsgd"]': 'arms=["dpsgd"], attack_seconds=0.05',
-    "Leakage()": "Leakage(seconds=1)",
-    "pretrained=True, cache_dir": "pretrained='test_resnet=test_resnet.safetensors', steps=2, cache_dir",
+    "Leakage()": "Leakage(seconds=0.2)",
     "Classifier(pretrained=True)": "Classifier('test_resnet', pretrained='test_resnet.safetensors')",
+    "--devices 2": """--arms dpsgd --attack-seconds 0.05 --fid-features none --recipes '{"dpsgd": {"epochs": 1}}'""",
+    "sensor_fusion.py": "sensor_fusion.py --steps 5",
 }
 
 
@@ -41,42 +48,86 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def script_of(page):
+def opening_example(page):
+    """The text before it, its language and its code."""
+    return re.match(r"(.*?)```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL).groups()
+
+
+def shortened(code):
+    for printed, used in SHORTENED.items():
+        code = code.replace(printed, used)
+    return code
+
+
+def write_what_the_examples_read():
     images = bars()
     images.classes = ["benign", "malignant"]
     write_folders("scans", images)
-    write_folders("other-scans", images)
     layouts.nih(".")
+    layouts.ham10000(".")
     weights_of("test_resnet", ".")
-    script = "".join(blocks(page, "python"))
-    for printed, used in ON_ONE_MACHINE.items():
-        script = script.replace(printed, used)
-    Path("example.py").write_text(script)
-    return script
 
 
 def execute(rank, script):
-    exec(script, {"__name__": "example"})
+    exec(shortened(script), {"__name__": "example"})
     return "ran"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if blocks(p, "python") and p.name not in ("README.md", "several-sites.md")],
-    ids=lambda p: p.name,
-)
-def test_a_page_s_python_runs(page):
-    assert on_ranks(1, execute, script_of(page)) == ["ran"]
+def run_commands(code):
+    for line in code.splitlines():
+        program, *words = shlex.split(shortened(line))
+        if program == "python":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(sys, "argv", words)
+                runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+        else:
+            assert (program, main(words)) == ("lightning-wgt", 0), line
+
+
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+def test_a_page_opens_with_its_task_and_an_example(page):
+    """The tests below run that example, so it must be Python or this package's commands."""
+    before, language, code = opening_example(page)
+    assert re.match(r"# .+\n\n\w", before)
+    assert len(re.sub(r"(?s)```.*?```", "", before).split()) < 160
+    assert language == "python" or all(re.match("lightning-wgt |python benchmarks/", own) for own in code.splitlines())
+    assert page == README or f"(docs/{page.name})" in README.read_text()
 
 
 @pytest.mark.slow
-def test_the_readme_s_python_runs():
-    script_of(ROOT / "README.md")
+@pytest.mark.parametrize("page", sorted(set(MANUAL) - WITH_OWN_TESTS), ids=lambda page: page.name)
+def test_a_page_s_opening_example_and_all_its_python_run(page):
+    write_what_the_examples_read()
+    if page.name == "formats.md":
+        shutil.copytree(ROOT / "tests/formats/version3/evolution/from_a_pool", "release")
+    _, language, code = opening_example(page)
+    if language == "sh":
+        run_commands(code)
+    if script := "".join(blocks(page, "python")):
+        assert on_ranks(1, execute, script) == ["ran"]
+
+
+@pytest.mark.slow
+def test_the_readme_publishes_a_user_s_module():
+    write_what_the_examples_read()
+    Path("mine.py").write_text(opening_example(DOCS / "own-module.md")[2].partition("results =")[0])
+    assert on_ranks(1, execute, f"import sys; sys.path.insert(0, '.')\n{opening_example(README)[2]}") == ["ran"]
+    assert Path("model/model.onnx").is_file()
+
+
+@pytest.mark.slow
+def test_the_readme_trains_on_one_release_in_several_processes():
+    write_what_the_examples_read()
+    # Lightning starts the script again for each further process, so all of them go on to what follows the fit.
+    baseline = """
+from lightning_wgt.callbacks import DPSGD
+L.Trainer(max_epochs=2, callbacks=[DPSGD(epsilon=1.0)]).fit(Classifier(), lw.ImageDataModule("scans/"))
+"""
+    Path("example.py").write_text(shortened(blocks(README, "python")[1]) + baseline)
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     assert len(list(Path().rglob("release.json"))) == 1
-    # Both processes go on to the baseline, and each must keep a whole ledger of its own.
+    # Each must keep a whole ledger of its own.
     spent = [Ledger.copy_of(file).spent for file in Path().glob("privacy_ledgers/*.jsonl")]
     assert spent == pytest.approx([1, 1], abs=0.02)
 
@@ -92,15 +143,16 @@ def as_hospital(rank, script):
 
 @pytest.mark.slow
 def test_three_hospitals_get_from_nothing_to_one_model():
-    page = ROOT / "docs/several-sites.md"
-    for line in re.findall(r"^lightning-wgt (site (?:init|roster).*)", page.read_text(), re.MULTILINE):
-        assert main(re.sub(r"ml\.\S+", f"127.0.0.1:{free_port()}", line).split()) == 0
-    first, *others = at_sites(3, as_hospital, script_of(page))
+    write_what_the_examples_read()
+    page = DOCS / "several-sites.md"
+    for line in re.findall(r"^lightning-wgt site (?:init|roster).*", page.read_text(), re.MULTILINE):
+        run_commands(re.sub(r"ml\.\S+", f"127.0.0.1:{free_port()}", line))
+    first, *others = at_sites(3, as_hospital, *blocks(page, "python"))
     assert others == [first, first]
 
 
 @pytest.mark.slow
-def test_getting_started_leads_from_scans_to_a_summary(capsys):
+def test_getting_started_leads_from_scans_to_a_summary_and_its_model_is_evaluated(capsys):
     for number in range(80):
         patient, visit = divmod(number, 2)
         label = patient % 2
@@ -110,43 +162,32 @@ def test_getting_started_leads_from_scans_to_a_summary(capsys):
     quick = {"attack_seconds": 0.1, "fid_features": "none", "recipes": {"dpsgd": {"epochs": 1}}}
     (config,) = blocks(WALK, "yaml")
     Path("scans.yaml").write_text(yaml.safe_dump(yaml.safe_load(config) | small | quick))
-    for line in "".join(blocks(WALK, "sh")).splitlines():
+    for line in re.findall(r"^lightning-wgt .*", "".join(blocks(WALK, "sh")), re.MULTILINE):
         # Arms with several processes are slow, and tests/comparison trains them.
-        quicker = line.replace("nonprivate,", "").replace("--resume", "--resume --dry-run")
-        assert main(shlex.split(quicker)[1:]) == 0, line
+        run_commands(line.replace("nonprivate,", "").replace("--resume", "--resume --dry-run"))
     printed = capsys.readouterr().out
-    for line in blocks(WALK, "text")[2].splitlines():  # The last digits of the room that is left depend on the plan.
+    for line in blocks(WALK, "text")[0].splitlines():  # The last digits of the room that is left depend on the plan.
         assert re.sub(r"\d\d\.$", "", line) in printed
     assert re.search(r"The cohort would go from ε = 1 to 1\.4[789], of its cap of 3\.", printed)
     assert "new-scans/1.png" in Path("predictions.csv").read_text()
     assert "<strong>each patient</strong>" in Path("runs/scans/summary.html").read_text()
 
-
-def test_our_figures_beside_the_published_ones_are_those_of_the_benchmarks():
-    ours = re.findall(r"\*\*([\d.]+)\*\*", (ROOT / "docs/published-results.md").read_text())
-    assert ours
-    assert set(ours) <= set(re.findall(r"\d+\.\d+", (ROOT / "docs/benchmarks.md").read_text()))
+    rows = [
+        [layouts.save(Path(f"other/{number}.png"), 100 + number, [label]), ("benign", "malignant")[label], sex]
+        for number, (label, sex) in enumerate([(0, "F"), (0, "M"), (1, "F"), (1, "M")] * 3)
+    ]
+    layouts.write_rows(Path("other-hospital.csv"), "path,label,sex", rows)
+    run_commands(opening_example(DOCS / "evaluating.md")[2])
+    assert Path("evaluation/report.html").is_file()
 
 
 def test_every_printed_command_is_valid():
     Path("scans.yaml").write_text(*blocks(WALK, "yaml"))
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:]
-        for line in lines
-        if re.match("lightning-wgt (?!fit|site|--version|.*--help)", line)
-    ]
-    assert {arguments.parse(words).command for words in commands} == {
-        "compare",
-        "synthesize",
-        "inspect",
-        "audit",
-        "budget",
-        "predict",
-        "export",
-        "plan",
-        "evaluate",
-    }
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("lightning-wgt ")]
+    for words in commands:
+        assert site.parser().parse_args(words[1:]) if words[0] == "site" else arguments.parse(words)
+    assert {words[0] for words in commands} == arguments.all_parsers()[1].keys() - {"fit", "cache", "audit"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -159,34 +200,40 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def signature_of(thing):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
-    return ast.unparse(ast.parse(f"def f{inspect.Signature(parameters)}: ...").body[0].args)
+def test_the_benchmarks_name_every_script_and_hold_the_readme_s_figures():
+    benchmarks = (DOCS / "benchmarks.md").read_text()
+    assert [script.name for script in ROOT.glob("benchmarks/*.py") if script.name not in benchmarks] == []
+    headlines = re.findall(r"\d\d\.\d", README.read_text().partition("## Results")[2].partition("\n## ")[0])
+    assert headlines
+    assert set(headlines) <= set(re.findall(r"\d+\.\d+", benchmarks))
 
 
-def test_the_reference_holds_every_public_name_with_its_signature():
-    """Programs rely on these, so a line of the reference may gain keyword arguments and must lose nothing."""
-    documented = {
-        name: ast.unparse(ast.parse(f"def f({parameters}): ...").body[0].args)
-        for block in blocks(ROOT / "docs/reference.md", "text")
-        for name, parameters in re.findall(r"^(\w+)\((.*?)\)$", block, re.MULTILINE | re.DOTALL)
-    }
-    public = {
-        name: getattr(package, name) for package in (lightning_wgt, callbacks, models) for name in package.__all__
-    }
-    for name, thing in public.items():
+def test_the_reference_is_what_its_script_writes():
+    """The script also refuses an argument that a docstring's list leaves out, and a flag without help."""
+    written = runpy.run_path(str(DOCS / "make_reference.py"))["reference"]()
+    assert REFERENCE.read_text() == written, "Run `make reference`."
+
+
+def section_of(heading):
+    return REFERENCE.read_text().partition(f"\n### {heading}\n")[2].partition("\n### ")[0]
+
+
+@pytest.mark.parametrize("package", [lightning_wgt, callbacks, models], ids=lambda package: package.__name__)
+def test_the_reference_gives_and_explains_every_argument_of_every_public_name(package):
+    for name in package.__all__:
+        thing, section = getattr(package, name), section_of(name)
+        assert section, name
         if name == "Release" or (inspect.isclass(thing) and issubclass(thing, Exception)):
-            assert f"`{name}`" in REFERENCE
-        else:
-            assert documented.pop(name) == signature_of(thing)
-    assert not documented
+            continue
+        _, signature, text = section.split("```", 2)
+        for parameter in inspect.signature(thing).parameters.values():
+            assert str(parameter.replace(annotation=parameter.empty)) in signature, (name, parameter)
+            assert re.search(rf"\b{parameter.name}\b", text), (name, parameter)
 
 
-def test_the_reference_holds_every_flag():
+def test_the_reference_holds_every_flag_of_every_command():
     (of_sites,) = site.parser()._subparsers._group_actions
-    flags = {
-        flag
-        for command in (arguments.all_parsers()[1] | of_sites.choices).values()
-        for flag in command._option_string_actions
-    }
-    assert set(re.findall(r"`(--[\w.-]+)", REFERENCE)) >= flags - {"-h", "--help"}
+    for parser in (arguments.all_parsers()[1] | of_sites.choices).values():
+        section = section_of(parser.prog)
+        section += "".join(section_of(f"Flags for {title}") for title in re.findall(r"All \[flags for (.*?)]", section))
+        assert set(re.findall(r"`(--[\w.-]+)", section)) >= parser._option_string_actions.keys() - {"-h", "--help"}

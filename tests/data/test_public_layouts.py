@@ -17,12 +17,12 @@ from lightning_wgt.data.options import ReadOptions
 from lightning_wgt.data.reading import Reader
 
 PAGE = (Path(__file__).parents[2] / "docs/data-sets.md").read_text()
-RECIPES = {title: shlex.split(line) for title, line in re.findall(r"### (.*)\n\n```sh\nlightning-wgt (.*)", PAGE)}
+RECIPES = {name: shlex.split(line) for line, name in re.findall(r"lightning-wgt (inspect --data (\w+).*)", PAGE)}
 LAYOUTS = {
-    "NIH ChestX-ray14": layouts.nih,
-    "HAM10000": layouts.ham10000,
-    "APTOS 2019": layouts.aptos,
-    "ISIC 2019": layouts.isic,
+    "nih": layouts.nih,
+    "ham10000": layouts.ham10000,
+    "aptos": layouts.aptos,
+    "isic": layouts.isic,
     "CheXpert": layouts.chexpert,
 }
 CHEXPERT = {"source": "CheXpert-v1.0-small/train.csv", "columns": {"label": layouts.CHEXPERT_FINDINGS}, "size": 8}

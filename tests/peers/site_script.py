@@ -1,4 +1,4 @@
-"""What each site runs under torchrun. It follows docs/clusters.md, and can kill a rank once."""
+"""What each site runs under torchrun. It follows docs/wgt.md, and can kill a rank once."""
 
 import json
 import os
