@@ -83,7 +83,8 @@ def _parts(value: Any) -> Iterator[Any]:
 
 def fields_of(value: Any) -> list[Any]:
     """Descriptors of what an object keeps outside its `__dict__`."""
-    return _fields_of_a_class(type(value))
+    own: Any = type(value)
+    return _fields_of_a_class(own)
 
 
 @lru_cache(1024)

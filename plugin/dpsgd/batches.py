@@ -32,6 +32,9 @@ class Stack(NamedTuple):
         cut = map_fields(lambda v: Each(v.values[start:stop]) if isinstance(v, Each) else v[start:stop], self.fields)
         return Stack(cut, min(stop, self.units) - start, self.size)
 
+    def copied(self) -> "Stack":
+        return self._replace(fields=map_fields(lambda v: v if isinstance(v, Each) else v.clone(), self.fields))
+
     def padded(self, units: int) -> "Stack":
         """With copies of its first unit at the end, since made-up values might not be valid for the step."""
 

@@ -326,6 +326,7 @@ class PrivateFit:
             if not self._has_spent:
                 raise UsageError(message)
             notify(message)
+        self._buffers.check(waits=not self._has_spent)  # No gradient may be computed from a changed buffer.
         if self._is_first_batch:
             self._before_the_first_batch()
         self._step.begin(self._piece.sample, self._trained())

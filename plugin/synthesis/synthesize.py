@@ -125,9 +125,7 @@ def synthesize(
     """
     method |= {"pretrained": pretrained, "generator": generator, "embedder": embedder, "votes": votes, "rounds": rounds}
     account = cohort_for_a_run(cohort, insecure_seed)
-    # Without a pretrained model the device may never be used, and then it need not exist.
-    place = usable_device(device) if pretrained or device == "auto" else torch.device(device)
-    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, place, account)
+    job = Job(Budget(epsilon, delta), Method.of(method), insecure_seed, usable_device(device), account)
     follows_rank_0 = launched_as_later_rank() and insecure_seed is None
     if follows_rank_0 and cache_dir is None:
         raise UsageError(

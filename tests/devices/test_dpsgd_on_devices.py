@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from devices.targets import (
     on_the_cpu,
     weights,
 )
-from dpsgd.sums import clipped_sum, with_notices
+from dpsgd.sums import clipped_sum, stepping, with_notices
 from lightning.pytorch.strategies import DDPStrategy
 from support import Net, bars, loader, points, roster_of, weights_of
 from torch import nn
@@ -28,7 +29,6 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_wgt import ImageDataModule, UsageError, WGTStrategy
 from lightning_wgt.callbacks import DPSGD
-from lightning_wgt.dpsgd.buffer_guard import BufferGuard
 from lightning_wgt.dpsgd.clipping import Factored, add_clipped
 from lightning_wgt.dpsgd.gradients.chunks import Chunks
 from lightning_wgt.models import Classifier
@@ -226,19 +226,26 @@ def fit_with_a_hook_that_writes(target):
 
 
 def check_buffers_of_a_busy_device(target):
-    module = deep(1).to(target.device)
-    guard = BufferGuard(module, averaged=False)
-    module.network[1].constant.add_(1)
-    stand_in.state.running.clear()
-    guard.check(waits=False)
-    stand_in.state.running.set()
-    assert module.network[1].constant.tolist() == [1, 1]
-    for _ in range(2):
-        with pytest.raises(UsageError, match=r"buffer network\.1\.constant changed"):
-            guard.check()
+    def step(module, inputs, labels):
+        return nn.functional.cross_entropy(module(inputs * module.network[1].constant.repeat(2)), labels)
+
+    def last_sum(change):
+        found, noised = [], Mechanism._noised
+        torch.manual_seed(0)
+        module = stepping(step, deep(1).network)
+        module.on_train_batch_end = lambda *_: module.network[1].constant.add_(change)
+        refusal = pytest.raises(UsageError, match="changed") if change else nullcontext()
+        with pytest.MonkeyPatch.context() as patch, refusal:
+            patch.setattr(Mechanism, "_noised", lambda own, value, *_: found.append(value.cpu()) or noised(own, value))
+            target.trainer(max_steps=3, callbacks=[DPSGD(8.0, insecure_seed=0, public_size=64)]).fit(module, loader())
+        assert len(found) == 3
+        return found[-1]
+
+    stand_in.Event.query = lambda _: False
+    assert last_sum(5).equal(last_sum(0))
 
 
-def test_a_changed_buffer_is_put_back_before_the_device_has_answered_and_is_reported_later():
+def test_a_changed_buffer_reaches_no_gradient_before_the_device_has_answered_and_is_reported_later():
     STAND_IN.run(check_buffers_of_a_busy_device)
 
 

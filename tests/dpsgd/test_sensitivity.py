@@ -314,3 +314,22 @@ def test_no_known_seed_decides_the_draws_of_other_records(tmp_path, monkeypatch)
     first, second = drawn(1), drawn(2)
     assert not set(first[:, :2].flat) & set(second[:, :2].flat)
     assert set(first[:, 2]) == {float(torch.rand((), generator=torch.Generator().manual_seed(n))) for n in range(8)}
+
+
+def test_a_record_of_another_shape_does_not_change_how_the_others_are_rounded():
+    """Filling a cache once must not send the others to the loop, whose 16 bits round in another way."""
+
+    def step(module, inputs, labels):
+        if module.side != inputs.shape[-1]:
+            module.side, module.ones = inputs.shape[-1], torch.ones(inputs.shape[-1])
+        return cross_entropy(module(inputs * module.ones), labels)
+
+    layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 32), nn.ReLU()]
+    module = stepping(step, nn.Sequential(*layers, nn.Linear(32, 3)))
+    module.side, module.ones = 8, torch.ones(8)
+    records = [(torch.randn(3, side, side), torch.randint(3, ())) for side in [10] + [8] * 40]
+    everyone, others, alone = (
+        clipped_sum(module, own, 0.01, planned_for=41, precision="bf16-mixed")
+        for own in (records, records[1:], records[:1])
+    )
+    assert (everyone - others - alone).norm() < 1e-4 * alone.norm()

@@ -42,31 +42,33 @@ class Chunks(NamedTuple):
     """The plan for units of one form."""
 
     most: int
+    step: int
+    """Any chunk is padded to a multiple of it, since the CPU compiles and keeps kernels for each size that it meets."""
     fixed: int
-    """The size of a padded chunk."""
-    pads: bool
+    is_fixed: bool
+    """Whether all chunks have the size `fixed`."""
 
     @classmethod
-    def of(cls, step: MeasuredStep, gradients: Gradients, batch: int, trained: list[torch.Tensor]) -> "Chunks":
+    def of(cls, trial: MeasuredStep, gradients: Gradients, batch: int, trained: list[torch.Tensor]) -> "Chunks":
         """`batch` is the expected number of such units. A chunk takes less memory than a plain step on them."""
-        forward = sum(values.numel() for values in step.made.values())
+        forward = sum(values.numel() for values in trial.made.values())
         # A factored gradient's inputs are among the values of the forward pass.
         backward = sum((part.backprops if isinstance(part, Factored) else part).numel() for part in gradients.values())
-        least, most = _VALUES_IN_A_CHUNK["cpu" if trained[0].is_cpu else "other"]
+        values, is_cpu = max(forward + backward, 1), trained[0].is_cpu
+        least, most = _VALUES_IN_A_CHUNK["cpu" if is_cpu else "other"]
         # Each call passes over all weights, so large models get large chunks.
         weights = sum(parameter.numel() for parameter in trained)
-        room = min(max(batch * forward // 2, least, weights), max(most, 4 * weights))
-        units = max(room // max(forward + backward, 1), 1)
-        call = _COST_OF_A_CALL / max(forward + backward, 1)
-        fixed = _cheapest(min(units, 2 * batch), batch, min(call, batch / 8) if trained[0].is_cpu else call)
-        return cls(units, fixed, step.has_16_bits or not trained[0].is_cpu)
+        units = max(min(max(batch * forward // 2, least, weights), max(most, 4 * weights)) // values, 1)
+        call = min(_COST_OF_A_CALL / values, batch / 8 if is_cpu else math.inf)
+        fixed = _cheapest(min(units, 2 * batch), batch, call)
+        return cls(units, max(min(units, batch) // 8, 1), fixed, trial.has_16_bits or not is_cpu)
 
     def cut(self, stack: Stack, start: int) -> tuple[Stack, int]:
         """The chunk that begins at `start`, and how many of its units are not padding."""
         left = stack.units - start
-        units = min(self.fixed, left) if self.pads else math.ceil(left / math.ceil(left / self.most))
-        chunk = stack.between(start, start + units)
-        return chunk.padded(self.fixed) if self.pads else chunk, units
+        even = math.ceil(left / math.ceil(left / self.most))
+        size = self.fixed if self.is_fixed else even + -even % self.step
+        return stack.between(start, start + size).padded(size), min(size, left)
 
 
 def _cheapest(most: int, batch: int, call: float) -> int:

@@ -36,6 +36,7 @@ from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, reseed, secretly_seeded
 from lightning_wgt.trainers import changes_undone
 
+_MANY_SHAPES = 4
 _CARRIES = (
     "DPSGD cannot train this module: training_step uses a value that comes from other records, such as a memory bank, "
     "a running mean, a count of its own calls, a scheduler that it steps or a statistic of the whole batch, so ε would "
@@ -49,8 +50,9 @@ class _Call(NamedTuple):
     report: Stack
     loss: torch.Tensor | None = None
     keeps_tensors: bool = False
-    has_squeezed: bool = False
+    keeps_records: bool = False
     keeps_batch_axis: bool = False
+    sets_attributes: bool = False
 
 
 class UnitSteps:
@@ -90,39 +92,40 @@ class UnitSteps:
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients, Stack], Any]
     ) -> list[Stack]:
         self._args, self._trained, reports = args, trained, list[Stack]()
+        obstacles, schedules, to_repeat = list[str](), schedules_of(self._trainer), []
         with self._isolated():
-            # The first unit runs by itself, which shows whether the step keeps something. What a step keeps under vmap
-            # would be of no use outside it.
-            before = attributes_of(self._trainer)
-            first = self._alone(stacks[0], 0, 0, None if self._has_looped else before)
-            sets_attributes = first.gradients is not None and attributes_of(self._trainer) != before
-            schedules, keeps = schedules_of(self._trainer), first.keeps_tensors or sets_attributes
-            obstacles = ["it keeps a value or sets an attribute"] * keeps
+            # The loop rounds otherwise than a mapped call, so which of them a unit gets must not depend on the others
+            # in the sample. Each stack is therefore tried by itself.
             for stack in stacks:
-                # Each stack is tried by itself, so that how a unit is run does not depend on which others were drawn.
-                start, keeps_batch_axis, maps = 0, first.keeps_batch_axis and stack is stacks[0], not keeps
-                if first.has_squeezed and maps and stack is not stacks[0] and stack.size == 1:
-                    keeps_batch_axis = self._alone(stack, 0, 0).keeps_batch_axis  # Another shape may need another way.
+                first, keeps = self._first_of(stack, len(reports))
+                obstacles += ["it keeps a value or sets an attribute"] * keeps
+                if first.sets_attributes and first.loss is not None:
+                    to_repeat.append((stack, len(reports), first.loss))
+                start, maps = 0, not keeps
                 while start < stack.units:
                     if maps:
                         try:
-                            call = self._mapped(stack, start, len(reports), keeps_batch_axis)
+                            call = self._mapped(stack, start, len(reports), first.keeps_batch_axis)
+                        except torch.OutOfMemoryError:
+                            raise
                         except Exception as error:
                             maps = False
                             obstacles.append(str(error).split(". ")[0].partition("\n")[0] or type(error).__name__)
                             continue
                     else:
-                        call = self._alone(stack, start, len(reports)) if reports or first.gradients is None else first
+                        call = self._alone(stack, start, len(reports)) if start or first.gradients is None else first
                     if stack is stacks[-1] and start + call.report.units == stack.units:
                         self._weights.end_calls()  # Their copy makes room for the sum.
                     add(call.gradients or {}, stack.between(start, start + call.report.units))
                     reports.append(call.report)
                     start += call.report.units
                     del call
-            if sets_attributes and first.loss is not None:
-                self._require_same_loss(stacks[0], first.loss)
+            for stack, number, loss in to_repeat[:1]:
+                self._require_same_loss(stack, number, loss)
             if schedules_of(self._trainer) != schedules:
                 raise UsageError(_CARRIES)
+        if sum(stack.size == 1 for stack in stacks) > _MANY_SHAPES and not trained[0].is_cpu:
+            self._say("shapes", "On a GPU, DPSGD pads the records of each shape to a whole batch. Give them one size.")
         self._is_new, self._has_looped = False, bool(obstacles)
         if obstacles:
             self._say("loop", (
@@ -152,7 +155,7 @@ class UnitSteps:
         with ExitStack() as stack:
             stack.enter_context(requeue_postponed(trainer))
             stack.enter_context(secretly_seeded(self._key, self._generators))
-            if trainer.strategy.root_device.type == "cpu":  # Only chunks that are seen to have 16 bits are padded here.
+            if trainer.strategy.root_device.type == "cpu":  # Its chunks vary in size, unless they have 16 bits.
                 stack.enter_context(all_32_bits())
             stack.enter_context(gradient_hooks_suspended(self._weights.parameters))
             stack.enter_context(without_peers(trainer.strategy))
@@ -188,6 +191,21 @@ class UnitSteps:
         tensors = map_fields(lambda v: v if torch.is_tensor(v) else None, batch)
         return loss, {"calls": calls, "batch": tensors, "watched": torch.cat(rows) if rows else None}
 
+    def _first_of(self, stack: Stack, number: int) -> tuple[_Call, bool]:
+        """Its first unit alone, and whether the step keeps something. What it kept under vmap would be useless."""
+        first = self._watched_alone(stack, number)
+        if not first.sets_attributes and (first.keeps_records or not first.keeps_tensors):
+            return first, first.keeps_tensors
+        # Whether a cache had to be filled depends on earlier units. What a second call leaves behind does not.
+        with changes_undone(self._trainer):
+            second = self._watched_alone(stack, number)
+        return first, second.keeps_tensors or second.sets_attributes
+
+    def _watched_alone(self, stack: Stack, number: int) -> _Call:
+        before = attributes_of(self._trainer)
+        call = self._alone(stack, 0, number, None if self._has_looped else before)
+        return call._replace(sets_attributes=call.gradients is not None and attributes_of(self._trainer) != before)
+
     def _mapped(self, stack: Stack, start: int, number: int, keeps_batch_axis: bool) -> _Call:
         form = stack.form, len(self._trained)
         if form not in self._chunks:  # This call's gradient is dropped, since no other unit gets a chunk of its size.
@@ -201,9 +219,10 @@ class UnitSteps:
             self._begin_call(number)
             mapped = MappedStep(self._trained, chunk, keeps_batch_axis=keeps_batch_axis)
             gradients, report = mapped.run(self._step)
-            if chunks.pads or not mapped.has_16_bits:
-                return _Call(gradients, report.between(0, units))
-            self._chunks[form] = chunks._replace(pads=True)
+            if chunks.is_fixed or not mapped.has_16_bits:
+                # A view of the report would keep the padding in memory.
+                return _Call(gradients, report if units == chunk.units else report.between(0, units).copied())
+            self._chunks[form] = chunks._replace(is_fixed=True)
 
     def _alone(
         self, stack: Stack, index: int, number: int, attributes: Any = None, keeps_batch_axis: bool = False
@@ -235,10 +254,10 @@ class UnitSteps:
             ))  # fmt: skip
         self._weights.put_back_replaced()
         kept = [tensor for tensor in trace.kept() if not self._weights.holds(tensor)]
-        mark_private(filter(trace.is_from_record, kept))
+        mark_private(from_records := list(filter(trace.is_from_record, kept)))
         for advice in trace.advice:
             self._say(advice, advice)
-        return _Call(gradients, report, loss, bool(kept), trace.has_squeezed, keeps_batch_axis)
+        return _Call(gradients, report, loss, bool(kept), bool(from_records), keeps_batch_axis)
 
     def _forward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
         """Both results are copies, so only the user's code can still hold a tensor that `trace` has seen."""
@@ -251,12 +270,12 @@ class UnitSteps:
             report = stacked([map_fields(_plain, report)], stack.size)
         return None if loss is None else loss.clone(), report
 
-    def _require_same_loss(self, stack: Stack, loss: torch.Tensor) -> None:
+    def _require_same_loss(self, stack: Stack, number: int, loss: torch.Tensor) -> None:
         """Python numbers cannot be traced. If one has carried a value, the first unit's loss is now another."""
 
         def repeated() -> torch.Tensor:
             with changes_undone(self._trainer):
-                again = self._alone(stack, 0, 0).loss
+                again = self._alone(stack, 0, number).loss
             return loss + torch.inf if again is None else again
 
         # Two repeats start from one state. If even they differ, the step has a random source of its own.

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from lightning_wgt.dpsgd.clipping import Factored
 
-_PATCH_VALUES_IN_THE_CACHE = 2**18
+_PATCH_VALUES_AT_A_TIME = {"cpu": 2**18, "other": 2**27}
 _MOST_POSITIONS_FOR_PATCHES = 64
 """On larger maps, the CPU's kernel for convolutions is faster than copying patches and multiplying them."""
 _CHANNELS_IN_A_REGISTER = 16
@@ -84,8 +84,8 @@ def of_a_product(inputs: torch.Tensor, backprops: torch.Tensor, weight: torch.Te
         return Factored(inputs.float(), backprops.float()) if inputs.is_cpu else Factored(inputs, backprops)
     inputs = inputs.movedim(1 - weight.ndim, -1)  # With channels last, patches are copied in long runs.
     product = backprops.new_empty(units, fan_out, fan_in)
-    is_copied = inputs.is_cpu and not inputs.is_contiguous()
-    step = max(1, _PATCH_VALUES_IN_THE_CACHE // (positions * fan_in)) if is_copied else units
+    room = _PATCH_VALUES_AT_A_TIME["cpu" if inputs.is_cpu else "other"]
+    step = units if inputs.is_contiguous() else max(1, room // (positions * fan_in))
     for left, right, out in zip(backprops.mT.split(step), inputs.split(step), product.split(step), strict=True):
         torch.bmm(left, right.reshape(-1, positions, fan_in), out=out)
     return product.unflatten(2, (*weight.shape[2:], -1)).movedim(-1, 2)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
-from lightning_wgt.devices import sent_to
+from lightning_wgt.devices import sent_to, widest_float
 from lightning_wgt.errors import UsageError
 from lightning_wgt.models.feature_cache import Embedding, features_of
 from lightning_wgt.models.layer_features import (
@@ -67,7 +67,9 @@ class PublicNetwork(Pretrained):
 
     @torch.no_grad()
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
-        return _joined(self._remembered(features_of_every_stage, images).split(self._widths, dim=1))
+        # How a GPU adds up a row depends on the number of rows. What that changes in 64 bits is lost in 32.
+        features = self._remembered(features_of_every_stage, images).to(widest_float(self._device))
+        return _joined(features.split(self._widths, dim=1)).float()
 
     def patches(self, images: torch.Tensor) -> torch.Tensor:
         """A square map of features for each image, made flat."""
@@ -93,8 +95,8 @@ class PublicNetwork(Pretrained):
     def _features(self, network: Any, images: torch.Tensor) -> torch.Tensor:
         prepared = self.prepared(images.to(self._device), self.side)
         prepared = prepared.to(next(network.parameters()).dtype, memory_format=torch.channels_last)
-        return _joined(layer_features(network, prepared, every_stage=True))
+        return _joined([part.float() for part in layer_features(network, prepared, every_stage=True)])
 
 
 def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return normalize(torch.cat([normalize(part.float()) for part in parts], dim=1))
+    return normalize(torch.cat([normalize(part) for part in parts], dim=1))
