@@ -25,7 +25,7 @@ gpu: $(VENV)/installed-dev
 	torch {torch.__version__} finds none. Check nvidia-smi, and that this torch is built for CUDA.")'
 	$(BIN)/python -m pytest -rs -k cuda tests/test_cuda.py tests/devices
 	$(BIN)/python benchmarks/wgt_speed.py gpu
-	$(BIN)/python benchmarks/dpsgd_speed.py --device cuda
+	$(BIN)/python benchmarks/dpsgd_speed.py --device cuda --opacus ghost
 	$(BIN)/python benchmarks/pe_pretrained.py embedded:digits --epsilon 8 --device cuda
 
 lint: $(VENV)/installed-dev

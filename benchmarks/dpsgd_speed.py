@@ -57,14 +57,14 @@ def module_for(case: Case) -> Any:
     return module
 
 
-def records_for(case: Case) -> DataLoader[Any]:
-    """The records are overlapping views, so they take next to no memory."""
+def records_for(case: Case, device: str = "cpu") -> DataLoader[Any]:
+    """They are overlapping views on the device, so they take next to no memory, and little time to load."""
     count, strides = SAMPLES * case.batch, torch.empty(case.shape).stride()
     room = count + math.prod(case.shape)
-    images = torch.rand(room).as_strided((count, *case.shape), (1, *strides))
-    labels = torch.randint(10, (count,))
+    images = torch.rand(room, device=device).as_strided((count, *case.shape), (1, *strides))
+    labels = torch.randint(10, (count,), device=device)
     if len(case.shape) == 4:
-        labels = torch.randint(3, (room,)).as_strided((count, *case.shape[1:]), (1, *strides[1:]))
+        labels = torch.randint(3, (room,), device=device).as_strided((count, *case.shape[1:]), (1, *strides[1:]))
     return DataLoader(TensorDataset(images, labels), case.batch, shuffle=True)
 
 
@@ -129,7 +129,7 @@ def train(method: str, case: Case, device: str, pipe: Any) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
-    records = records_for(case)
+    records = records_for(case, device)
     turns, module = TakingTurns(pipe, peak_megabytes(device)), module_for(case)
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """A whole comparison: make the releases, train and attack each arm, and write the results and the pages."""
 
 import json
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -95,7 +96,8 @@ def _embed_once(runs: list[Run], splits: Splits) -> None:
 
 
 def _embed(network: Callable[[torch.Tensor], Any], images: ImageSet) -> None:
-    for indices in progress(torch.arange(len(images)).split(256), "Embedding images"):
+    size = 256 if math.prod(images.image_shape) <= 3 * 256**2 else 32
+    for indices in progress(torch.arange(len(images)).split(size), "Embedding images"):
         network(images.take(indices))
 
 

@@ -48,7 +48,7 @@ class Stack(NamedTuple):
     @property
     def form(self) -> Hashable:
         """What its units have in common."""
-        return self.size, *((v.shape[1:], v.dtype) for v in fields_of(self.fields) if isinstance(v, torch.Tensor))
+        return self.size, _form(self.unit(0))
 
 
 def collated(units: Iterable[list[Any]], collate: Callable[[list[Any]], Any]) -> list[Stack]:
