@@ -45,7 +45,7 @@ STRATEGIES: dict[str, Callable[[], Any]] = {
     # It trains no shared model, and only shows the time that computing takes.
     "no-exchange": partial(HookedDDP, ddp_comm_hook=noop_hook),
     "wgt": WGTStrategy,
-    "wgt-equal": partial(WGTStrategy, mixing="equal"),
+    **{f"wgt-{mixing}": partial(WGTStrategy, mixing=mixing) for mixing in ("staggered", "equal")},
     **{f"wgt-{bits}": partial(WGTStrategy, wire_bits=bits) for bits in (16, 8, 4, 2)},
 }
 

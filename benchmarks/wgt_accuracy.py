@@ -32,6 +32,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 WGT: dict[str, dict[str, Any]] = {
     "wgt": {},
+    "wgt-staggered": {"mixing": "staggered"},
     "wgt-equal": {"mixing": "equal"},
     "wgt-exponential": {"topology": "exponential"},
     **{f"wgt-{bits}": {"wire_bits": bits} for bits in (16, 8, 4, 2)},
@@ -50,8 +51,7 @@ def with_powersgd(model: torch.nn.Module, rank: int) -> torch.nn.Module:
 
 def train(
     images: ImageSet, partition: str, optimizer: str, method: str, seed: int, options: argparse.Namespace
-) -> tuple[torch.nn.Module, list[float]]:
-    """The model, and under WGT the consensus distance over the parameters' norm, half way and at the end."""
+) -> torch.nn.Module:
     torch.manual_seed(seed)
     agents, steps = options.agents, options.steps
     model = small_cnn(images.image_shape, len(images.classes)).to(memory_format=torch.channels_last)
@@ -66,13 +66,10 @@ def train(
         return cross_entropy(network(inputs), labels)
 
     if method in WGT:
-        simulator, distances = Simulator(model, OPTIMIZERS[optimizer], agents, steps=steps, **WGT[method]), []
-        for step in range(1, steps + 1):
+        simulator = Simulator(model, OPTIMIZERS[optimizer], agents, steps=steps, **WGT[method])
+        for _ in range(steps):
             simulator.step(lambda agent, network: loss(network, batch(agent)))
-            if step in (steps // 2, steps):
-                size = torch.nn.utils.get_total_norm([p.detach() for p in simulator.average().parameters()])
-                distances.append(simulator.consensus_distance() / float(size))
-        return simulator.average(), distances
+        return simulator.average()
     network = with_powersgd(model, POWERSGD_RANKS[method]) if method in POWERSGD_RANKS else model
     shared = OPTIMIZERS[optimizer](model.parameters())
     schedule = torch.optim.lr_scheduler.LambdaLR(shared, LateDecay(steps) if method != "all-reduce" else lambda _: 1)
@@ -81,7 +78,7 @@ def train(
         loss(network, *map(batch, range(agents))).backward()
         shared.step()
         schedule.step()
-    return model, []
+    return model
 
 
 def main() -> None:
@@ -102,11 +99,9 @@ def main() -> None:
         kept, held_out = np.split(np.arange(len(images)), [len(images) * 5 // 6])
         images, test = images.subset(kept), images.subset(held_out)
     for cell in itertools.product(options.partitions, options.optimizers, options.methods):
-        models, distances = zip(*(train(images, *cell, seed, options) for seed in options.seeds), strict=True)
-        scores = [100 * accuracy(model, test) for model in models]
+        scores = [100 * accuracy(train(images, *cell, seed, options), test) for seed in options.seeds]
         error = f"± {stdev(scores) / len(scores) ** 0.5:.2f}" if len(scores) > 1 else ""
-        consensus = [f"consensus {100 * fmean(values):.2f}%" for values in zip(*distances, strict=True)]
-        print(*cell, f"{fmean(scores):.2f}", error, [round(score, 2) for score in scores], *consensus, flush=True)
+        print(*cell, f"{fmean(scores):.2f}", error, [round(score, 2) for score in scores], flush=True)
 
 
 if __name__ == "__main__":

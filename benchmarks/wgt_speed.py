@@ -54,8 +54,9 @@ def gpu() -> None:
 
 
 def delay() -> None:
+    strategies = ["ddp", "ddp-fp16", "powersgd-4", "wgt", "wgt-staggered"]
     with hosts.hosts(4, delay_ms=20) as network, tempfile.TemporaryDirectory() as folder:
-        printed = network.torchrun([TIMER, "cnn", "20", "3", "ddp", "ddp-fp16", "powersgd-4", "wgt"], Path(folder))[0]
+        printed = network.torchrun([TIMER, "cnn", "20", "3", *strategies], Path(folder))[0]
         report(f"Small CNN, 4 hosts, round trip {network.round_trip_ms():.0f} ms", printed)
 
 

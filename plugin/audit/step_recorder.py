@@ -28,16 +28,11 @@ class StepRecorder:
         self._run = run if run is not None and run.site.topology.agents > 1 else None
         self._wiretap = Wiretap(self._run.site.topology.neighbour_weight if self._run else 1.0)
         self._kept_update: Named = {}
-        self._hears_shares = False
         if self._run is not None:
             self._run.site.listeners.append(self._wiretap)
-            # It runs after WGT's own hook, when the gradient has its noise and its λ, and before the optimiser's step.
-            self._hook = self._run.agents[0].optimizer.register_step_pre_hook(self._keep_tracked_gradient)
 
     def before_batch(self, batch: Any, *, is_multilabel: bool) -> None:
         self._current, self._is_multilabel = self._trainer.global_step, is_multilabel
-        # The step at which shares begin does not count, since a listener needs those of the step before too.
-        self._hears_shares = self._run is not None and self._run.agents[0].sends_shares
         if self.recorded is not None or self._current < self._step:
             return
         if not self._batches:
@@ -56,10 +51,6 @@ class StepRecorder:
         if self._batches and self._run is None:
             self._kept_update = self._update()
 
-    def _keep_tracked_gradient(self, *_: Any) -> None:
-        if self._current >= self._step and not self._hears_shares:
-            self._kept_update = self._update()
-
     def after_batch(self) -> None:
         loader = self._trainer.train_dataloader
         is_wanted = self.recorded is None and self._current >= self._step
@@ -69,7 +60,7 @@ class StepRecorder:
         if self.recorded is not None or self._trainer.global_step == self._current:
             return
         batches, self._batches = self._batches, []
-        is_heard = self._wiretap.receivers(self._current) if self._hears_shares else self._kept_update
+        is_heard = self._wiretap.gradient(self._current) or self._wiretap.receivers(self._current)
         if batches and (self._run is None or is_heard):
             images, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
             # DPSGD sets a head's frozen statistics after training has begun. Every rank knows them.
@@ -85,7 +76,6 @@ class StepRecorder:
     def close(self) -> None:
         if self._run is not None and self._wiretap in self._run.site.listeners:
             self._run.site.listeners.remove(self._wiretap)
-            self._hook.remove()
 
     def _add_transcripts(self, recorded: RecordedStep) -> None:
         step, size = recorded.step, len(recorded.images)
@@ -96,10 +86,10 @@ class StepRecorder:
             return
         site, agent = self._run.site, self._run.agents[0]
         recorded.decay = agent.last_decay
-        if not self._hears_shares:
-            # The x that a site sends differs from the last average by its own step, which gives its gradient away.
-            # Every neighbour knows that average. The attack gets the gradient without the rounding of that difference.
-            gradient = self._kept_update
+        if gradient := self._wiretap.gradient(step):
+            # The site sends either its gradient, or its momentum and an x that is one step from the last average.
+            # The attack gets the gradient without the rounding of that difference. So does one neighbour, which is the
+            # worst case: of a large tensor it is sent only a slice.
             adversaries = ["listener", "neighbour"][: site.topology.agents - 1]
             recorded.transcripts += [Transcript(name, self._parameters, gradient, [], size) for name in adversaries]
             return

@@ -51,6 +51,10 @@ class Wiretap:
     def receivers(self, step: int) -> list[int]:
         return sorted({message.peer for message in self._heard("y", step, None) if message.outgoing})
 
+    def gradient(self, step: int) -> Named:
+        """λ times the site's gradient in a run with exact steps, and otherwise nothing."""
+        return _sum(message.values for message in self._heard("gradient", step, None))
+
     def transcript(
         self,
         step: int,

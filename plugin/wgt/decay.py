@@ -13,7 +13,12 @@ _STEPS_OF_AN_OPEN_RUN = 10_000
 
 @dataclass(frozen=True)
 class PowerDecay:
-    """λ = (1 + step / delay)^−exponent. With `delay=1` it is k^−exponent, counting k from 1."""
+    """λ = (1 + step / delay)^−exponent. With `delay=1` it is k^−exponent, counting k from 1.
+
+    Args:
+        exponent: From 0, which keeps λ at 1, to 1.
+        delay: The steps after which λ has fallen to 2^−exponent.
+    """
 
     exponent: float = 0.5
     delay: float = 1.0
@@ -33,6 +38,11 @@ class LateDecay:
     """λ stays at 1 for the share `hold` of a run of `steps`, then falls as 1/k, passing `final` at the last step.
 
     Holding keeps a learning rate that was tuned for all-reduce right. The late fall acts as annealing.
+
+    Args:
+        steps: The length of the run.
+        hold: The share of the run before λ begins to fall, in [0, 1).
+        final: λ at the last step, in (0, 1].
     """
 
     steps: int

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
+from torch.utils._pytree import tree_leaves
 
 from lightning_wgt.errors import UsageError
 
@@ -32,16 +34,17 @@ def normalises(optimizer: optim.Optimizer) -> bool:
     return isinstance(optimizer, _NORMALISING)
 
 
-def is_linear(optimizer: optim.Optimizer) -> bool:
-    """Whether the step is linear in the gradients. A subclass of SGD, such as LARS, may not be."""
-    return type(optimizer) is optim.SGD
-
-
 def step_key(optimizer: optim.Optimizer, step_size: float) -> int:
-    """A number above 0 that two linear optimisers share if they would make the same step from the same gradients."""
-    names = ("lr", "momentum", "dampening", "nesterov", "maximize")
-    settings = [step_size, *(float(group[name]) for group in optimizer.param_groups for name in names)]
-    return 1 + int.from_bytes(hashlib.blake2b(repr(settings).encode(), digest_size=7).digest())
+    """A number that two optimisers of one kind share if they would make the same step from the same gradients.
+
+    A setting that is a tensor on a GPU is left out, because reading it would make the host wait.
+    """
+    leaves = tree_leaves(
+        [[group[name] for name in sorted(group) if name != "params"] for group in optimizer.param_groups]
+    )
+    numbers = [float(leaf) for leaf in leaves if isinstance(leaf, Real)]
+    tensors = [leaf.tolist() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.numel() == 1]
+    return int.from_bytes(hashlib.blake2b(repr([step_size, numbers, tensors]).encode(), digest_size=7).digest())
 
 
 def momentum(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:

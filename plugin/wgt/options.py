@@ -26,8 +26,8 @@ class TrackingOptions:
         if isinstance(self.topology, str):
             check_name(self.topology)
         resolve_decay(self.decay, math.inf)
-        if self.mixing not in ("auto", "equal", "random"):
-            raise UsageError(f"mixing must be 'auto', 'equal' or 'random', not {self.mixing!r}.")
+        if self.mixing not in ("auto", "staggered", "equal", "random"):
+            raise UsageError(f"mixing must be 'auto', 'staggered', 'equal' or 'random', not {self.mixing!r}.")
         if self.wire_bits not in BITS:
             raise UsageError(f"wire_bits must be 32, 16, 8, 4 or 2, not {self.wire_bits!r}.")
         if self.step_sizes is not None and not all(0 < size < math.inf for size in self.step_sizes):

@@ -9,6 +9,8 @@ all that it has sent. So no old gradient is kept, and as every share leaves one 
 
 With momentum β, the shares are of the momentum u ← β u + y, and the inflow enters y with two `Gains`. Momentum on top
 of plain tracking would lose stability at a tenth of the learning rate.
+
+An exact step has A = B = 11ᵀ/n: x becomes the agents' mean, and the inflow is their mean momentum less the agent's own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -87,6 +89,9 @@ def gains_for(topology: Topology, momentum: float, *, normalised: bool) -> Gains
     Plain gains take 1 / (1 − β) steps to learn how a site's gradients differ, and its model drifts meanwhile. On a
     sparse graph the brisk ones would oscillate.
     """
+    if topology.gossip_steps is not None:
+        # With the fresh gain β, an exact step leaves all agents with the same momentum.
+        return Gains(_MOST_LASTING_IF_STAGGERED, momentum)
     if momentum and 1 < topology.agents <= _MOST_AGENTS_ANALYSED:
         # A larger fresh gain makes y noisier, and an optimiser that divides by that noise would slow down.
         for fresh in (1.0,) if normalised else (_BRISK_FRESH, 1.0):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_wgt.errors import UsageError
 from lightning_wgt.peers.group import Transport
-from lightning_wgt.wgt.agent import NEEDS_SHARES, Agent, RankState
+from lightning_wgt.wgt.agent import Agent, RankState
 from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch, require_finite_gradients
 from lightning_wgt.wgt.messages.sync import StepSync
 
@@ -55,7 +56,7 @@ class TrackingRun:
             if agent.optimizer is optimizer:
                 return agent
         step = saved["step"] if saved else self._first_step
-        agent = Agent(self.site, optimizer, mixes_buffers=not self.agents, step=step, compares_steps=True)
+        agent = Agent(self.site, optimizer, mixes_buffers=not self.agents, step=step)
         if saved:
             agent.load_state(saved)
         self.agents.append(agent)
@@ -66,7 +67,7 @@ class TrackingRun:
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        """Exchange even if the optimiser is never called, as when a loss scaler skips an overflow on one rank."""
+        """Step even if the optimiser is not called, as when a loss scaler skips an overflow on one rank."""
         agent = self.attach(optimizer)
         step = agent.step
         self._stepping = True
@@ -76,8 +77,7 @@ class TrackingRun:
             self._stepping = False
         if agent.step == step:
             optimizer.zero_grad()
-            agent.track()
-            self._exchange(agent)
+            optimizer.step()
 
     def metrics(self) -> dict[str, float]:
         if not self.agents:
@@ -98,7 +98,12 @@ class TrackingRun:
 
     def state(self) -> dict[str, Any]:
         agents = [agent.state() for agent in self.agents]
-        return {"agents": agents, "in_use": sorted(self.site.in_use), "mixing_seed": self.site.mixing_seed}
+        return {
+            "agents": agents,
+            "in_use": sorted(self.site.in_use),
+            "mixing_seed": self.site.mixing_seed,
+            "averages_gradients": self.site.topology.averages_gradients,
+        }
 
     def close(self) -> None:
         """End the exchange. Every rank must call this at the same step."""
@@ -138,7 +143,11 @@ class TrackingRun:
             self.has_infinite_loss = False
         self._on_gradients()
         agent = self.attach(optimizer)
-        agent.track()
+        if self.site.topology.averages_gradients:
+            step_keys = self._in_step(agent, agent.track)
+            agent.receive_gradients(step_keys)
+        else:
+            agent.track()
         self._adjustments.enter_context(agent.adjusted_optimizer())
         return args, kwargs
 
@@ -150,19 +159,28 @@ class TrackingRun:
 
     def _exchange(self, agent: Agent) -> None:
         index = self.agents.index(agent)
-        if self._sync:
-            if self.stop_requested:
-                self._sync.request_stop()
-            self._sync.send((*self._position(), index, agent.size), agent.step_key)
-        agent.send()
-        if self._sync:
-            # Shares are left out only on a complete graph, where all ranks see all keys and so decide alike.
-            keys = self._sync.receive()
-            agent.sends_shares |= len(keys) > 1 or NEEDS_SHARES in keys
-        distance = agent.mix(measure=self.measuring and index == 0)
+        send = partial(agent.send, measure=self.measuring and index == 0)
+        if self.site.topology.averages_gradients:
+            send()
+            agent.relay()
+        else:
+            self._in_step(agent, send)
+        distance = agent.mix()
         self._distance = self._distance if distance is None else distance
         if agent.step % CHECK_EVERY == 0:
             self._watches[index].observe(agent.largest_value(), agent.step)
+
+    def _in_step(self, agent: Agent, send: Callable[[], None]) -> set[int]:
+        """Call `send`, and check that the neighbours are at this step before waiting for theirs. Return the keys."""
+        send()
+        if not self._sync:
+            return set()
+        if self.stop_requested:
+            self._sync.request_stop()
+        self._sync.send((*self._position(), self.agents.index(agent), agent.size), agent.step_key)
+        step_keys = self._sync.receive()
+        agent.relay()
+        return step_keys
 
 
 def _already_run(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:

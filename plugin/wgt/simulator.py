@@ -17,6 +17,7 @@ from lightning_wgt.wgt.decay import Decay, resolve_decay
 from lightning_wgt.wgt.divergence import CHECK_EVERY, DivergenceWatch
 from lightning_wgt.wgt.optimizers import check_optimizer
 from lightning_wgt.wgt.options import TrackingOptions
+from lightning_wgt.wgt.schedule import with_exact_steps
 from lightning_wgt.wgt.topology import Topology
 
 MAX_AGENTS = 64
@@ -31,7 +32,7 @@ class Simulator:
         model: Every agent starts from a copy of it.
         optimizer: Builds an agent's optimiser from its parameters.
         agents: From 1 to 64.
-        steps: The length of the run, over which the default λ decays.
+        steps: The length of the run, over which the default λ decays and the exact steps are placed.
 
     The other arguments are those of `WGTStrategy`.
     """
@@ -55,7 +56,8 @@ class Simulator:
         if agents > MAX_AGENTS:
             raise UsageError(f"The simulator runs at most {MAX_AGENTS} agents, not {agents}.")
         settings = TrackingOptions(topology, decay, mixing, step_sizes, wire_bits, seed, adam_correction)
-        graph, weights = Topology.build(topology, agents, mixing), resolve_decay(decay, steps or math.inf)
+        graph = with_exact_steps(Topology.build(topology, agents, mixing), settings, model, steps or math.inf)
+        weights, self._averages_gradients = resolve_decay(decay, steps or math.inf), graph.averages_gradients
         self.models = [copy.deepcopy(model) for _ in range(agents)]
         self.optimizers = [optimizer(model.parameters()) for model in self.models]
         check_optimizer(self.optimizers[0])
@@ -82,9 +84,16 @@ class Simulator:
             agent.optimizer.zero_grad()
             loss(number, agent.site.module).backward()
             agent.track()
+        if self._averages_gradients:
+            self._relay()
+            step_keys = {agent.step_key for agent in self._agents}
+            for agent in self._agents:
+                agent.receive_gradients(step_keys)
+        for agent in self._agents:
             with agent.adjusted_optimizer():
                 agent.optimizer.step()
             agent.send()
+        self._relay()
         for agent in self._agents:
             agent.mix()
         if agent.step % CHECK_EVERY == 0:
@@ -106,6 +115,10 @@ class Simulator:
         stacked = torch.stack([torch.cat([p.flatten() for p in model.parameters()]) for model in self.models])
         stacked = stacked.cpu().double()
         return float((stacked - stacked.mean(dim=0)).square().sum(dim=1).mean().sqrt())
+
+    def _relay(self) -> None:
+        for agent in self._agents:
+            agent.relay()
 
 
 class _Mailboxes:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -29,6 +29,19 @@ class Links:
 
 
 @dataclass(frozen=True)
+class Everyone:
+    """Each agent sends to all others. Unlike a complete `Topology` it lists no edges, so it suits many agents."""
+
+    agents: int
+    reach = 1
+
+    def senders(self, agent: int, step: int) -> list[int]:
+        return [peer for peer in range(self.agents) if peer != agent]
+
+    receivers = senders
+
+
+@dataclass(frozen=True)
 class Topology:
     """One period of directed graphs. An edge (j, i) means that j sends to i."""
 
@@ -39,6 +52,8 @@ class Topology:
 
     Both keep an agent's own step from coming straight back to it, which makes sites with different data oscillate.
     """
+    gossip_steps: range | None = None
+    """The steps that use the graphs, or None for all. The others take the exact average of all agents."""
 
     @classmethod
     def build(cls, description: Any, agents: int, mixing: str = "equal") -> "Topology":
@@ -62,7 +77,8 @@ class Topology:
                 f"The topology is not strongly connected over one period: nothing from rank {sink} ever reaches "
                 f"rank {cut_off}. Add edges so that every rank reaches every other."
             )
-        return cls(agents, tuple(graphs), mixing == "auto" and isinstance(description, str) and len(graphs) > 1)
+        is_default = isinstance(description, str) and len(graphs) > 1
+        return cls(agents, tuple(graphs), is_default and mixing in ("auto", "staggered"))
 
     def on_links(self, has_link: Callable[[int, int], bool]) -> "Topology":
         """This topology if all its edges are links. Otherwise a single graph, with two hops for each missing link."""
@@ -88,10 +104,13 @@ class Topology:
     @cached_property
     def of_shares(self) -> "Topology":
         """The topology over which the shares of y are sent."""
-        return Topology(self.agents, self.graphs[-1:] + self.graphs[:-1]) if self.staggered else self
+        return replace(self, graphs=self.graphs[-1:] + self.graphs[:-1], staggered=False) if self.staggered else self
 
     @cached_property
-    def of_any_message(self) -> "Topology":
+    def of_any_message(self) -> "Topology | Everyone":
+        """Who checks at each step that the other is at the same step."""
+        if self.averages_gradients:
+            return Everyone(self.agents)
         return Topology(self.agents, tuple(map(frozenset.union, self.graphs, self.of_shares.graphs)))
 
     @cached_property
@@ -100,15 +119,23 @@ class Topology:
         return all(len(graph) == self.agents * (self.agents - 1) for graph in self.graphs)
 
     @property
+    def averages_gradients(self) -> bool:
+        """Whether no step gossips. Then y is simply the mean gradient, and the agents never part."""
+        return self.gossip_steps is not None and not self.gossip_steps
+
+    def is_exact(self, step: int) -> bool:
+        return self.gossip_steps is not None and step not in self.gossip_steps
+
+    @property
     def neighbour_weight(self) -> float:
         """What a received x counts beside the agent's own, unless the weights are random."""
         return 2.0 if self.staggered else 1.0
 
     def senders(self, agent: int, step: int) -> list[int]:
-        return self._neighbours[step % len(self.graphs)][agent][0]
+        return [] if self.is_exact(step) else self._neighbours[step % len(self.graphs)][agent][0]
 
     def receivers(self, agent: int, step: int) -> list[int]:
-        return self._neighbours[step % len(self.graphs)][agent][1]
+        return [] if self.is_exact(step) else self._neighbours[step % len(self.graphs)][agent][1]
 
     def links(self, agent: int, step: int, seed: int | None = None) -> Links:
         """Fixed weights, or with a seed random ones that stay within a factor of three of each other."""

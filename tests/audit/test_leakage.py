@@ -18,7 +18,7 @@ from lightning_wgt.models import Classifier
 pytestmark = pytest.mark.slow
 
 
-def listen(rank, optimizer, options, rates_part=False):
+def listen(rank, optimizer, options):
     """The listener's estimate, and the true gradient and parameters."""
     seen = {}
 
@@ -28,8 +28,6 @@ def listen(rank, optimizer, options, rates_part=False):
 
         def on_train_batch_start(self, batch, batch_idx):
             seen["recorder"].before_batch(batch, is_multilabel=False)
-            if rates_part and self.global_step == 7:
-                self.trainer.optimizers[0].param_groups[0]["lr"] *= 1 + rank
 
         def on_before_optimizer_step(self, optimizer):
             if self.global_step == 7:
@@ -76,18 +74,16 @@ def outside(span, vector):
     [("sgd", "one_peer_exponential"), ("momentum", "one_peer_exponential"), ("momentum", "complete"), ("adam", "ring")],
 )
 def test_a_listener_gets_lambda_times_the_gradient_from_the_messages_alone(optimizer, topology):
-    options = {"topology": topology, "mixing": "equal" if topology == "complete" else "auto"}
+    options = {"topology": topology, "mixing": "equal" if topology == "complete" else "staggered"}
     for estimate, spans, gradient, estimated_x, x in on_ranks(3, listen, optimizer, options):
         np.testing.assert_allclose(estimate, 8**-0.8 * gradient, atol=1e-5)
         np.testing.assert_allclose(estimated_x, x, atol=1e-6)
         assert outside(spans[1], gradient) > 1e-3, "one neighbour sees less"
 
 
-@pytest.mark.parametrize(("optimizer", "rates_part"), [("nesterov", False), ("momentum", True)])
-def test_where_no_shares_were_sent_one_neighbour_gets_the_whole_gradient(optimizer, rates_part):
-    for estimate, spans, gradient, estimated_x, x in on_ranks(
-        3, listen, optimizer, {"topology": "complete"}, rates_part
-    ):
+@pytest.mark.parametrize(("optimizer", "topology"), [("nesterov", "complete"), ("adam", "one_peer_exponential")])
+def test_with_exact_steps_one_neighbour_gets_the_whole_gradient(optimizer, topology):
+    for estimate, spans, gradient, estimated_x, x in on_ranks(3, listen, optimizer, {"topology": topology}):
         np.testing.assert_allclose([estimate, spans[1][:, 0]], [8**-0.8 * gradient] * 2, atol=1e-5)
         np.testing.assert_allclose(estimated_x, x, atol=1e-6)
 

@@ -74,6 +74,27 @@ def follow_the_paper(
     return np.stack(history)
 
 
+def follow_exact_steps(agents, steps, decay, optimizer, gossip=(), put_off=0.0, step_sizes=1.0):
+    """x after each step, where all but the steps in `gossip` take the mean. With no such step it is all-reduce."""
+    beta = 0.9 if optimizer in ("momentum", "adam") else 0.0
+    x, momentum, squares, gained, inflow, history = np.ones((agents, SIZE)), 0, 0, 0, 0, []
+    for k in range(steps):
+        y = decay(k) * (gradients(x) + (0.3 * x if optimizer == "decayed" else 0))
+        y = y + gained / 4 + beta * inflow if gossip else np.tile(y.mean(axis=0), (agents, 1))
+        direction = momentum = beta * momentum + y
+        if optimizer == "adam":
+            squares = 0.999 * squares + 0.001 * y**2
+            direction = 0.1 * momentum / (1 - 0.9 ** (k + 1)) / (np.sqrt(squares / (1 - 0.999 ** (k + 1))) + 1e-8)
+            direction *= np.sqrt(agents) if gossip else 1
+        pace = 1 if beta else 1 - put_off if k in gossip else 1 + put_off if k - 1 in gossip else 1
+        a = one_peer(agents, k, 2 / 3) if k in gossip else np.full((agents, agents), 1 / agents)
+        x = a @ (x - 0.05 * np.reshape(step_sizes, (-1, 1)) * pace * direction)
+        inflow = 0 if k in gossip else momentum.mean(axis=0) - momentum
+        gained = gained + inflow
+        history.append(x)
+    return np.stack(history)
+
+
 class LeastSquares(L.LightningModule):
     def __init__(self, optimizer="sgd"):
         super().__init__()

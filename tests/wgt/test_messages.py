@@ -1,4 +1,4 @@
-"""What crosses the links: rounded values, differences, and shares that are left out or sent late."""
+"""What crosses the links: rounded values, differences, exact averages, and shares that are sent late."""
 
 import numpy as np
 import pytest
@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from support import flat, loader, on_ranks, trainer
-from wgt.reference import OPTIMIZERS, SIZE, LeastSquares, follow_the_paper, optimum, staggered
+from wgt.reference import OPTIMIZERS, LeastSquares, follow_exact_steps, follow_the_paper, staggered
 
 from lightning_wgt import LateDecay, Simulator, WGTStrategy
 from lightning_wgt.peers import distributed
 from lightning_wgt.wgt import agent as agent_module
+from lightning_wgt.wgt.messages import average
 from lightning_wgt.wgt.messages.wire import DifferenceWire, Wire
 
 STEPS = 12
@@ -79,76 +80,84 @@ def fit(ranks, name="momentum", *, steps=STEPS, callbacks=(), resume=None, **opt
     return module, messages
 
 
-def first_share(messages):
-    return min((message.step for message in messages if message.kind == "y"), default=None)
-
-
 def fits_of_two(rank, folder):
     def change_the_rate(fitting, *_):
         if rank and fitting.global_step == 5:
             fitting.optimizers[0].param_groups[0]["lr"] = 0.01
 
-    late = LambdaCallback(on_train_batch_start=change_the_rate)
-    saving = [ModelCheckpoint(folder, name, every_n_train_steps=8) for name in ("none", "late")]
+    def nudge(fitting, module, *_):
+        module.x.data += rank * (fitting.global_step == 3)
+
+    agent_module._REALIGN_EVERY = 10
+    saving = [ModelCheckpoint(folder, name, every_n_train_steps=8) for name in ("same", "tracked")]
     return {
-        name: (np.stack(module.seen["x"]), np.stack(module.seen["gradient"]), flat(module), messages)
+        name: (np.stack(module.seen["x"]), {(message.kind, message.step) for message in messages})
         for name, (module, messages) in {
-            "same": fit(2, callbacks=saving[:1]),
-            "same, resumed": fit(2, resume=folder / "none.ckpt"),
-            "equal": fit(2, mixing="equal"),
-            "adam": fit(2, "adam"),
+            "same": fit(2, "adam", callbacks=saving[:1]),
+            "same, resumed": fit(2, "adam", resume=folder / "same.ckpt"),
+            "tracked": fit(2, "adam", mixing="equal", callbacks=saving[1:]),
+            "tracked, resumed": fit(2, "adam", resume=folder / "tracked.ckpt"),
             "own rates": fit(2, "sgd", step_sizes=[1, 2]),
-            "late": fit(2, callbacks=[late, saving[1]]),
-            "late, resumed": fit(2, resume=folder / "late.ckpt"),
-            "late, to the end": fit(2, "sgd", steps=32, step_sizes=[3, 3], callbacks=[late]),
+            "late": fit(2, callbacks=[LambdaCallback(on_train_batch_start=change_the_rate)]),
+            "nudged": fit(2, callbacks=[LambdaCallback(on_train_batch_start=nudge)]),
         }.items()
     }
 
 
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    return on_ranks(2, fits_of_two, tmp_path_factory.mktemp("two"))
+@pytest.mark.slow
+def test_two_ranks_send_only_their_gradients_while_they_take_the_same_steps(tmp_path):
+    first, second = on_ranks(2, fits_of_two, tmp_path)
+
+    def steps_with(kind, name):
+        return sorted(step for sent, step in first[name][1] if sent == kind)
+
+    assert (steps_with("x", "same"), steps_with("y", "same")) == ([0, 10], [])
+    assert steps_with("x", "late") == [0, *range(5, STEPS)]
+    for name in first:
+        apart = np.flatnonzero((first[name][0] != second[name][0]).any(axis=1)).tolist()
+        assert name.startswith("tracked") or apart == (list(range(3, 10)) if name == "nudged" else []), name
+    for name in ("same", "tracked"):  # A resumed run goes on in the way in which it began.
+        assert np.array_equal(first[name][0][8:], first[f"{name}, resumed"][0])
+    expected = follow_exact_steps(2, STEPS, lambda _: 1, "sgd", step_sizes=[1, 2])
+    np.testing.assert_allclose(first["own rates"][0], expected[:, 0], rtol=1e-9)
+
+
+def fits_in_slices(rank, by_nccl_rules):
+    distributed._follows_nccl_rules, average._BYTES_WORTH_A_HOP = lambda: by_nccl_rules, 0
+    module, messages = fit(3)
+    agent_module._BYTES_RECEIVED_AHEAD = 0
+    return module.seen, messages, fit(3)[0].seen["x"], fit(3, "adam", topology="complete")[0].seen["x"]
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("messages")
-def test_shares_are_left_out_only_while_they_cancel(two):
-    for fits in two:
-        assert {name: first_share(found[-1]) for name, found in fits.items()} == {
-            "same": None,
-            "same, resumed": None,
-            "equal": 0,
-            "adam": 0,
-            "own rates": 0,
-            "late": 5,
-            "late, resumed": 8,
-            "late, to the end": 5,
-        }
-        np.testing.assert_allclose(fits["same"][0], fits["equal"][0], rtol=1e-12, atol=1e-14)
-        for name in ("same", "late"):
-            assert np.array_equal(fits[name][2], fits[f"{name}, resumed"][2])
-    x = np.stack([fits["own rates"][0] for fits in two], axis=1)
-    np.testing.assert_allclose(x, follow_the_paper(2, STEPS, lambda _: 1, step_sizes=[1, 2]), rtol=1e-9)
-    # Without tracking, the ranks would settle where the one with the larger rate counts five times.
-    reached = two[0]["late, to the end"][2]
-    assert np.linalg.norm(reached - optimum(2)) < np.linalg.norm(reached - optimum(2, [5, 1])) / 2
-
-
-@pytest.mark.xdist_group("messages")
-def test_x_alone_gives_a_listener_the_gradient(two):
-    """`Leakage` relies on this where no shares are sent."""
-    _, gradients, _, messages = two[0]["same"]
-    own, theirs = (np.stack([m.values for m in messages if m.outgoing == side]) for side in (True, False))
-    momenta = (np.concatenate([np.ones((1, SIZE)), (own + theirs)[:-1] / 2]) - own) / 0.05
-    np.testing.assert_allclose(momenta[1:] - 0.9 * momenta[:-1], gradients[1:], atol=1e-12)
+@pytest.mark.parametrize("by_nccl_rules", [False, True])
+def test_averages_in_slices_are_exact_and_give_a_listener_every_gradient(by_nccl_rules):
+    """`Leakage` relies on the second."""
+    seen, messages, unannounced, complete = zip(*on_ranks(3, fits_in_slices, by_nccl_rules), strict=True)
+    gossip = (1, 3, 5, 7, 9)
+    for x, expected in (
+        ([own["x"] for own in seen], follow_exact_steps(3, STEPS, lambda _: 1, "momentum", gossip)),
+        (unannounced, follow_exact_steps(3, STEPS, lambda _: 1, "momentum", gossip)),
+        (complete, follow_exact_steps(3, STEPS, lambda _: 1, "adam")),
+    ):
+        np.testing.assert_allclose(np.stack(x, axis=1), expected, rtol=1e-9, atol=1e-11)
+    heard, held, gained = {(m.kind, m.step, m.outgoing): m.values for m in messages[0]}, 0, 0
+    for step, gradient in enumerate(seen[0]["gradient"]):
+        if step in gossip:
+            momentum = (heard["x", step - 1, False] - heard["x", step, True]) / 0.05
+        else:
+            momentum = heard["y", step, True]
+        np.testing.assert_allclose(momentum - 0.9 * held - gained / 4, gradient, atol=1e-11)
+        held = heard.get(("y", step, False), momentum)
+        gained += held - momentum
 
 
 def fits_of_three(rank, by_nccl_rules):
     distributed._follows_nccl_rules = lambda: by_nccl_rules
     found = {bits: fit(3, "sgd", wire_bits=bits)[0].seen["x"] for bits in (4, 2)}
-    found["warming up"] = fit(3, steps=30, decay=None)[0].seen["x"]
+    found["warming up"] = fit(3, steps=30, decay=None, mixing="staggered")[0].seen["x"]
     agent_module._BYTES_RECEIVED_AHEAD = 0
-    return found | {"large": fit(3, "sgd")[0].seen["x"]}
+    return found | {"large": fit(3, "sgd", mixing="staggered")[0].seen["x"]}
 
 
 @pytest.mark.slow

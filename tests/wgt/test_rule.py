@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import Net, flat, loader, on_ranks, points, trainer
-from wgt.reference import OPTIMIZERS, LeastSquares, follow_the_paper, gradients, optimum, staggered
+from wgt.reference import OPTIMIZERS, LeastSquares, follow_exact_steps, follow_the_paper, gradients, optimum, staggered
 
 from lightning_wgt import DivergenceError, LateDecay, PowerDecay, Simulator, UsageError, WGTStrategy
 from lightning_wgt.peers import distributed
@@ -19,9 +19,9 @@ STEPS = 12
 LOPSIDED = [[(0, 1), (1, 2), (0, 2)], [(2, 3), (3, 0), (1, 0)]]
 
 
-def documented(agents, optimizer, mixing="auto"):
+def documented(agents, optimizer, mixing="staggered"):
     """A and B on the default graph, and how far the gains lie above those of the two equations."""
-    is_staggered = mixing == "auto" and agents > 2
+    is_staggered = mixing == "staggered" and agents > 2
     if optimizer in ("sgd", "decayed"):
         return {"matrices": staggered(1 / 8)} if is_staggered else {}
     fresh = 0.405 if optimizer == "momentum" and agents < 64 else 0
@@ -39,16 +39,20 @@ def fit_with_each_optimizer(rank, ranks, strategy="wgt", names=tuple(OPTIMIZERS)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_real_processes_follow_the_two_equations(ranks):
-    results, decay = on_ranks(ranks, fit_with_each_optimizer, ranks), LateDecay(STEPS)
+@pytest.mark.parametrize(("ranks", "mixing"), [(1, "auto"), (2, "auto"), (3, "staggered"), (4, "auto")])
+def test_real_processes_follow_the_reference(ranks, mixing):
+    strategy = "wgt" if mixing == "auto" else {"mixing": mixing}
+    results, decay = on_ranks(ranks, fit_with_each_optimizer, ranks, strategy), LateDecay(STEPS)
     weights = np.array([decay(step) for step in range(STEPS)])
     assert weights[-1] <= weights[0] / 3
     for name in OPTIMIZERS:
         x, y, gradient, final = (
             np.stack([result[name][part] for result in results], axis=-2) for part in ("x", "y", "gradient", "final")
         )
-        expected = follow_the_paper(ranks, STEPS, decay, name, **documented(ranks, name))
+        if mixing == "auto":
+            expected = follow_exact_steps(ranks, STEPS, decay, name, (1, 3, 5, 7, 9) if ranks > 2 else (), 0.4)
+        else:
+            expected = follow_the_paper(ranks, STEPS, decay, name, **documented(ranks, name))
         np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-11)
         np.testing.assert_allclose(final, np.tile(expected[-1].mean(axis=0), (ranks, 1)), rtol=1e-9)
         if name != "decayed":
@@ -66,7 +70,7 @@ def fit_with_own_step_sizes(rank, topology, by_nccl_rules):
     if by_nccl_rules:
         distributed._follows_nccl_rules = lambda: True
     options = {"topology": topology, "decay": PowerDecay(0.7, 3), "step_sizes": [1, 0.5, 2, 1.5]}
-    return fit_with_each_optimizer(rank, 4, options, ["sgd"])["sgd"]["x"]
+    return fit_with_each_optimizer(rank, 4, options | {"mixing": "staggered"}, ["sgd"])["sgd"]["x"]
 
 
 @pytest.mark.slow
@@ -115,21 +119,51 @@ def simulate(agents, steps, optimizer="sgd", **options):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("agents", [5, 64])
-@pytest.mark.parametrize("mixing", ["auto", "equal"])
+@pytest.mark.parametrize("mixing", ["staggered", "equal"])
 def test_the_simulator_follows_the_two_equations(agents, optimizer, mixing):
     x = np.stack([flat(model) for model in simulate(agents, 8, optimizer, mixing=mixing).models])
     expected = follow_the_paper(agents, 8, LateDecay(8), optimizer, **documented(agents, optimizer, mixing))
     np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("options", "gossip", "put_off"),
+    [({}, range(2, 18, 2), 0.4), ({"decay": LateDecay(20)}, range(2, 18, 2), 0), ({"topology": "complete"}, (), 0)],
+)
+def test_the_simulator_takes_exact_steps_as_the_reference_does(optimizer, options, gossip, put_off):
+    x = np.stack([flat(model) for model in simulate(5, 20, optimizer, **options).models])
+    expected = follow_exact_steps(5, 20, LateDecay(20), optimizer, gossip, put_off)
+    np.testing.assert_allclose(x, expected[-1], rtol=1e-9, atol=1e-11)
+
+
+def test_a_run_of_unknown_length_gossips_from_step_50_on():
+    simulator, apart = Simulator(LeastSquares(), OPTIMIZERS["sgd"], 3), []
+    for _ in range(54):
+        simulator.step(lambda agent, model: model.loss(agent))
+        apart.append(simulator.consensus_distance() > 1e-12)
+    assert np.flatnonzero(apart).tolist() == [50, 52]
+
+
+def test_a_large_model_averages_its_gradients_in_fewer_bytes_than_gossip_sends():
+    def sent(**options):
+        simulator = Simulator(torch.nn.Linear(1024, 1024), torch.optim.Adam, 4, steps=9, **options)
+        for _ in range(2):
+            before = simulator.bytes_sent
+            simulator.step(lambda agent, model: agent * model.weight.sum() + model.bias.sum())
+        return (simulator.bytes_sent - before) / (4 * 4 * 1024 * 1025)
+
+    assert (sent(), sent(mixing="staggered")) == pytest.approx((1.5, 2), abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "mixing", "steps", "warm_up"),
     [
-        ("momentum", "auto", 60, 6),
-        ("momentum", "auto", None, 45),
+        ("momentum", "staggered", 60, 6),
+        ("momentum", "staggered", None, 45),
         ("momentum", "equal", None, 1),
-        ("adam", "auto", None, 1),
-        ("sgd", "auto", None, 1),
+        ("adam", "staggered", None, 1),
+        ("sgd", "staggered", None, 1),
     ],
 )
 def test_staggered_sgd_with_momentum_warms_up_for_at_most_a_tenth_of_the_run(optimizer, mixing, steps, warm_up):
@@ -180,7 +214,7 @@ def test_brisk_gains_are_taken_only_where_they_settle_sooner(monkeypatch, topolo
 @pytest.mark.parametrize("momentum", [0.3, 0.8, 0.9])
 @pytest.mark.parametrize("agents", [3, 4, 7, 16])
 def test_staggered_agents_settle(agents, momentum):
-    assert disagreement("one_peer_exponential", agents, momentum, "auto") < 1e-3
+    assert disagreement("one_peer_exponential", agents, momentum, "staggered") < 1e-3
 
 
 def test_staggering_bears_a_larger_step_on_sites_that_differ():
@@ -188,7 +222,7 @@ def test_staggering_bears_a_larger_step_on_sites_that_differ():
         simulator = simulate(8, 40, decay=1.0, mixing=mixing, step_sizes=[10] * 8)
         return np.linalg.norm(flat(simulator.average()) - optimum(8)) + simulator.consensus_distance()
 
-    assert error("auto") < 0.5 < 2 < error("equal")
+    assert error("staggered") < 0.5 < 2 < error("equal")
 
 
 @pytest.mark.slow
@@ -199,6 +233,7 @@ def test_staggering_bears_a_larger_step_on_sites_that_differ():
         {"topology": nx.cycle_graph(4), "decay": 1.0},
         {"topology": LOPSIDED, "decay": 1.0, "mixing": "random", "seed": 0, "step_sizes": [1, 0.5, 1.2, 0.8]},
         {"decay": PowerDecay(0.5, 300)},
+        {"decay": 1.0, "mixing": "staggered"},
         *({"wire_bits": bits, "decay": 1.0, "topology": name} for bits in (4, 2) for name in NAMES),
         {"wire_bits": 2, "decay": 1.0, "topology": LOPSIDED},
         {"topology": LOPSIDED, "decay": 1.0, "optimizer": "momentum"},
@@ -216,7 +251,7 @@ def test_agents_reach_the_optimum(options):
     st.integers(2, 7),
     st.sampled_from(NAMES),
     st.sampled_from([32, 16, 8, 4, 2]),
-    st.sampled_from(["auto", "equal", "random"]),
+    st.sampled_from(["auto", "staggered", "equal", "random"]),
     st.sampled_from(["sgd", "momentum", "adam"]),
 )
 def test_the_sum_of_y_is_conserved_on_any_wire(agents, topology, bits, mixing, optimizer):
@@ -238,7 +273,8 @@ def test_the_sum_of_y_is_conserved_on_any_wire(agents, topology, bits, mixing, o
 
 
 def test_decay_costs_no_bytes():
-    assert simulate(4, 10, decay=1.0).bytes_sent == simulate(4, 10, decay=PowerDecay()).bytes_sent == 4 * 10 * 2 * 5 * 8
+    plain, decayed = (simulate(4, 10, decay=decay, mixing="staggered") for decay in (1.0, PowerDecay()))
+    assert plain.bytes_sent == decayed.bytes_sent == 4 * 10 * 2 * 5 * 8
 
 
 def test_divergence_says_what_to_change():

@@ -214,7 +214,8 @@ def test_evaluation_buffers_early_stopping_and_logs(tmp_path):
         logged = [row for row in csv.DictReader(file) if row["wgt/lambda"]]
     assert len(logged) == 6
     assert all(float(row["wgt/consensus_distance"]) > 0 for row in logged)
-    assert float(logged[1]["wgt/bytes_sent"]) == 2 * float(logged[0]["wgt/bytes_sent"]) > 4 * 2 * 4 * 23
+    sent = [float(row["wgt/bytes_sent"]) for row in logged]
+    assert sent[5] - sent[4] == sent[4] - sent[3] > 4 * 2 * 4 * 23
 
 
 class SharpnessAware(torch.optim.SGD):
@@ -325,7 +326,8 @@ def fit_with_hooks_that_change_weights(rank):
     options = {"strategy": "wgt", "devices": 3, "use_distributed_sampler": False, "num_sanity_val_steps": 0}
     reset, averaged = Resetting(), Net()
     reset.register_buffer("counts", torch.tensor([float(rank)]), persistent=False)
-    trainer(max_epochs=1, **options).fit(reset, loader(points(seed=rank)), loader())
+    # The ranks differ only after a step that gossips, as the seventh does.
+    trainer(max_epochs=1, limit_train_batches=7, **options).fit(reset, loader(points(seed=rank)), loader())
     swa = StochasticWeightAveraging(0.1, 2)
     trainer(max_epochs=4, callbacks=[swa], **options).fit(averaged, loader(points(seed=rank)))
     return *reset.after_validation, float(reset.counts), flat(averaged).tolist()

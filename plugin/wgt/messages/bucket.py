@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -10,16 +10,26 @@ from torch import nn
 from lightning_wgt.errors import UsageError
 from lightning_wgt.peers.group import Messages
 from lightning_wgt.wgt import rule
+from lightning_wgt.wgt.messages.average import Average
 from lightning_wgt.wgt.messages.channel import Channel
 from lightning_wgt.wgt.messages.flat import Flat, Layout
 from lightning_wgt.wgt.messages.wire import DifferenceWire, Wire
 from lightning_wgt.wgt.rule import Gains
 from lightning_wgt.wgt.topology import Links
 
-OpenChannel = Callable[[str, list[torch.Tensor] | None, Wire], Channel]
-"""Opens the channel for one kind of message, "x" or "y", with the given spare inboxes and format."""
+EVERYONE = -1
+"""In place of a peer's rank, for what a site gives to an exact average and for the mean that it gets back."""
 Direction = tuple[torch.Tensor, float]
 """What a parameter's shares are taken from: a tensor times a factor."""
+
+
+class Opener(Protocol):
+    """All agents must open their channels and averages in the same order, which gives them the same tags."""
+
+    def open_channel(self, kind: str, spare: list[torch.Tensor] | None, wire: Wire) -> Channel:
+        """For gossip of one `kind`, "x" or "y", with the given spare inboxes and format."""
+
+    def open_average(self, like: torch.Tensor) -> Average: ...
 
 
 class Shares:
@@ -29,16 +39,22 @@ class Shares:
         self,
         parameters: list[torch.Tensor],
         bits: int,
-        open_channel: Callable[[Wire], Channel],
+        opener: Opener,
+        spare: list[torch.Tensor] | None,
         tell: Callable[[int, bool, Messages], None],
     ) -> None:
         self.balance = Flat(parameters, torch.promote_types(parameters[0].dtype, torch.float32))
         # To save memory, this holds the outgoing share while that is in flight, and then the step's net inflow.
         self.transfer = Flat(self.balance.views)
         self._outboxes = [self.transfer]
-        self._wire, self._open_channel, self._tell = Wire(self.balance.values, bits), open_channel, tell
+        self._wire, self._opener, self._spare, self._tell = Wire(self.balance.values, bits), opener, spare, tell
         self._channel: Channel | None = None
         self._sent: Messages = {}
+        self._averaged_at: int | None = None
+
+    @cached_property
+    def _average(self) -> Average:
+        return self._opener.open_average(self.transfer.values)
 
     def track(self, gradients: list[torch.Tensor], gains: list[Gains]) -> None:
         """Add the inflow to each weighted gradient, which makes it y."""
@@ -52,7 +68,7 @@ class Shares:
 
     def send(self, directions: list[Direction], push: dict[int, float]) -> None:
         """Send each peer its fraction of the directions."""
-        channel = self._channel = self._channel or self._open_channel(self._wire)
+        channel = self._channel = self._channel or self._opener.open_channel("y", self._spare, self._wire)
         fractions = list(dict.fromkeys(push.values()))
         self._outboxes += [Flat(self.balance.views) for _ in range(len(fractions) - len(self._outboxes))]
         messages, rounded = {}, {}
@@ -65,8 +81,20 @@ class Shares:
         self._tell(channel.step, True, self._sent)
         channel.send({peer: messages[fraction] for peer, fraction in push.items()})
 
+    def send_to_all(self, directions: list[Direction], step: int) -> None:
+        """Start an exact step's average of the directions."""
+        self.transfer.fill_scaled(*zip(*directions, strict=True))
+        self._tell(step, True, {EVERYONE: self.transfer.values})
+        self._average.send(self.transfer.values.clone())
+        self._averaged_at = step
+
     def settle(self) -> None:
         """Wait for the shares that are still on their way."""
+        if self._averaged_at is not None:
+            mean = self._average.receive()
+            self._tell(self._averaged_at, False, {EVERYONE: mean})
+            torch.sub(mean, self.transfer.values, out=self.transfer.values)
+            self._averaged_at = None
         if (channel := self._channel) is None or not channel.in_flight:
             return
 
@@ -82,7 +110,7 @@ class Message(NamedTuple):
     """What crossed one link, as its receiver reads it. A listener must copy the tensors to keep them."""
 
     kind: str
-    """"x" or "y"."""
+    """"x" or "y", or "gradient" for λ ∇f in a run with exact steps, whose messages hold it or give it away."""
     step: int
     outgoing: bool
     peer: int
@@ -104,25 +132,56 @@ class ParameterBucket:
         bits: int,
         period: int,
         step: int,
-        open_channel: OpenChannel,
+        opener: Opener,
         listeners: list[Listener],
     ) -> None:
         self.names, self.parameters = list(named), list(named.values())
         self.x = Flat(self.parameters)
-        self._bits, self._open_channel = bits, open_channel
+        self._bits, self._opener = bits, opener
         self._wire = Wire(self.x.values, bits) if bits >= 8 else DifferenceWire(self.x.values, bits, period, step)
         # An exact x and an exact share of y are of one size, so the two take turns with the same inboxes.
         self._spare: list[torch.Tensor] | None = [] if bits == 32 and self.x.values.itemsize >= 4 else None
-        self.x_channel = open_channel("x", self._spare, self._wire)
-        self._tell = partial(_tell, listeners, self.names, self.x.layout)
+        self.x_channel = opener.open_channel("x", self._spare, self._wire)
+        self._listeners, self._tell = listeners, partial(_tell, listeners, self.names, self.x.layout)
         self._sent: torch.Tensor | None = None
         self._adopt_parameters()
 
     @cached_property
     def shares(self) -> Shares:
         """Made on first use, since it holds two more copies of the parameters."""
-        open_channel = partial(self._open_channel, "y", self._spare)
-        return Shares(self.parameters, self._bits, open_channel, partial(self._tell, "y"))
+        return Shares(self.parameters, self._bits, self._opener, self._spare, partial(self._tell, "y"))
+
+    @cached_property
+    def _average(self) -> Average:
+        return self._opener.open_average(self.x.values)
+
+    def tell_gradients(self, gradients: list[torch.Tensor], step: int) -> None:
+        for listener in self._listeners:
+            listener(Message("gradient", step, True, EVERYONE, dict(zip(self.names, gradients, strict=True))))
+
+    def send_gradients(self, gradients: list[torch.Tensor]) -> None:
+        """Start their average. The parameters let go of their own gradients, so that no second copy is kept."""
+        flat = self.x.layout.joined(gradients)
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._average.send(flat)
+
+    def receive_gradients(self) -> list[torch.Tensor]:
+        return self.x.layout.split(self._average.receive())
+
+    def send_to_all(self, step: int, *, measure: bool) -> None:
+        """Start an exact step's average of x."""
+        self._adopt_parameters()
+        self.x_channel.skip()
+        self._sent = self.x.values.clone() if measure else None
+        self._tell("x", step, True, {EVERYONE: self.x.values})
+        self._average.send(self.x.values)
+
+    def receive_from_all(self, step: int, squared_gaps: list[torch.Tensor]) -> None:
+        mean, sent, self._sent = self._average.receive(), self._sent, None
+        self._tell("x", step, False, {EVERYONE: mean})
+        if sent is not None:
+            squared_gaps.append(torch.dist(sent, mean).float() ** 2)
 
     def send_x(self, links: Links) -> None:
         self._adopt_parameters()
@@ -175,14 +234,36 @@ def _tell(
 class BufferBucket:
     """Floating-point buffers, such as BatchNorm's statistics. They are mixed like x, and always sent exactly."""
 
-    def __init__(self, module: nn.Module, names: list[str], open_channel: OpenChannel) -> None:
-        self._names = names
+    def __init__(self, module: nn.Module, names: list[str], opener: Opener) -> None:
+        self._names, self._opener = names, opener
         # A module may replace a buffer with a new tensor, so each is looked up anew.
         self._places = [(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names]
         self._flat = Flat(self._buffers())
-        self.x_channel = open_channel("x", [], Wire(self._flat.values, 32))
+        self.x_channel = opener.open_channel("x", [], Wire(self._flat.values, 32))
+
+    @cached_property
+    def _average(self) -> Average:
+        return self._opener.open_average(self._flat.values)
 
     def send_x(self, links: Links) -> None:
+        self.x_channel.send(dict.fromkeys(links.receivers, self._filled()))
+
+    def mix(self, links: Links) -> None:
+        def use(received: Messages) -> None:
+            mixed = self._flat.values.clone()
+            rule.mix(mixed, received, links.pull)
+            self._take(mixed)
+
+        self.x_channel.receive(use)
+
+    def send_to_all(self) -> None:
+        self.x_channel.skip()
+        self._average.send(self._filled().clone())
+
+    def receive_from_all(self) -> None:
+        self._take(self._average.receive())
+
+    def _filled(self) -> torch.Tensor:
         buffers = self._buffers()
         for name, buffer, view in zip(self._names, buffers, self._flat.views, strict=True):
             if buffer.shape != view.shape:
@@ -190,17 +271,12 @@ class BufferBucket:
                     f"WGT cannot mix the buffer {name}, which changed its shape. If its first use sizes it, as in "
                     "quantisation-aware training, run one forward pass before fit."
                 )
-        self.x_channel.send(dict.fromkeys(links.receivers, self._flat.filled_from(buffers)))
+        return self._flat.filled_from(buffers)
 
-    def mix(self, links: Links) -> None:
-        def use(received: Messages) -> None:
-            mixed = self._flat.values.clone()
-            rule.mix(mixed, received, links.pull)
-            # An attention mask holds infinities, which mixing would turn into NaN, so those entries are kept.
-            mixed = torch.where(self._flat.values.isfinite(), mixed, self._flat.values)
-            torch._foreach_copy_([buffer.data for buffer in self._buffers()], self._flat.layout.split(mixed))
-
-        self.x_channel.receive(use)
+    def _take(self, mixed: torch.Tensor) -> None:
+        # An attention mask holds infinities, which mixing would turn into NaN, so those entries are kept.
+        mixed = torch.where(self._flat.values.isfinite(), mixed, self._flat.values)
+        torch._foreach_copy_([buffer.data for buffer in self._buffers()], self._flat.layout.split(mixed))
 
     def _buffers(self) -> list[torch.Tensor]:
         return [getattr(owner, name) for owner, name in self._places]

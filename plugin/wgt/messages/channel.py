@@ -6,22 +6,25 @@ from collections.abc import Callable
 import torch
 
 from lightning_wgt.peers.group import Messages, Transport, Wait
-from lightning_wgt.wgt.topology import Topology
+from lightning_wgt.wgt.topology import Everyone, Topology
+
+Blank = Callable[[int, int], torch.Tensor]
+"""Makes room for the message of a given step and sender."""
 
 
 class Channel:
     """One message to each out-neighbour and from each in-neighbour at every step.
 
-    Where the transport allows it, the receives of the next `lead` steps are posted ahead. `blank` makes room for a
-    message of a given step. With `spare`, such inboxes are kept there between uses, for this channel or another.
+    Where the transport allows it, the receives of the next `lead` steps are posted ahead. With `spare`, inboxes are
+    kept there between uses, for this channel or another.
     """
 
     def __init__(
         self,
         transport: Transport,
-        topology: Topology,
+        topology: Topology | Everyone,
         tag: int,
-        blank: Callable[[int], torch.Tensor],
+        blank: Blank,
         step: int,
         lead: int,
         spare: list[torch.Tensor] | None = None,
@@ -43,9 +46,10 @@ class Channel:
         """Post this step's receives now, if the transport allows that. `send` must follow."""
         self._expect(int(self._transport.receives_early))
 
-    def send(self, messages: Messages) -> None:
+    def send(self, messages: Messages, into: Messages | None = None) -> None:
+        """Receives that were not posted ahead go `into` the given tensors, which saves a copy."""
         self.bytes_sent += sum(message.nbytes for message in messages.values())
-        inboxes = {} if self._expected else self._inboxes(self.step)
+        inboxes = {} if self._expected else into or self._inboxes(self.step)
         self._sending = (messages, self._transport.post(self._tag, messages, inboxes))
         if not self._expected:
             self._expected.append((inboxes, []))
@@ -63,6 +67,13 @@ class Channel:
         self.step += 1
         self._expect(self._lead)
 
+    def skip(self) -> None:
+        """Pass a step at which the topology has no edges."""
+        if self._expected:
+            self._expected.popleft()
+        self.step += 1
+        self._expect(self._lead)
+
     def close(self) -> list[Wait]:
         """Gloo cannot cancel a receive, so answer the neighbours' early ones with empty messages."""
         waits = [wait for _, posted in self._expected for wait in posted]
@@ -76,7 +87,7 @@ class Channel:
 
     def _inboxes(self, step: int) -> Messages:
         senders = self._topology.senders(self._transport.rank, step)
-        return {peer: self._spare.pop() if self._spare else self._blank(step) for peer in senders}
+        return {peer: self._spare.pop() if self._spare else self._blank(step, peer) for peer in senders}
 
     def _expect(self, steps: int) -> None:
         while len(self._expected) < steps:

@@ -33,6 +33,12 @@ class Layout:
         pieces = values.split([shape.numel() for shape, _ in self._layouts])
         return [piece.as_strided(*layout) for piece, layout in zip(pieces, self._layouts, strict=True)]
 
+    def joined(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A new flat tensor with these values."""
+        values = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
+        torch._foreach_copy_(self.split(values), list(tensors))
+        return values
+
 
 class Flat:
     """A zeroed flat tensor, and a view of it with the shape and memory layout of each of `like`."""

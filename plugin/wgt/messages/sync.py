@@ -8,7 +8,7 @@ import torch
 from lightning_wgt.errors import UsageError
 from lightning_wgt.peers.group import Messages, Transport, Wait
 from lightning_wgt.wgt.messages.channel import Channel
-from lightning_wgt.wgt.topology import Topology
+from lightning_wgt.wgt.topology import Everyone, Topology
 
 DATA_ENDS = -2
 """In place of the batch's number. A rank that has left its epoch could no longer tell its neighbours why."""
@@ -26,7 +26,7 @@ class StepSync:
     """
 
     def __init__(
-        self, transport: Transport, topology: Topology, names: Sequence[str], in_use: set[str], step: int
+        self, transport: Transport, topology: Topology | Everyone, names: Sequence[str], in_use: set[str], step: int
     ) -> None:
         self._rank, self._topology = transport.rank, topology
         self._names, self._in_use = names, in_use
@@ -34,7 +34,7 @@ class StepSync:
         self._position: tuple[int, ...] = ()
         self._keys: set[int] = set()
         size = _HEADER_BYTES + -(-len(names) // 8)
-        self._channel = Channel(transport, topology, 0, lambda _: torch.zeros(size, dtype=torch.uint8), step, lead=2)
+        self._channel = Channel(transport, topology, 0, lambda *_: torch.zeros(size, dtype=torch.uint8), step, lead=2)
 
     @property
     def bytes_sent(self) -> int:

@@ -51,27 +51,40 @@ class _NotingLauncher(_MultiProcessingLauncher):
 
 
 class WGTStrategy(DDPStrategy):
-    """Weighted gradient tracking: each rank exchanges with its neighbours in a graph, in place of all-reduce.
+    """Weighted gradient tracking: ranks gossip with their neighbours in a graph, in place of DDP's all-reduce.
 
-    It is no privacy guarantee: whoever sees a rank's messages can recover its gradients.
+    Keep the optimiser and the learning rate that you use under DDP. Validation, checkpoints and the finished fit see
+    the ranks' average model. It is no privacy guarantee: whoever sees a rank's messages can recover its gradients.
+
+    By default the ranks also take exact averages, in one or two hops, which keeps all-reduce's accuracy. With two
+    ranks, a complete graph, or at least 4 MiB of trainable parameters, they average their gradients at every step.
+    Otherwise every second step is exact, as are all in the first and the last tenth of the run. Exact averages need
+    `mixing="auto"`, `wire_bits=32`, the default or a complete graph, and a link between every two ranks.
 
     Args:
-        topology: `"one_peer_exponential"`, `"exponential"`, `"ring"`, `"complete"`, a networkx graph, a list of
-            (sender, receiver) edges, or a list of such graphs that repeats.
-        decay: λ, as a number (1.0 is plain gradient tracking) or a function of the step. By default `LateDecay`
-            over the length of the run.
+        topology: Who gossips with whom. `"one_peer_exponential"` sends to the rank 1, 2, 4, … places on, in turn, and
+            `"exponential"` to all of those. Or `"ring"`, `"complete"`, a networkx graph, a list of (sender, receiver)
+            edges, or a list of such graphs that repeats.
+        decay: The weight λ of the gradient, as a number (1.0 is plain gradient tracking) or a function of the step. By
+            default `LateDecay` over the length of the run. Giving one also turns off the default's pacing of SGD's
+            rate: a warm-up under momentum without exact steps, and shorter gossip steps without momentum.
         timeout: A rank that dies or freezes ends the others within this time. It does not apply to `sites`.
         sites: The institutions to fit with. Each is then one agent, and the Trainer's ranks are its own devices.
-        mixing: `"equal"` weights, or `"random"` ones that each rank draws anew at every step. `"auto"` staggers x and y
-            on the default graph from 3 ranks on, which suits sites whose data differ, and is `"equal"` elsewhere.
+        mixing: `"auto"` adds the exact averages above, and is `"staggered"` where it cannot. The others only ever
+            gossip. `"equal"` weights are the paper's. `"random"` ones are drawn anew by each rank at every step.
+            `"staggered"` sends x and y to different peers on the default graph from 3 ranks on, which suits sites
+            whose data differ, and is `"equal"` elsewhere.
         step_sizes: A factor on the learning rate for each rank.
         site_weights: Whether each rank's data counts `"equal"`ly or by its `"size"`.
         wire_bits: 32 is exact. 16, 8, 4 and 2 send rounded values, and the sender keeps the remainder.
         seed: Makes random mixing weights repeatable. By default they are each rank's secret.
-        adam_correction: Give Adam and its kin the step that they would take under all-reduce.
+        adam_correction: Under gossip, multiply the step of Adam and its kin by √ranks, which gives the step that they
+            would take under all-reduce.
         start_method: As in `DDPStrategy`. By default `"fork"` in a notebook and `"popen"` elsewhere.
         process_group_backend: As in `DDPStrategy`.
         find_unused_parameters: Accepted as in `DDPStrategy`. Unused parameters always work.
+        cluster_environment: As in `DDPStrategy`.
+        checkpoint_io: As in `DDPStrategy`.
     """
 
     strategy_name = "wgt"

@@ -24,6 +24,7 @@ from lightning_wgt.wgt.divergence import NanSource
 from lightning_wgt.wgt.messages.sync import DATA_ENDS
 from lightning_wgt.wgt.options import TrackingOptions
 from lightning_wgt.wgt.run import TrackingRun
+from lightning_wgt.wgt.schedule import with_exact_steps
 from lightning_wgt.wgt.strategy.checkpoints import requeue_job, save_for_the_next_job
 from lightning_wgt.wgt.strategy.data_order import DataOrder
 from lightning_wgt.wgt.topology import Topology, check_name
@@ -92,11 +93,15 @@ class Tracking(L.Callback):
             raise UsageError("site_weights='size' needs a training loader whose data set has a length on every rank.")
         saved, self.resumed, self._finished = self.resumed or {}, None, None
         mixing_seed = saved.get("mixing_seed") or self._settings.draw_mixing_seed()
+        steps = trainer.estimated_stepping_batches if trainer.estimated_stepping_batches >= 1 else math.inf
+        so_far = saved.get("averages_gradients", False) if saved else None
+        topology = with_exact_steps(self._topology, self._settings, pl_module, steps, group.has_link, so_far)
+        group.require_same("settings", {"the steps that gossip": topology.gossip_steps})
         site = RankState(
-            pl_module, self._settings, self._topology, group, decay,
+            pl_module, self._settings, topology, group, decay,
             mixing_seed=group.devices.broadcast(mixing_seed) if isinstance(group, SiteGroup) else mixing_seed,
             weight=sizes[group.rank] * len(sizes) / sum(sizes),
-            steps=steps if (steps := trainer.estimated_stepping_batches) >= 1 else math.inf,
+            steps=steps,
             name=group.name_of(group.rank),
             in_use=set(saved.get("in_use", ())),
         )  # fmt: skip
