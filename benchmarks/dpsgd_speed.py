@@ -1,8 +1,8 @@
 """Time and memory of a private step in a Trainer, beside a step without privacy and Opacus's modes, on one core.
 
-Each method runs in a process of its own, and they take turns step by step, so that all meet the same machine. Memory
-is how far a process grows once its data and packages are loaded. With `--device cuda` the methods share one GPU and
-train in bf16, and the memory is the GPU's.
+Each method runs in a process of its own, and they take turns step by step, so that all meet the same machine. Memory is
+given as a process's growth once its data and packages are loaded, and as its whole peak. With `--device cuda` the
+methods share one GPU and train in bf16, and the memory is the GPU's.
 """
 
 import argparse
@@ -108,8 +108,8 @@ class TakingTurns(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, output: Any, batch: Any, index: int) -> None:
         if module.device.type == "cuda":
             torch.cuda.synchronize()
-        seconds = time.perf_counter() - self.start
-        self.pipe.send((seconds, len(batch[1]), peak_megabytes(module.device.type) - self.before))
+        seconds, peak = time.perf_counter() - self.start, peak_megabytes(module.device.type)
+        self.pipe.send((seconds, len(batch[1]), peak - self.before, peak))
         self.pipe.recv()
         self.start = time.perf_counter()
 
@@ -166,14 +166,17 @@ def side_by_side(methods: list[str], case: Case, device: str) -> None:
 
     def seconds_of(method: str) -> float:
         """A Poisson sample has another size in each step, so the time is scaled to the expected size."""
-        return statistics.median(seconds * case.batch / size for seconds, size, _ in found[method][-case.steps :])
+        return statistics.median(seconds * case.batch / size for seconds, size, *_ in found[method][-case.steps :])
 
     for method, (*_, last) in found.items():
         if isinstance(last, str):
             print(f"  {method:17} fails with {last}")
         else:
-            slower, larger = seconds_of(method) / seconds_of(methods[0]), last[2] / found[methods[0]][-1][2]
-            print(f"  {method:17}{1000 * seconds_of(method):8.1f} ms{slower:6.2f} ×{last[2]:7.0f} MB{larger:6.2f} ×")
+            seconds, plain = seconds_of(method), found[methods[0]][-1]
+            print(
+                f"  {method:17}{1000 * seconds:8.1f} ms{seconds / seconds_of(methods[0]):6.2f} ×   grows by"
+                f"{last[2]:6.0f} MB{last[2] / plain[2]:6.2f} ×   whole peak{last[3] / plain[3]:6.2f} ×"
+            )
 
 
 def main() -> None:

@@ -51,6 +51,14 @@ def large_zeros(size: int, device: torch.device, dtype: torch.dtype = torch.floa
     return torch.from_numpy(np.zeros(size * dtype.itemsize, dtype=np.uint8)).view(dtype)
 
 
+def keep_freed_memory() -> None:
+    """Let glibc reuse the memory of one chunk of records for the next, where it would hand it back to the system.
+
+    It keeps up to twice the largest block that was ever freed, if that had less than 32 MB.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 class Reading:
     """A number on a device, which reaches the host when the device gets to it. The host does not wait for that."""
 

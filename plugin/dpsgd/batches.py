@@ -158,9 +158,9 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _form(value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return type(value), value.shape, value.dtype
     if type(value) is tuple:  # The usual record, which is worth a shorter way.
         return tuple, *map(_form, value)
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return type(value), value.shape, value.dtype
     parts = _parts(value)
     return type(value) if parts is None else (type(value), *[(key, _form(part)) for key, part in parts.items()])

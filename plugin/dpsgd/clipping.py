@@ -1,6 +1,7 @@
 """Clipping each unit's gradient, and adding them up. A unit is one record, or all that was drawn of one patient."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,27 @@ class Factored(NamedTuple):
     """(units, *positions, *fan-in). A convolution's is a view with overlaps, whose copy is large and is not kept."""
     backprops: torch.Tensor
     """(units, positions, fan-out)"""
+    kernel_axes: int = 0
 
     @property
     def matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.inputs.reshape(*self.backprops.shape[:2], -1), self.backprops
+
+    @property
+    def with_channels_last(self) -> "Factored":
+        """Of the weight in that order. Patches are copied ten times as fast in it."""
+        return Factored(self.inputs.movedim(-1 - self.kernel_axes, -1), self.backprops)
+
+    def add_to(self, total: torch.Tensor, factors: torch.Tensor, finite: Callable[[Any], torch.Tensor]) -> None:
+        units, positions, fan_out = self.backprops.shape
+        reorders = self.kernel_axes and units * positions >= fan_out  # The patches are then larger than the weight.
+        inputs, backprops = map(finite, (self.with_channels_last if reorders else self).matrices)
+        left, right = (backprops * factors[:, None, None]).to(backprops.dtype).flatten(0, 1).T, inputs.flatten(0, 1)
+        if reorders or left.dtype != total.dtype:
+            target = total.movedim(1, -1) if reorders else total
+            target += _product(left, right).view(target.shape)
+        else:
+            total.view(fan_out, -1).addmm_(left, right)
 
     def squares(self) -> torch.Tensor:
         """An upper bound on the squared ghost norm (Li et al. 2022), whose terms can cancel, as on a blank image.
@@ -34,7 +52,7 @@ class Factored(NamedTuple):
         """
         in_16_bits = self.backprops.dtype == torch.bfloat16
         wide = torch.float32 if in_16_bits else widest_float(self.inputs.device)
-        numbers, (inputs, backprops) = torch.finfo(wide), self.matrices
+        numbers, (inputs, backprops) = torch.finfo(wide), self.with_channels_last.matrices
         of_inputs, of_backprops = (_gram(part if in_16_bits else part.to(wide)) for part in (inputs, backprops))
         # No term is larger than the product of its two positions' lengths. The floor covers what underflows.
         floor = numbers.tiny / numbers.eps
@@ -88,9 +106,9 @@ Gradients = dict[torch.Tensor, torch.Tensor | Factored]
 def added(first: Any, second: Any, parameter: torch.Tensor) -> torch.Tensor | Factored:
     """The gradients of a parameter that is used twice."""
     if isinstance(first, Factored) and isinstance(second, Factored):
-        both = Factored(*(torch.cat(pair, dim=1) for pair in zip(first.matrices, second.matrices, strict=True)))
-        if both.inputs.shape[1] ** 2 <= parameter.numel():
-            return both
+        inputs, backprops = (torch.cat(pair, dim=1) for pair in zip(first.matrices, second.matrices, strict=True))
+        if inputs.shape[1] ** 2 <= parameter.numel():
+            return Factored(inputs, backprops)
     first, second = (
         (part.backprops.mT @ part.matrices[0]).view(-1, *parameter.shape) if isinstance(part, Factored) else part
         for part in (first, second)
@@ -117,13 +135,8 @@ def add_clipped(sums: Sums, gradients: Gradients, max_norm: float, weights: torc
         finite: Any = (lambda tensor: tensor) if is_finite else (lambda tensor: tensor.nan_to_num(0, 0, 0))
         if parameter not in sums:
             sums[parameter] = torch.zeros(parameter.shape, device=factors.device)
-        if isinstance(part, _Rows):
-            sums[parameter] += (factors @ finite(part.values)).as_strided(parameter.shape, part.strides)
-            continue
-        inputs, backprops = map(finite, part.matrices)
-        scaled = (backprops * factors[:, None, None]).to(backprops.dtype).flatten(0, 1).T
-        if scaled.dtype == torch.bfloat16:
-            sums[parameter] += _product(scaled, inputs.flatten(0, 1)).view(parameter.shape)
+        if isinstance(part, Factored):
+            part.add_to(sums[parameter], factors, finite)
         else:
-            sums[parameter].view(len(scaled), -1).addmm_(scaled, inputs.flatten(0, 1))
+            sums[parameter] += (factors @ finite(part.values)).as_strided(parameter.shape, part.strides)
     return norms

@@ -13,8 +13,8 @@ from randomgen import ChaCha
 
 from lightning_wgt.privacy.chacha import WORDS_IN_A_BLOCK, keystream
 
-_RUN = 2**10
-"""The stream is read as runs of so many words, which in turn give lengths and directions."""
+_LONGEST_RUN = 2**15
+"""The stream is read as runs of words, which in turn give lengths and directions."""
 _WORDS_AT_A_TIME = {"cpu": 2**16, "other": 2**23}
 """On the CPU they fit its cache. Their number does not change the noise."""
 
@@ -59,9 +59,10 @@ class NoiseSource:
         self, law: Callable[[Any, float], Any], scale: float, size: int, device: torch.device
     ) -> Iterator[torch.Tensor]:
         key, first, is_cpu = self._stream().bytes(32), 0, device.type == "cpu"
+        run = min(1 << max(size // 2, WORDS_IN_A_BLOCK).bit_length(), _LONGEST_RUN)
         while size:
-            count = min(size + -size % (2 * _RUN), _WORDS_AT_A_TIME["cpu" if is_cpu else "other"])
-            words = keystream(key, first, count // WORDS_IN_A_BLOCK, device).view(-1, 2, _RUN)
+            count = min(size + -size % (2 * run), _WORDS_AT_A_TIME["cpu" if is_cpu else "other"])
+            words = keystream(key, first, count // WORDS_IN_A_BLOCK, device).view(-1, 2, run)
             # NumPy's logarithm and tangent are several times as fast as torch's on the CPU.
             values = torch.from_numpy(law(words.numpy(), scale)) if is_cpu else law(words, scale)
             values = values.flatten()[:size]
@@ -100,16 +101,18 @@ def normal_from(words: Any, sigma: float) -> Any:
     radius *= -2 * sigma**2
     library.sqrt(radius, out=radius)
     # With t = tan(angle / 2), the sine is 2t / (1 + t²) and the cosine 2 / (1 + t²) - 1. One function serves for two.
-    tangent = library.asarray(words[:, 1], dtype=library.float64)
-    tangent *= math.pi / 2**64
-    library.tan(tangent, out=tangent)
-    common = tangent * tangent
-    common *= 0.5
-    common += 0.5
-    library.divide(radius, common, out=common)
-    tangent *= common
-    common -= radius
-    return library.stack([common, tangent], 1)
+    both = library.empty_like(words, dtype=library.float64)
+    cosine, sine = both[:, 0], both[:, 1]
+    sine[...] = words[:, 1]
+    sine *= math.pi / 2**64
+    library.tan(sine, out=sine)
+    library.multiply(sine, sine, out=cosine)
+    cosine += 1
+    library.divide(radius, cosine, out=cosine)
+    cosine *= 2
+    sine *= cosine
+    cosine -= radius
+    return both
 
 
 def laplace_from(words: Any, scale: float) -> Any:

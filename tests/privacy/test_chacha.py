@@ -105,7 +105,7 @@ def test_words_too_rare_to_draw_give_the_exact_values_of_the_far_tails(library):
 
 def test_no_value_is_used_twice_and_the_size_of_the_pieces_changes_none(monkeypatch):
     source = NoiseSource(0)
-    first, second = (torch.cat(list(source.normal(1.0, 10_001, CPU))) for _ in range(2))
-    assert len(torch.cat([first, second]).unique()) == 20_002
-    monkeypatch.setattr(noise, "_WORDS_AT_A_TIME", {"cpu": 2**11})
-    assert drawn(10_001).equal(first)
+    first, second = (torch.cat(list(source.normal(1.0, 200_001, CPU))) for _ in range(2))
+    assert len(torch.cat([first, second]).unique()) == 400_002
+    monkeypatch.setattr(noise, "_WORDS_AT_A_TIME", {"cpu": 2**18})
+    assert drawn(200_001).equal(first)

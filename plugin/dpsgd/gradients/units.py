@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_wgt.data.records import image_and_label
-from lightning_wgt.devices import all_32_bits
+from lightning_wgt.devices import all_32_bits, keep_freed_memory
 from lightning_wgt.dpsgd.batches import Stack, joined, map_fields, stacked
 from lightning_wgt.dpsgd.clipping import Gradients
 from lightning_wgt.dpsgd.gradients.advice import AdvisingTrace
@@ -67,6 +67,7 @@ class UnitSteps:
         self._epoch, self._said, self._generators = None, set[str](), list[Any]()
         self._watched = list[torch.Tensor]()
         self._is_new = self._has_looped = True
+        keep_freed_memory()
 
     def run(
         self, stacks: list[Stack], args: Any, trained: list[torch.Tensor], add: Callable[[Gradients, Stack], Any]

@@ -11,7 +11,7 @@ from lightning_wgt.dpsgd.clipping import Factored
 _PATCH_VALUES_AT_A_TIME = {"cpu": 2**18, "other": 2**27}
 _MOST_POSITIONS_FOR_PATCHES = 64
 """On larger maps, the CPU's kernel for convolutions is faster than copying patches and multiplying them."""
-_CHANNELS_IN_A_REGISTER = 16
+_CHANNELS_IN_A_REGISTER, _FEW_CHANNELS = 16, 3
 
 
 class Convolution(NamedTuple):
@@ -39,7 +39,8 @@ def of_a_convolution(
 ) -> torch.Tensor | Factored:
     positions, is_pointwise = backprops[:, 0].numel() // units, math.prod(layer.weight.shape[2:]) == 1
     # A volume's patches would take 27 times its memory.
-    suits_patches = is_pointwise or positions <= _MOST_POSITIONS_FOR_PATCHES or (inputs.ndim < 5 and not inputs.is_cpu)
+    is_flat = inputs.ndim < 5 and (not inputs.is_cpu or inputs.shape[1] <= _FEW_CHANNELS)
+    suits_patches = is_pointwise or is_flat or positions <= _MOST_POSITIONS_FOR_PATCHES
     if layer.transposed or layer.groups > 1 or not suits_patches:
         return _as_groups(layer, inputs, backprops, units)
     backprops = backprops.movedim(1, -1).reshape(units, positions, -1)
@@ -81,11 +82,17 @@ def of_a_product(inputs: torch.Tensor, backprops: torch.Tensor, weight: torch.Te
     # On a GPU the smaller form is the faster. A CPU also pays for a ghost norm's products in 64 bits.
     dearness = 3 + positions / 10 if inputs.is_cpu else 1
     if dearness * positions * (fan_in + fan_out) <= fan_in * fan_out:
-        return Factored(inputs.float(), backprops.float()) if inputs.is_cpu else Factored(inputs, backprops)
-    inputs = inputs.movedim(1 - weight.ndim, -1)  # With channels last, patches are copied in long runs.
+        dtype = torch.float32 if inputs.is_cpu else inputs.dtype
+        return Factored(inputs.to(dtype), backprops.to(dtype), weight.ndim - 2)
+    # Patches are copied in the order that has the longest runs: along the channels, or else along the image.
+    by_rows, axes = weight.ndim > 2 and weight.shape[1] <= _FEW_CHANNELS, tuple(range(1 - weight.ndim, 0))
+    inputs = inputs.movedim(axes, tuple(range(1, weight.ndim))) if by_rows else inputs.movedim(axes[0], -1)
     product = backprops.new_empty(units, fan_out, fan_in)
     room = _PATCH_VALUES_AT_A_TIME["cpu" if inputs.is_cpu else "other"]
     step = units if inputs.is_contiguous() else max(1, room // (positions * fan_in))
     for left, right, out in zip(backprops.mT.split(step), inputs.split(step), product.split(step), strict=True):
-        torch.bmm(left, right.reshape(-1, positions, fan_in), out=out)
+        patches = right.reshape(-1, fan_in, positions).mT if by_rows else right.reshape(-1, positions, fan_in)
+        torch.bmm(left, patches, out=out)
+    if by_rows:
+        return product.view(units, *weight.shape)
     return product.unflatten(2, (*weight.shape[2:], -1)).movedim(-1, 2)
