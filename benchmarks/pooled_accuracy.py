@@ -37,7 +37,7 @@ CHOICES = ["dpsgd", "dpsgd_pooled", "dpsgd_wgt", "single sites", "pe_wgt", "pe_p
 class HeadRun(Run):
     """Trains the same head on features that were computed before, which is far quicker."""
 
-    def classifier(self, images: ImageSet) -> Classifier:
+    def module(self, images: ImageSet) -> Classifier:
         model = Classifier(optimizer=self.recipe.optimizer, lr=self.recipe.lr)
         model.hparams.update(num_classes=len(images.classes), image_shape=list(images.image_shape))
         model.network = torch.nn.Sequential(torch.nn.Flatten(), LinearHead(images.image_shape[2], len(images.classes)))

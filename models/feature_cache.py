@@ -5,18 +5,20 @@ the device that computed them, are as private as the images, and never reach a f
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from lightning_wgt.devices import all_32_bits, sent_to, without_autocast
+from lightning_wgt.devices import all_32_bits, keep_freed_memory, sent_to, without_autocast
 from lightning_wgt.models.pretrained import Pretrained
+from lightning_wgt.onednn import ProductsByOneDNN
 
 Embedding = Callable[[Pretrained, torch.Tensor], torch.Tensor]
 _MOST_VALUES = 2**29
@@ -25,6 +27,7 @@ _MOST_IMAGES_AT_A_TIME = {"cpu": 16, "other": 256}
 _FINGERPRINT_WORDS = 3
 _networks: WeakValueDictionary[int, Pretrained] = WeakValueDictionary()
 _embeddings: dict[str, Embedding] = {}
+_checksums: ContextVar[WeakKeyDictionary[Pretrained, torch.Tensor] | None] = ContextVar("checksums", default=None)
 
 
 class _Memory:
@@ -64,11 +67,27 @@ def features_of(network: Pretrained, embed: Embedding, images: torch.Tensor, *, 
     return _look_up(images, id(network), embed.__name__, pads or not images.is_cpu)
 
 
+@contextmanager
+def weights_read_once() -> Iterator[None]:
+    """For many look-ups of a few images each, whose time would all go into the checksum of the weights.
+
+    If the block changes a frozen weight, it may still get the earlier features. Nothing wrong is remembered.
+    """
+    token = _checksums.set(WeakKeyDictionary())
+    try:
+        yield
+    finally:
+        _checksums.reset(token)
+
+
 # As an operator of torch's, the look-up also works under vmap, where Python cannot read a tensor's values.
 @torch.library.custom_op("lightning_wgt::frozen_features", mutates_args=())
 def _look_up(images: torch.Tensor, network_id: int, embedding: str, pads: bool) -> torch.Tensor:
-    network, rows = _networks[network_id], remembered.rows
-    *words, checksum = torch.cat([_fingerprints(images).flatten(), _checksum(network)[None]]).tolist()  # The one wait.
+    network, rows, known = _networks[network_id], remembered.rows, _checksums.get()
+    if known is not None and network not in known:
+        known[network] = _checksum(network)
+    of_the_weights = _checksum(network) if known is None else known[network]
+    *words, checksum = torch.cat([_fingerprints(images).flatten(), of_the_weights[None]]).tolist()  # The one wait.
     kind = (network.name, network.side, checksum, embedding, *images.shape[1:])
     keys = [(*kind, *words[start : start + _FINGERPRINT_WORDS]) for start in range(0, len(words), _FINGERPRINT_WORDS)]
     # Features from a padded batch serve every caller, and the others only a caller that does not pad.
@@ -77,7 +96,8 @@ def _look_up(images: torch.Tensor, network_id: int, embedding: str, pads: bool) 
     if missing := {key: index for index, key in enumerate(keys) if key not in found}:
         chosen = images[sent_to(torch.tensor(list(missing.values())), images.device)]
         new |= dict(zip(missing, _computed(network, _embeddings[embedding], chosen, pads), strict=True))
-    remembered.add({(key, pads): row for key, row in new.items()})
+    if new and (known is None or _checksum(network) == checksum):
+        remembered.add({(key, pads): row for key, row in new.items()})
     found |= new
     features = torch.stack([found[key] for key in keys]) if keys else _embeddings[embedding](network, images)
     return features.to(images.dtype)
@@ -96,21 +116,12 @@ def _computed(network: Pretrained, embed: Embedding, images: torch.Tensor, pads:
     """In fewer bits, an image's features could depend noticeably on its place in the batch."""
     place = "cpu" if images.is_cpu else "other"
     size, parts = max(min(_PIXELS_AT_A_TIME[place] // network.side**2, _MOST_IMAGES_AT_A_TIME[place]), 1), []
-    with _LinearByOneDNN():
+    keep_freed_memory()
+    with ProductsByOneDNN() if images.is_cpu else nullcontext():
         for batch in images.split(size):
             filled = functional.pad(batch, (0, 0, 0, 0, 0, 0, 0, (size - len(batch)) * pads))
             parts.append(embed(network, filled)[: len(batch)].float())
     return torch.cat(parts)
-
-
-class _LinearByOneDNN(TorchFunctionMode):
-    """torch gives linear layers to MKL, which runs at less than half of oneDNN's speed on AMD's processors."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = func is functional.linear and len(args) == 3 and args[0].is_cpu and args[0].dtype == torch.float32
-        if is_plain and torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
-        return func(*args, **kwargs or {})
 
 
 def _fingerprints(images: torch.Tensor) -> torch.Tensor:

@@ -52,7 +52,7 @@ def large_zeros(size: int, device: torch.device, dtype: torch.dtype = torch.floa
 
 
 def keep_freed_memory() -> None:
-    """Let glibc reuse the memory of one chunk of records for the next, where it would hand it back to the system.
+    """Let glibc reuse the memory of one batch for the next, where it would hand it back to the system.
 
     It keeps up to twice the largest block that was ever freed, if that had less than 32 MB.
     """

@@ -25,6 +25,7 @@ from lightning_wgt.data.records import blank
 from lightning_wgt.dpsgd.callback import DPSGD
 from lightning_wgt.errors import UsageError, notify, require_count, require_positive
 from lightning_wgt.logits import Logits, task_of_a_module
+from lightning_wgt.models.feature_cache import weights_read_once
 from lightning_wgt.models.regressor import TargetScale
 from lightning_wgt.tasks import CLASSIFICATION, Task
 
@@ -190,7 +191,7 @@ class Leakage(L.Callback):
         if self._membership_images and (members is None or outsiders is None):
             notify("Leakage leaves out membership inference: it needs real training images, and Leakage(held_out=...).")
         elif self._membership_images:
-            with left_out_if_it_fails("membership inference"):
+            with left_out_if_it_fails("membership inference"), weights_read_once():
                 self._infer_membership(trainer, network, members, outsiders)
             if release is not None:
                 with left_out_if_it_fails("the search for copies"):

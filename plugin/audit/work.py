@@ -5,7 +5,7 @@ operations that torch runs. `benchmarks/attack_work.py` compares that with the c
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from lightning_wgt.onednn import ProductsByOneDNN
+
 _SECONDS_FOR_A_CALL, _SECONDS_FOR_A_FLOP, _SECONDS_FOR_A_VALUE = 1e-5, 1.5e-11, 6e-10
+_LARGE_STEP = 0.2
 _VALUES_IN_THE_CACHE, _SLOWDOWN = 2**20, 4
 """A tensor that is larger than the processor's cache takes longer for each value."""
 
@@ -40,9 +43,10 @@ class Work:
     def doing(self, step: str) -> Iterator[None]:
         """Charge the block. Counting is slow, so all steps of one name cost what the first did."""
         if step in self._costs:
-            yield
+            with ProductsByOneDNN() if self._costs[step] > _LARGE_STEP else nullcontext():
+                yield
         else:
-            with _Count() as count:
+            with ProductsByOneDNN(), _Count() as count:
                 yield
             self._costs[step] = count.seconds + self._of_the_weights
         self.used += self._costs[step]

@@ -17,6 +17,7 @@ from lightning_wgt.data.records import image_and_label
 from lightning_wgt.dpsgd.calibration import Answers, OperatingPoint
 from lightning_wgt.errors import UsageError
 from lightning_wgt.logits import Logits
+from lightning_wgt.models.feature_cache import weights_read_once
 from lightning_wgt.models.linear_head import LinearHead
 from lightning_wgt.privacy.noise import NoiseSource
 from lightning_wgt.privacy.secret_seeds import generators_in, secretly_seeded
@@ -80,7 +81,7 @@ class LastLayer:
 
         def rows_of(some: list[tuple[Any, int]]) -> list[Rows]:
             rows, changed = list[Rows](), list[Any]()
-            with changes_undone(trainer, *network.modules(), changed=changed):
+            with changes_undone(trainer, *network.modules(), changed=changed), weights_read_once():
                 for batch, key in some:
                     # The model has been paid for, so a unit on which the user's code fails only counts for nothing.
                     with secretly_seeded(key, generators), suppress(Exception):

@@ -254,3 +254,15 @@ def test_images_that_differ_in_one_sign_or_in_their_order_of_pixels_are_told_apa
     images[2, 0, 0, :2] *= -1
     images[3] = images[3].flip(2)
     assert len(feature_cache._fingerprints(images).unique()) == 12
+
+
+def test_features_of_weights_that_changed_while_they_were_read_once_are_not_remembered(tmp_path):
+    backbone, images = Backbone("test_vit", weights_of("test_vit", tmp_path), (1, 9, 9), "head"), torch.rand(2, 1, 9, 9)
+    weight, expected = backbone.network.patch_embed.proj.weight.data, backbone.embed(images)
+    saved = weight.clone()
+    with feature_cache.weights_read_once():
+        backbone(images[:1])
+        weight[0] += 1
+        assert not torch.allclose(backbone(images[1:]), expected[1:], atol=1e-4)
+    weight.copy_(saved)
+    torch.testing.assert_close(backbone(images), expected)
