@@ -57,7 +57,7 @@ def synthesize(
     votes: str = "guided",
     rounds: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-    device: str | torch.device = "auto",
+    device: str | torch.device = "cpu",
     insecure_seed: int | None = None,
     cohort: str | os.PathLike[str] | None = None,
     task: str | None = None,
