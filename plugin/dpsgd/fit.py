@@ -84,7 +84,7 @@ class PrivateFit:
             wrappers.append((trainer.fit_loop, "_FitLoop.run", self._even_if_finished))
         if (tracking := tracking_of(trainer)) is not None:
             wrappers.append((tracking, "Tracking.use_average", self._if_buffers_hold))
-            tracking.has_summed_gradients = account.options.pooled
+            tracking.has_summed_gradients, tracking.sends_buffers = account.options.pooled, False
         for owner, name, wrapper in wrappers:
             session.enter_context(patched(owner, name, partial(wrapper, getattr(owner, name.partition(".")[2]))))
 

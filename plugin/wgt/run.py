@@ -30,8 +30,10 @@ class TrackingRun:
         first_step: int,
         position: Callable[[], tuple[int, int]],
         on_gradients: Callable[[], None],
+        *,
+        sends_buffers: bool,
     ) -> None:
-        self.site = site
+        self.site, self._sends_buffers = site, sends_buffers
         self.agents: list[Agent] = []
         self.has_infinite_loss = self.measuring = self.in_batch = self.stop_requested = self._stepping = False
         self._first_step, self._position, self._on_gradients = first_step, position, on_gradients
@@ -56,7 +58,7 @@ class TrackingRun:
             if agent.optimizer is optimizer:
                 return agent
         step = saved["step"] if saved else self._first_step
-        agent = Agent(self.site, optimizer, mixes_buffers=not self.agents, step=step)
+        agent = Agent(self.site, optimizer, mixes_buffers=self._sends_buffers and not self.agents, step=step)
         if saved:
             agent.load_state(saved)
         self.agents.append(agent)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchmetrics import MeanMetric
 
-from lightning_wgt import Notice
+from lightning_wgt import Notice, PeerError, UsageError
 from lightning_wgt.callbacks import DPSGD
 from lightning_wgt.dpsgd.step import PrivateStep
 
@@ -246,3 +246,22 @@ def fit_with_a_collective_in_the_step(rank):
 def test_all_ranks_hold_the_same_variances():
     first, second = on_ranks(2, fit_with_a_collective_in_the_step)
     assert first == second != [1.0] * 4
+
+
+def buffer_after_a_peer_s_hook_wrote_to_its_own(rank):
+    class Writing(Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.seen.fill_(rank)
+
+        def on_train_batch_end(self, *_):
+            found.append(float(self.seen))
+
+    found, module = [], Writing()
+    module.register_buffer("seen", torch.zeros(1))
+    with pytest.raises((UsageError, PeerError)):
+        trainer(strategy="wgt", devices=2, max_steps=2, callbacks=[DPSGD(8.0)]).fit(module, loader())
+    return found
+
+
+def test_a_buffer_that_a_hook_writes_to_just_before_the_step_reaches_no_peer():
+    assert on_ranks(2, buffer_after_a_peer_s_hook_wrote_to_its_own) == [[0.0], [1.0]]

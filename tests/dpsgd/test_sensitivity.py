@@ -316,20 +316,40 @@ def test_no_known_seed_decides_the_draws_of_other_records(tmp_path, monkeypatch)
     assert set(first[:, 2]) == {float(torch.rand((), generator=torch.Generator().manual_seed(n))) for n in range(8)}
 
 
-def test_a_record_of_another_shape_does_not_change_how_the_others_are_rounded():
-    """Filling a cache once must not send the others to the loop, whose 16 bits round in another way."""
+def caching_by_shape(module, inputs, labels):
+    if module.side != inputs.shape[-1]:
+        module.side, module.ones = inputs.shape[-1], torch.ones(inputs.shape[-1])
+    return cross_entropy(module(inputs * module.ones), labels)
 
-    def step(module, inputs, labels):
-        if module.side != inputs.shape[-1]:
-            module.side, module.ones = inputs.shape[-1], torch.ones(inputs.shape[-1])
-        return cross_entropy(module(inputs * module.ones), labels)
 
+def keeping_two_examples(module, inputs, labels):
+    if len(module.examples) < 2:
+        module.examples.append(inputs.detach())
+    return cross_entropy(module(inputs), labels)
+
+
+@pytest.mark.parametrize("step", [caching_by_shape, keeping_two_examples])
+def test_a_record_of_another_shape_does_not_change_how_the_others_are_rounded(step):
+    """It changes what the step keeps of the others. The loop would round their 16 bits in another way."""
     layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 32), nn.ReLU()]
     module = stepping(step, nn.Sequential(*layers, nn.Linear(32, 3)))
-    module.side, module.ones = 8, torch.ones(8)
+    module.side, module.ones, module.examples = 8, torch.ones(8), []
     records = [(torch.randn(3, side, side), torch.randint(3, ())) for side in [10] + [8] * 40]
     everyone, others, alone = (
         clipped_sum(module, own, 0.01, planned_for=41, precision="bf16-mixed")
         for own in (records, records[1:], records[:1])
     )
     assert (everyone - others - alone).norm() < 1e-4 * alone.norm()
+
+
+def test_a_step_that_keeps_its_losses_in_16_bits_has_each_once_and_gives_the_plain_step_s_sum():
+    def step(module, inputs, labels):
+        module.losses.append((loss := cross_entropy(module(inputs), labels)).detach())
+        return loss
+
+    seen, records, options = [], list(points(30)), {"planned_for": 30, "precision": "bf16-mixed"}
+    module = stepping(step, on_train_end=lambda own: seen.append(torch.stack(own.losses)))
+    module.losses = []
+    keeping, plain = (clipped_sum(own, records, 0.01, **options) for own in (module, Net(module.network)))
+    assert keeping.equal(plain)
+    assert seen[0].shape == (30,)

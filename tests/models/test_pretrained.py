@@ -162,7 +162,7 @@ def test_ranks_share_one_head_and_only_its_weights_travel(tmp_path, strategy, pa
     assert np.array_equal(first[0], second[0])
     for _, right, spent, copies_in_a_step in (first, second):
         assert (right > 0.9, spent) == (True, pytest.approx(8, abs=0.05))
-        assert (2 <= copies_in_a_step < 2.2) == (strategy == "wgt")
+        assert (1 <= copies_in_a_step < 1.1) == (strategy == "wgt")
 
 
 @pytest.mark.slow

@@ -44,7 +44,9 @@ def test_the_answer_is_the_sum_of_each_patient_s_clipped_sum(monkeypatch, all_cl
 def test_a_patient_with_20_unlike_images_uses_the_whole_bound(event, each):
     pixels = np.random.rand(20, 6)
     patient = voters(pixels, [0] * 20, np.zeros(20, "u8"))
-    patient._noise.normal = patient._noise.laplace = lambda scale, shape: np.zeros(shape)
+    patient._noise.normal = patient._noise.laplace = lambda scale, size, device: [
+        torch.zeros(size, dtype=torch.float64)
+    ]
     answer = patient.answer("votes", queries.Votes("pixels", [torch.tensor(pixels).float()] * 3, False), event)
     torch.testing.assert_close(answer, torch.tensor([each] * 20 + [0.0] * 40))
 

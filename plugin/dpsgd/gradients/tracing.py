@@ -50,12 +50,13 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, *, keeps_batch_axis: bool = False) -> None:
         super().__init__()
-        self._keeps_batch_axis, self.has_squeezed = keeps_batch_axis, False
+        self._keeps_batch_axis, self.has_squeezed, self.has_16_bits = keeps_batch_axis, False, False
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], bool]] = {}
 
     def note(self, tensor: Any, from_record: bool = True) -> Any:
         if isinstance(tensor, torch.Tensor):
             self._made[id(tensor)] = (weakref.ref(tensor), from_record)
+            self.has_16_bits |= tensor.dtype in (torch.bfloat16, torch.float16)
         return tensor
 
     def is_from_record(self, value: Any) -> bool:

@@ -52,6 +52,7 @@ class _Call(NamedTuple):
     keeps_tensors: bool = False
     keeps_records: bool = False
     keeps_batch_axis: bool = False
+    has_16_bits: bool = False
     sets_attributes: bool = False
 
 
@@ -102,7 +103,11 @@ class UnitSteps:
                 obstacles += ["it keeps a value or sets an attribute"] * keeps
                 if first.sets_attributes and first.loss is not None:
                     to_repeat.append((stack, len(reports), first.loss))
-                start, maps = 0, not keeps
+                # When a step keeps something may depend on earlier units, as when it fills a list. Where rounding is
+                # coarse, the loop then runs only for what the step keeps, and the gradients are mapped as always.
+                is_coarse = first.has_16_bits or not trained[0].is_cpu
+                is_twice = keeps and first.sets_attributes and is_coarse
+                start, maps, added = 0, not keeps, self._added_apart(stack, len(reports), first, add) if is_twice else 0
                 while start < stack.units:
                     if maps:
                         try:
@@ -117,7 +122,8 @@ class UnitSteps:
                         call = self._alone(stack, start, len(reports)) if start or first.gradients is None else first
                     if stack is stacks[-1] and start + call.report.units == stack.units:
                         self._weights.end_calls()  # Their copy makes room for the sum.
-                    add(call.gradients or {}, stack.between(start, start + call.report.units))
+                    if start >= added:
+                        add(call.gradients or {}, stack.between(start, start + call.report.units))
                     reports.append(call.report)
                     start += call.report.units
                     del call
@@ -207,6 +213,21 @@ class UnitSteps:
         call = self._alone(stack, 0, number, None if self._has_looped else before)
         return call._replace(sets_attributes=call.gradients is not None and attributes_of(self._trainer) != before)
 
+    def _added_apart(self, stack: Stack, number: int, first: _Call, add: Callable[[Gradients, Stack], Any]) -> int:
+        """Add the units' gradients from mapped calls that leave nothing behind. Returns for how many that worked."""
+        start = 0
+        while start < stack.units:
+            try:
+                with changes_undone(self._trainer):
+                    call = self._mapped(stack, start, number + start, first.keeps_batch_axis)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # The loop takes the rest, and raises again if the step itself is at fault.
+                break
+            add(call.gradients or {}, stack.between(start, start + call.report.units))
+            start += call.report.units
+        return start
+
     def _mapped(self, stack: Stack, start: int, number: int, keeps_batch_axis: bool) -> _Call:
         form = stack.form, len(self._trained)
         if form not in self._chunks:  # This call's gradient is dropped, since no other unit gets a chunk of its size.
@@ -258,7 +279,7 @@ class UnitSteps:
         mark_private(from_records := list(filter(trace.is_from_record, kept)))
         for advice in trace.advice:
             self._say(advice, advice)
-        return _Call(gradients, report, loss, bool(kept), bool(from_records), keeps_batch_axis)
+        return _Call(gradients, report, loss, bool(kept), bool(from_records), keeps_batch_axis, trace.has_16_bits)
 
     def _forward(self, trace: Trace, stack: Stack, index: int) -> tuple[torch.Tensor | None, Stack]:
         """Both results are copies, so only the user's code can still hold a tensor that `trace` has seen."""

@@ -39,7 +39,6 @@ class MappedStep(Trace):
 
     def __init__(self, parameters: list[torch.Tensor], stack: Stack, *, keeps_batch_axis: bool) -> None:
         super().__init__(keeps_batch_axis=keeps_batch_axis)
-        self.has_16_bits = False
         self._parameters, self._stack = {id(parameter): parameter for parameter in parameters}, stack
         self._device = parameters[0].device
         self._views: dict[int, torch.Tensor] = {}
@@ -79,10 +78,6 @@ class MappedStep(Trace):
             if part is not None and id(parameter) in self._parameters:
                 gradients[parameter] = added(gradients[parameter], part, parameter) if parameter in gradients else part
         return gradients, Stack(reported[0], units, self._stack.size)
-
-    def note(self, tensor: Any, from_record: bool = True) -> Any:
-        self.has_16_bits |= tensor.dtype in (torch.bfloat16, torch.float16)
-        return super().note(tensor, from_record)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DESCRIBING and type(args[0]) is torch.Tensor:  # Most calls are these, and they read no values.

@@ -45,6 +45,8 @@ class Tracking(L.Callback):
         """The size of this site's training data, for `site_weights="size"`."""
         self.has_summed_gradients = False
         """Set by pooled DP-SGD. Every site then takes the same step, and there is nothing left to exchange."""
+        self.sends_buffers = True
+        """DP-SGD turns it off. Buffers are then constant, and one that a hook has written to must not leave."""
         self._average: averaging.TemporaryAverage | None = None
         self._finished: tuple[dict[str, int], dict[str, Any]] | None = None
 
@@ -53,6 +55,7 @@ class Tracking(L.Callback):
         self._trainer, self._group, self._undo = trainer, group, undo
         self.resumed, self.records, self.data_order, self._terminating = None, 0, DataOrder(), False
         self.has_summed_gradients, self._nan_source = False, NanSource(group.name_of(group.rank))
+        self.sends_buffers = True
         loop, signals, self._requeuing = trainer.fit_loop.epoch_loop, trainer._signal_connector, False
         start_epoch = loop.on_run_start
 
@@ -121,6 +124,7 @@ class Tracking(L.Callback):
             trainer.global_step // max(len(trainer.optimizers), 1),
             lambda: _position(trainer),
             lambda: self._nan_source.note_step(pl_module),
+            sends_buffers=self.sends_buffers,
         )
         states = iter(saved.get("agents", ()))
         for optimizer in trainer.optimizers:
