@@ -8,7 +8,7 @@ from lightning_wgt.models.backbone import Backbone
 from lightning_wgt.models.pretrained import backbone_for
 
 _IMAGES_TO_TIME, _WITH_THE_TEST_IMAGES = 8, 1.25
-_SECONDS_FOR_THE_REST, _OF_AN_IMAGE_ON_THAT_MACHINE = 210.0, 0.075
+_SECONDS_FOR_THE_REST, _OF_AN_IMAGE_ON_THAT_MACHINE = 140.0, 0.046
 """Training, the attacks and the export took the first on a machine that took the second to embed an image of 224."""
 
 
