@@ -1,5 +1,7 @@
 """Running the arms, each on the ranks that it needs."""
 
+import copyreg
+import importlib
 import logging
 import multiprocessing
 import os
@@ -39,6 +41,11 @@ from lightning_wgt.synthesis.private.running import run_as_site
 from lightning_wgt.synthesis.release.release import Release
 
 Train = Callable[[Run, Splits], None]
+
+# cloudpickle sends `torch.classes` along with any function that names both `torch` and an attribute `classes`, and
+# cannot pickle that kind of module by itself.
+for _name in ("torch.classes", "torch.ops"):
+    copyreg.pickle(type(sys.modules[_name]), lambda module: (importlib.import_module, (module.__name__,)))
 
 
 def _train(run: Run, splits: Splits) -> None:
